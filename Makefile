@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: setup dev demo test lint
+
+# What it takes to run rollq: the virtual environment and nats-server.
+setup: $(VENV)/.setup
+	@scripts/get-server nats $(VENV)
+
+# The same, with the test tools and PostgreSQL.
+dev: setup $(VENV)/.dev
+	@scripts/get-server postgres $(VENV)
+
+$(VENV)/.setup: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable '.[torch]'
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.setup
+	$(PIP) --editable '.[torch,data,dev]'
+	@touch $@
+
+demo: setup
+	$(BIN)/python examples/demo/run.py
+
+test: dev
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,1 @@
+"""The client that trainers read with, sample strategies, and collation."""

@@ -1,0 +1,38 @@
+"""A consumer's place in its sequence of batches. A checkpoint is a copy of it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollq.core.checks import Checked, Count, Id, Int64, Name, Positive
+
+
+class Cursor(Checked):
+    version: Literal[1] = 1
+    buffer: Name
+    consumer: Id
+    """The consumer's random id. A name can be dropped and used again; this cannot."""
+    redo: Annotated[list[Positive], Field(default_factory=list)]
+    """Unacknowledged batches from before a restart, which come first."""
+    next: Positive
+    batches: Count = 0
+    """How many batches the caller has had, for `max_batches`."""
+    floor: Int64 | None = None
+
+    @property
+    def number(self) -> int:
+        """The batch to read now."""
+        return self.redo[0] if self.redo else self.next
+
+    def after(self, number: int) -> int:
+        """The batch that follows `number`."""
+        return next((later for later in self.redo if later > number), max(self.next, number + 1))
+
+    def past(self, number: int, *, counted: bool) -> "Cursor":
+        return self.model_copy(
+            update={
+                "redo": [later for later in self.redo if later > number],
+                "next": max(self.next, number + 1),
+                "batches": self.batches + counted,
+            }
+        )

@@ -1,0 +1,81 @@
+"""A consumer's standing with the workers: its lease, and what it owes them about past batches."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+from rollq.consumers.options import ConsumerOptions
+from rollq.core.errors import LeaseLost, RollqError, UnknownBuffer
+from rollq.core.pacing import Deadline
+from rollq.core.session import Session
+
+log = logging.getLogger(__name__)
+
+_LONGEST_RENEWAL_INTERVAL = 15.0
+_LEAVE_TIMEOUT = 30.0
+
+
+class Membership:
+    def __init__(self, session: Session, buffer: str, consumer: str, options: ConsumerOptions) -> None:
+        self.id = consumer
+        self.returned: set[int] = set()
+        """Batches that the caller has had, and has neither acknowledged nor given back."""
+        self.given_back = 0
+        # Verdicts ride on each request until one is answered, so none is lost to a timeout.
+        self.verdicts: dict[str, set[int]] = {"ack": set(), "nack": set(), "void": set()}
+        self._session = session
+        self._buffer = buffer
+        self._options = options
+        self._renewal = asyncio.create_task(self._renew())
+
+    def decide(self, verdict: str, number: int) -> None:
+        self.returned.discard(number)
+        self.verdicts[verdict].add(number)
+        self.given_back += verdict == "nack"
+
+    def decide_all(self, verdict: str) -> None:
+        self.verdicts[verdict] |= self.returned
+        self.returned.clear()
+
+    async def call(self, verb: str, body: dict[str, Any], deadline: Deadline) -> Any:
+        """Make a request in this consumer's name, with the verdicts that are still owed."""
+        owed = {verdict: sorted(numbers) for verdict, numbers in self.verdicts.items() if numbers}
+        rank = {"dp_rank": self._options.dp_rank, "dp_size": self._options.dp_size}
+        reply = await self._session.call(
+            self._buffer, verb, {"consumer": self.id, **rank, **owed, **body}, deadline
+        )
+        for verdict, numbers in owed.items():
+            self.verdicts[verdict].difference_update(numbers)
+        return reply
+
+    async def settle(self, deadline: Deadline) -> None:
+        if any(self.verdicts.values()):
+            await self.call("settle", {}, deadline)
+
+    async def _renew(self) -> None:
+        interval = min(self._options.lease / 4, _LONGEST_RENEWAL_INTERVAL)
+        while True:
+            await asyncio.sleep(interval)
+            try:
+                # A renewal that went to a dead worker must not hold up the next one.
+                async with asyncio.timeout(interval):
+                    await self.call("settle", {}, Deadline(interval))
+            except (LeaseLost, UnknownBuffer):
+                return
+            except (RollqError, TimeoutError) as error:
+                log.debug("cannot renew the lease on %r: %r", self._buffer, error)
+
+    def abandon(self) -> None:
+        self._renewal.cancel()
+
+    async def leave(self) -> None:
+        self.abandon()
+        owed = sorted(self.verdicts["ack"])
+        timeout = min(self._session.deadline().remaining, _LEAVE_TIMEOUT) if owed else 0
+        try:
+            with contextlib.suppress(LeaseLost, UnknownBuffer):
+                await self.call("leave", {}, Deadline(timeout))
+        except RollqError as error:
+            if owed:
+                log.warning("batches %s of %r may come again: %s", owed, self._buffer, error)

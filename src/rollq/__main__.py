@@ -1,0 +1,3 @@
+from rollq.cli.main import main
+
+main()

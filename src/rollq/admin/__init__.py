@@ -1,0 +1,1 @@
+"""The client that looks at buffers and administers them."""

@@ -1,0 +1,163 @@
+"""The logic behind `Admin` and `AsyncAdmin`."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from rollq.admin.reports import ConsumerStats, ItemInfo, SetAside, Stats, from_wire
+from rollq.core import protocol
+from rollq.core.checks import check_id, check_int, check_name
+from rollq.core.config import BufferConfig
+from rollq.core.download import Decoder, decode_document, decoder_for, download
+from rollq.core.errors import InvalidInput
+from rollq.core.filters import FilterOptions, Filters
+from rollq.core.limits import MAX_PAGE_ITEMS
+from rollq.core.protocol import Entry
+from rollq.core.records import Document
+from rollq.core.session import Description, Session
+
+
+def _checked(filters: FilterOptions) -> dict[str, Any]:
+    return Filters(**filters).model_dump(exclude_none=True)
+
+
+class Operations:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def _call(self, name: str, verb: str, **body: Any) -> Any:
+        return await self._session.call(check_name(name), verb, body, self._session.deadline())
+
+    async def _change(self, name: str, verb: str, **body: Any) -> Any:
+        return await self._session.change(check_name(name), verb, body, self._session.deadline())
+
+    async def _describe(self, buffer: str | BufferConfig) -> Description:
+        return await self._session.describe(buffer, self._session.deadline())
+
+    async def create_buffer(self, config: BufferConfig) -> BufferConfig:
+        """Declare a buffer and return its stored config. Declaring it again is no error."""
+        if not isinstance(config, BufferConfig):
+            raise InvalidInput("create_buffer takes a BufferConfig, such as BufferConfig(name='train')")
+        return (await self._describe(config)).config
+
+    async def update_buffer(self, name: str, /, **limits: Any) -> BufferConfig:
+        """Change limits of a live buffer, such as `capacity`, and return the new config."""
+        wanted = BufferConfig(**(await self._describe(name)).config.model_dump() | limits)
+        changes = wanted.model_dump(include=set(limits))
+        return Description.from_wire(await self._change(name, "update", changes=changes)).config
+
+    async def list_buffers(self) -> list[BufferConfig]:
+        """Every buffer's config, by name."""
+        configs: list[BufferConfig] = []
+        while True:
+            request = {"after": configs[-1].name if configs else ""}
+            reply = await self._session.call(protocol.ALL, "list", request, self._session.deadline())
+            configs += [Description.from_wire(buffer).config for buffer in reply["buffers"]]
+            if not reply["more"]:
+                return configs
+
+    async def delete_buffer(self, name: str) -> None:
+        """Delete a buffer with all that it holds, its publish backlog included."""
+        await self._call(name, "delete", buffer_id=(await self._describe(name)).id)
+
+    async def end(self, name: str) -> None:
+        """End a buffer as if every writer had released it."""
+        await self._change(name, "end")
+
+    async def reset(self, name: str) -> int:
+        """Make every item unread again, except dropped ones. Returns how many had been used."""
+        return await self._in_steps(name, "reset")
+
+    async def discard(self, name: str, **filters: Unpack[FilterOptions]) -> int:
+        """Drop the matching items, also from recorded batches. Returns how many were not dropped before."""
+        if not (checked := _checked(filters)):
+            raise InvalidInput("discard needs a filter; to discard everything, say position_min=1")
+        return await self._in_steps(name, "discard", filters=checked)
+
+    async def _in_steps(self, name: str, verb: str, **body: Any) -> int:
+        """Work through a buffer in short transactions, so that reads and writes go on in between."""
+        total, span = 0, {"after": 0, "until": None}
+        while span:
+            reply = await self._change(name, verb, **body, **span)
+            total, span = total + reply["count"], reply["rest"]
+        return total
+
+    async def drop_consumer(self, name: str, consumer: str) -> None:
+        """Forget a consumer, by name or id, with its checkpoints. Its unacknowledged batches are voided."""
+        await self._change(name, "drop_consumer", consumer=check_id(consumer, "consumer"))
+
+    async def stats(self, name: str) -> Stats:
+        reply = await self._call(name, "stats")
+        return from_wire(
+            Stats,
+            reply,
+            config=Description.from_wire(reply).config,
+            consumer_stats=[from_wire(ConsumerStats, one) for one in reply["consumer_stats"]],
+        )
+
+    async def count(self, name: str, **filters: Unpack[FilterOptions]) -> int:
+        """How many stored items match, consumed ones included."""
+        return int((await self._call(name, "count", filters=_checked(filters)))["count"])
+
+    async def list_items(
+        self,
+        name: str,
+        *,
+        offset: int = 0,
+        limit: int | None = 100,
+        newest_first: bool = False,
+        **filters: Unpack[FilterOptions],
+    ) -> list[ItemInfo]:
+        """The state and summary of the matching items, by position, without downloading them."""
+        checked, offset = _checked(filters), check_int(offset, "offset", 0)
+        wanted = float("inf") if limit is None else check_int(limit, "limit", 0)
+        found: list[ItemInfo] = []
+        while len(found) < wanted:
+            page = min(wanted - len(found), MAX_PAGE_ITEMS)
+            reply = await self._call(
+                name, "query", filters=checked, offset=offset, limit=page, newest_first=newest_first
+            )
+            found += [
+                from_wire(ItemInfo, dict(zip(reply["fields"], row, strict=True))) for row in reply["items"]
+            ]
+            if not reply["more"]:
+                break
+            last, offset = found[-1].position, 0
+            checked |= {"position_max": last - 1} if newest_first else {"position_min": last + 1}
+        return found
+
+    async def query(
+        self, name: str, *, offset: int = 0, limit: int | None = 100, **filters: Unpack[FilterOptions]
+    ) -> list[Any]:
+        """The matching experiences or tasks, by position, consumed ones included. Consumes nothing."""
+        buffer = await self._describe(name)
+        found = await self.list_items(name, offset=offset, limit=limit, **filters)
+        return list((await self._download(buffer, found, await decoder_for(buffer))).values())
+
+    async def documents(self, name: str, items: Sequence[ItemInfo]) -> dict[int, Document]:
+        """The fields of listed items as dicts with numpy arrays, by position. Needs no torch."""
+        return await self._download(await self._describe(name), items, decode_document)
+
+    async def _download(
+        self, buffer: Description, items: Sequence[ItemInfo], decode: Decoder
+    ) -> dict[int, Any]:
+        entries = [
+            Entry(
+                item.position,
+                item.stored,
+                item.size,
+                late_reward=item.reward if item.reward_was_late else None,
+            )
+            for item in items
+        ]
+        found = await download(self._session, buffer, entries, decode, self._session.deadline())
+        return {item.position: found[item.position] for item in items if item.position in found}
+
+    async def list_set_aside(self, name: str) -> list[SetAside]:
+        """The latest published messages that could not be stored, and why."""
+        return [from_wire(SetAside, one) for one in (await self._call(name, "set_aside"))["messages"]]
+
+    def check_fork(self) -> None:
+        """An admin keeps nothing that a child would miss."""
+
+    async def close(self, error: BaseException | None = None) -> None:
+        await self._session.connection.close()

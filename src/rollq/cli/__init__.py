@@ -1,0 +1,1 @@
+"""The `rollq` command. Each command parses, then delegates."""

@@ -1,0 +1,1 @@
+"""What clients and workers share: data types, formats, errors and the NATS connection."""

@@ -1,0 +1,299 @@
+"""A NATS connection that mends itself, and whose requests fail as soon as they are known to be lost.
+
+nats-py's own reconnection can hang on unsent bytes, leaves requests to wait out their timeouts, and
+retries a wrong password forever. So each nats-py client here serves one TCP connection and is then replaced.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import random
+import re
+import secrets
+import ssl
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from rollq.core.errors import InvalidInput, NotAuthorized, RollqError, TooLarge, Unavailable
+from rollq.core.limits import ENVELOPE_BYTES, MESSAGE_BYTES, MIB, MIN_MESSAGE_BYTES
+from rollq.core.protocol import Transient
+from rollq.core.settings import ConnectionSettings, redact
+
+log = logging.getLogger(__name__)
+
+Callback = Callable[[Msg], Awaitable[None]]
+
+_PING_INTERVAL = 2
+_CONNECT_TIMEOUT = 2
+_MAX_UNSENT_BYTES = 8 * MIB
+# NATS reports refusals only as text, so this is the one place that reads an error's wording.
+_REFUSED = re.compile(r'permissions violation for (publish|subscription) to "([^"]+)"', re.IGNORECASE)
+_BAD_LOGIN = re.compile(r"authorization violation|authentication (expired|revoked)", re.IGNORECASE)
+
+
+class NoResponders(Transient):
+    """Nobody is subscribed to the subject."""
+
+
+class Connection:
+    def __init__(self, settings: ConnectionSettings, role: str) -> None:
+        self.settings = settings
+        self.generation = 0
+        """Counts connections made, so that a caller can tell whether it may have missed messages."""
+        self._role = role
+        self._servers = settings.servers
+        self._client: Client | None = None
+        self._inbox = f"{settings.inbox}.{secrets.token_hex(8)}"
+        self._tokens = itertools.count()
+        self._pending: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
+        self._wanted: list[tuple[str, str, Callback]] = []
+        self._subscriptions: list[Subscription] = []
+        self._refusal: NotAuthorized | None = None
+        self._dialing = asyncio.Lock()
+        self._watchdog: asyncio.Task[None] | None = None
+        self._closed = False
+
+    @property
+    def connected(self) -> bool:
+        return self._client is not None and self._client.is_connected
+
+    @property
+    def message_bytes(self) -> int:
+        """How much content one message can take."""
+        return (
+            min(self._client.max_payload if self._client else MESSAGE_BYTES, MESSAGE_BYTES) - ENVELOPE_BYTES
+        )
+
+    async def ensure(self) -> Client:
+        """Return a live client, making one attempt at each server if there is none."""
+        if self._client is None or not self._client.is_connected:
+            async with self._dialing:
+                if self._closed:
+                    raise Unavailable(f"this {self._role} is closed")
+                if not self.connected:
+                    await self._drop()
+                    await self._dial()
+        if self._client is None:
+            raise Transient("the connection to NATS was lost")
+        return self._client
+
+    async def _dial(self) -> None:
+        failure: RollqError | None = None
+        for server in random.SystemRandom().sample(self._servers, len(self._servers)):
+            try:
+                client = await self._connect(server)
+                break
+            except Transient as error:
+                failure = error
+        else:
+            assert failure is not None
+            raise failure
+        self._refusal = None
+        self._client = client
+        self.generation += 1
+        self._learn_cluster(client, server)
+        self._watchdog = self._watchdog or asyncio.create_task(self._watch())
+        await client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+        self._subscriptions = [await client.subscribe(s, queue=q, cb=cb) for s, q, cb in self._wanted]
+
+    async def _connect(self, server: str) -> Client:
+        client = Client()
+        causes: list[Exception] = []
+
+        async def on_error(error: Exception) -> None:
+            causes[:] = [error]
+            self._on_error(error)
+
+        async def on_closed() -> None:
+            if client is self._client:
+                self._fail_pending(Transient("the connection to NATS was lost"))
+
+        try:
+            await client.connect(
+                server,
+                name=f"rollq {self._role}",
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                connect_timeout=_CONNECT_TIMEOUT,
+                ping_interval=_PING_INTERVAL,
+                max_outstanding_pings=3,
+                # With a limit here, publish() blocks and swallows cancellation. Callers keep windows instead.
+                pending_size=0,
+                no_echo=True,
+                error_cb=on_error,
+                closed_cb=on_closed,
+                **self.settings.nats_options(),
+            )
+            if client.max_payload < MIN_MESSAGE_BYTES:
+                raise InvalidInput(
+                    f"NATS allows {client.max_payload} bytes a message; raise max_payload to 1MB"
+                )
+        except BaseException as error:
+            await _abort(client)
+            if isinstance(error, RollqError) or not isinstance(error, Exception):
+                raise
+            raise _explain(causes[0] if causes else error, server) from None
+        return client
+
+    def _learn_cluster(self, client: Client, server: str) -> None:
+        # A peer is advertised by address, which a certificate for a host name would not match.
+        if server.startswith("tls://") or self.settings.tls_ca or self.settings.tls_cert:
+            return
+        login = server[: server.rfind("@") + 1] or "nats://"
+        peers = [login + peer.netloc for peer in client.discovered_servers]
+        self._servers = list(dict.fromkeys([*self.settings.servers, *peers]))
+
+    async def _watch(self) -> None:
+        """Reconnect without being asked, so that subscriptions come back and a hung close is cut short."""
+        while True:
+            await asyncio.sleep(0.5)
+            try:
+                await self.ensure()
+            except RollqError as error:
+                log.debug("cannot reconnect: %s", error)
+
+    async def _drop(self) -> None:
+        client, self._client = self._client, None
+        self._fail_pending(Transient("the connection to NATS was lost"))
+        if client is not None:
+            await _abort(client)
+
+    def _fail_pending(self, error: RollqError, subject: str | None = None) -> None:
+        for sent_to, future in self._pending.values():
+            if not future.done() and (subject is None or sent_to.lower() == subject.lower()):
+                future.set_exception(type(error)(error.message))
+
+    def _on_error(self, error: Exception) -> None:
+        refused = _REFUSED.search(str(error))
+        if refused is None:
+            log.debug("NATS: %r", error)
+        elif refused[1].lower() == "publish":
+            self._fail_pending(NotAuthorized(f"this user may not publish to {refused[2]}"), refused[2])
+        elif refused[2].lower().startswith(self._inbox.lower()):
+            self._refusal = NotAuthorized(
+                f"this user may not receive replies under {self.settings.inbox}; set inbox_prefix"
+            )
+            self._fail_pending(self._refusal)
+        else:
+            log.error("this user may not subscribe to %s", refused[2])
+
+    async def _on_reply(self, message: Msg) -> None:
+        _, future = self._pending.get(message.subject, ("", None))
+        if future is None or future.done():
+            return
+        if message.headers and message.headers.get("Status") == "503":
+            future.set_exception(NoResponders("no rollq worker is running; start one with `rollq serve`"))
+        else:
+            future.set_result(message)
+
+    @contextlib.contextmanager
+    def expect(self, subject: str) -> Iterator[tuple[str, asyncio.Future[Msg]]]:
+        """A reply subject, and the future of the first reply to whatever is sent to `subject` with it."""
+        reply = self.new_inbox(".")
+        future = asyncio.get_running_loop().create_future()
+        self._pending[reply] = (subject, future)
+        try:
+            yield reply, future
+        finally:
+            del self._pending[reply]
+            if not future.cancel() and not future.cancelled():
+                future.exception()
+
+    def new_inbox(self, separator: str = "-") -> str:
+        return f"{self._inbox}{separator}{next(self._tokens)}"
+
+    async def publish(
+        self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None
+    ) -> None:
+        client = await self.ensure()
+        if self._refusal:
+            raise NotAuthorized(self._refusal.message)
+        try:
+            await client.publish(subject, data, reply, headers)
+        except nats.errors.MaxPayloadError:
+            raise TooLarge(
+                f"a message of {len(data)} bytes is over NATS's limit of {client.max_payload}",
+                size=len(data),
+                limit=client.max_payload,
+            ) from None
+        except (nats.errors.Error, OSError):
+            raise Transient("the connection to NATS was lost") from None
+
+    async def request(self, subject: str, data: bytes, timeout: float) -> Msg:
+        """One attempt at a request."""
+        await self.ensure()
+        with self.expect(subject) as (reply, future):
+            await self.publish(subject, data, reply)
+            try:
+                return await asyncio.wait_for(future, timeout)
+            except TimeoutError:
+                raise Transient(f"no answer on {subject} within {timeout:g} s") from None
+
+    async def wait_until_sent(self) -> None:
+        """Hold the caller back while much is still unsent."""
+        # nats-py offers no event for this, and its flush() can overtake queued messages.
+        while self._client and self._client.pending_data_size > _MAX_UNSENT_BYTES:  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+    def subscribe(self, subject: str, callback: Callback, queue: str = "") -> None:
+        """Subscribe on every connection from the next one on."""
+        self._wanted.append((subject, queue, callback))
+
+    async def unsubscribe_all(self) -> None:
+        """Stop receiving, after handing over whatever the server had already sent."""
+        self._wanted = []
+        with contextlib.suppress(RollqError, nats.errors.Error, OSError, TimeoutError):
+            async with asyncio.timeout(5):
+                await asyncio.gather(*(subscription.drain() for subscription in self._subscriptions))
+
+    async def barrier(self) -> None:
+        """Return once the server has processed everything sent so far."""
+        client = await self.ensure()
+        try:
+            # The first PING can overtake queued commands; the second cannot.
+            for _ in range(2):
+                await client.flush(_CONNECT_TIMEOUT)
+        except (nats.errors.Error, OSError):
+            raise Transient("the connection to NATS was lost") from None
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._watchdog:
+            self._watchdog.cancel()
+        async with self._dialing:
+            self._fail_pending(Unavailable(f"this {self._role} is closed"))
+            await self._drop()
+
+
+async def _abort(client: Client) -> None:
+    """Close without waiting for a peer that may never read what is still unsent."""
+    writer: Any = getattr(client._transport, "_io_writer", None)
+    if writer is not None:
+        writer.transport.abort()
+    # Whatever goes wrong while closing a dead socket is of no use to anyone.
+    with contextlib.suppress(Exception):
+        async with asyncio.timeout(1):
+            await client.close()
+    for subscription in client._subs.values():
+        subscription._stop_processing()
+
+
+def _explain(error: Exception, server: str) -> RollqError:
+    where = f"NATS at {redact(server)}"
+    if _BAD_LOGIN.search(str(error)):
+        return NotAuthorized(f"{where} refused the credentials")
+    if isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError) and not isinstance(
+        error, ssl.SSLEOFError
+    ):
+        return NotAuthorized(f"TLS with {where} failed: {error}")
+    if isinstance(error, OSError | nats.errors.Error):
+        cause = "timed out" if isinstance(error, TimeoutError) else error
+        return Transient(f"cannot reach {where} ({cause}); is `rollq serve` running, and is the URL right?")
+    return InvalidInput(f"cannot log in to {where}: the key or credentials file is malformed ({error!r:.60})")

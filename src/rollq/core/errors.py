@@ -1,0 +1,106 @@
+"""The errors rollq raises. Each has a stable code, which is what travels on the wire."""
+
+from typing import Any, ClassVar
+
+
+class RollqError(Exception):
+    """Base of every rollq error."""
+
+    code: ClassVar[str] = "internal"
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+
+    def __str__(self) -> str:
+        if self.write_id is None:
+            return self.message
+        return f"{self.message} (it is safe to repeat the write with write_id={self.write_id!r})"
+
+    @property
+    def write_id(self) -> str | None:
+        """The id under which a write that timed out can be repeated without storing it twice."""
+        return self.details.get("write_id")
+
+
+class EndOfStream(RollqError):
+    """The buffer has ended and cannot fill another batch."""
+
+    code = "end_of_stream"
+
+
+class ReadTimeout(RollqError, TimeoutError):
+    """A read made no progress within its timeout. Nothing was consumed."""
+
+    code = "read_timeout"
+
+
+class BufferFull(RollqError):
+    """A write or publish found no room within its timeout."""
+
+    code = "buffer_full"
+
+
+class UnknownBuffer(RollqError):
+    """No buffer has that name."""
+
+    code = "unknown_buffer"
+
+
+class ConfigConflict(RollqError):
+    """A declaration or update disagrees with fields that are fixed at a buffer's creation."""
+
+    code = "config_conflict"
+
+
+class InvalidInput(RollqError, ValueError):
+    """An argument, item or message is malformed. Repeating it will not help."""
+
+    code = "invalid_input"
+
+
+class CorruptItem(InvalidInput):
+    """A stored item does not decode. Discarding its position lets consumers go on."""
+
+    code = "corrupt_item"
+
+    @property
+    def position(self) -> int:
+        return int(self.details["position"])
+
+
+class TooLarge(RollqError):
+    """An item, write or batch is over a limit. `details` has its `size` and the `limit`."""
+
+    code = "too_large"
+
+
+class Unavailable(RollqError):
+    """NATS, the workers or the database could not serve the request in time."""
+
+    code = "unavailable"
+
+
+class NotAuthorized(RollqError):
+    """NATS refused the credentials, or they do not permit the request."""
+
+    code = "not_authorized"
+
+
+class LeaseLost(RollqError):
+    """The consumer's lease expired or it was dropped, so its unacknowledged batches were voided."""
+
+    code = "lease_lost"
+
+
+_BY_CODE = {error.code: error for error in (*RollqError.__subclasses__(), CorruptItem)}
+
+
+def to_wire(error: RollqError) -> dict[str, Any]:
+    return {"code": error.code, "message": error.message, "details": error.details}
+
+
+def from_wire(error: dict[str, Any]) -> RollqError:
+    """Rebuild an error. A code from a later release becomes the base class."""
+    return _BY_CODE.get(error["code"], RollqError)(error["message"], **error["details"])

@@ -1,0 +1,35 @@
+"""Every fixed limit, in one place. docs/limits.md explains them."""
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+HOUR = 3600.0
+DAY = 24 * HOUR
+
+MAX_WRITE_ITEMS = 100_000
+MAX_WRITE_BYTES = 4 * GIB
+MAX_WRITE_PARTS = 65_536
+MAX_BATCH_ITEMS = 100_000
+# One rank's list of positions and sizes must fit one message.
+MAX_SHARE_ITEMS = 25_000
+MAX_RANKS = 4096
+MAX_PAGE_ITEMS = 5000
+
+MAX_NAME_LENGTH = 64
+# Ids are indexed, and PostgreSQL refuses index keys over 2,704 bytes.
+MAX_ID_BYTES = 256
+MAX_UID_BYTES = 900
+MAX_DEPTH = 64
+MAX_DIMENSIONS = 16
+MAX_INT = 2**63 - 1
+MIN_INT = -MAX_INT - 1
+
+# Records are stored and sent in pieces of this size; eight of them fit NATS's default 1 MiB message.
+PIECE_BYTES = 120 * KIB
+MESSAGE_BYTES = MIB
+MIN_MESSAGE_BYTES = 256 * KIB
+# NATS counts headers against its limit, and closes the connection of a client that goes over.
+ENVELOPE_BYTES = 8 * KIB
+
+PART_LIFETIME = 6 * HOUR
+REQUEST_LIFETIME = 7 * DAY

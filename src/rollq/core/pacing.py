@@ -1,0 +1,98 @@
+"""Deadlines, back-off and the window that bounds what a client has in flight."""
+
+import asyncio
+import enum
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TypeVar
+
+from rollq.core.checks import check_number
+from rollq.core.errors import InvalidInput
+
+T = TypeVar("T")
+
+
+class Default(enum.Enum):
+    """Marks an omitted timeout, since None means forever."""
+
+    TIMEOUT = "the client's timeout"
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+Timeout = float | None | Default
+DEFAULT_TIMEOUT = 1800.0
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = math.inf if timeout is None else check_number(timeout, "timeout")
+        if not self.timeout >= 0:
+            raise InvalidInput(f"timeout must be None or at least 0, not {timeout}")
+        self.restart()
+
+    def restart(self, ago: float = 0) -> None:
+        """Count from the progress that was made `ago` seconds ago."""
+        self._end = time.monotonic() - ago + self.timeout
+
+    @property
+    def remaining(self) -> float:
+        return max(self._end - time.monotonic(), 0)
+
+
+def backoff(first: float = 0.02, longest: float = 1.0) -> Iterator[float]:
+    """Growing pauses, with jitter so that clients do not return in step after an outage."""
+    pause = first
+    while True:
+        yield pause * _jitter.uniform(0.5, 1)
+        pause = min(pause * 2, longest)
+
+
+# Drawing from the global generator would make a seeded training run depend on network weather.
+_jitter = random.SystemRandom()
+
+
+class Window:
+    """Bounds the messages in flight. NATS disconnects a receiver that falls 64 MiB behind, and tells
+    the sender nothing, so senders must hold back by themselves: this halves on trouble, then regrows.
+    """
+
+    LARGEST = 8
+
+    def __init__(self) -> None:
+        self._size = self.LARGEST // 2
+        self._in_flight = 0
+        self._freed = asyncio.Event()
+
+    def shrink(self) -> None:
+        self._size = max(self._size // 2, 1)
+
+    async def each(self, send: Callable[[T], Awaitable[None]], jobs: Sequence[T]) -> None:
+        """Run `send` on every job, starting them in order. The first error cancels the rest."""
+        queue = iter(jobs)
+
+        async def work() -> None:
+            for job in queue:
+                while self._in_flight >= self._size:
+                    self._freed.clear()
+                    await self._freed.wait()
+                self._in_flight += 1
+                try:
+                    await send(job)
+                    self._size = min(self._size + 1, self.LARGEST)
+                finally:
+                    self._in_flight -= 1
+                    self._freed.set()
+
+        if len(jobs) <= 1:
+            return await work()
+        workers = [asyncio.create_task(work()) for _ in range(min(len(jobs), self.LARGEST))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return None

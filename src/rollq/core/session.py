@@ -1,0 +1,154 @@
+"""A client's requests to the workers, repeated until they are answered or their time is up."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rollq.core import protocol
+from rollq.core.checks import check_name
+from rollq.core.config import BufferConfig, compare
+from rollq.core.connection import Connection
+from rollq.core.errors import Unavailable, UnknownBuffer
+from rollq.core.pacing import Deadline, Default, Timeout, Window, backoff
+from rollq.core.packing import pack
+from rollq.core.protocol import Transient
+from rollq.core.settings import ConnectionSettings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A client that has never had an answer is more likely misconfigured than caught in an outage.
+_FIRST_CONTACT = 4.0
+_RESEND_AFTER = 4.0
+# Even a call with timeout=0 waits this long for its one answer.
+_LEAST_PATIENCE = 2.0
+_WARN_AFTER = 10.0
+
+
+@dataclass(frozen=True)
+class Description:
+    """A buffer as the workers know it."""
+
+    id: int
+    config: BufferConfig
+    jetstream: bool
+
+    @classmethod
+    def from_wire(cls, reply: dict[str, Any]) -> "Description":
+        # A later release may know fields that this one does not.
+        fields = {key: value for key, value in reply["config"].items() if key in BufferConfig.model_fields}
+        return cls(reply["id"], BufferConfig(**fields), reply["jetstream"])
+
+
+def name_of(buffer: str | BufferConfig) -> str:
+    return buffer.name if isinstance(buffer, BufferConfig) else check_name(buffer)
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
+class Session:
+    def __init__(self, settings: ConnectionSettings, role: str, timeout: float | None) -> None:
+        self.connection = Connection(settings, role)
+        self.window = Window()
+        self._timeout = Deadline(timeout).timeout
+        self.answered = False
+
+    def deadline(self, timeout: Timeout = Default.TIMEOUT) -> Deadline:
+        return Deadline(self._timeout if timeout is Default.TIMEOUT else timeout)
+
+    async def call(self, buffer: str, verb: str, body: dict[str, Any], deadline: Deadline) -> Any:
+        return await self.send(buffer, verb, pack(body), deadline, wait=body.get("wait", 0))
+
+    async def change(self, buffer: str, verb: str, body: dict[str, Any], deadline: Deadline) -> Any:
+        """Like `call`, for a request that would do harm if a late copy of it were applied again."""
+        return await self.call(buffer, verb, {**body, "request_id": new_id()}, deadline)
+
+    async def send(
+        self,
+        buffer: str,
+        verb: str,
+        data: bytes,
+        deadline: Deadline,
+        *,
+        wait: float = 0,
+        parse: Callable[[bytes], Any] = protocol.unpack_reply,
+        headers: dict[str, str] | None = None,
+        hopeless: type[Transient] | None = None,
+    ) -> Any:
+        """Send packed bytes, which the worker may hold for `wait` seconds. `hopeless` is not retried."""
+        subject = protocol.subject(self.connection.settings.prefix, buffer, verb)
+
+        async def attempt(time_left: Callable[[], float]) -> Any:
+            await self.connection.ensure()
+            # Copies share one reply subject, so an answer that is merely slow still counts.
+            with self.connection.expect(subject) as (reply, future):
+                while True:
+                    await self.connection.publish(subject, data, reply, headers)
+                    patience = wait + min(max(time_left() - wait, _LEAST_PATIENCE), _RESEND_AFTER)
+                    await asyncio.wait((future,), timeout=patience)
+                    if future.done():
+                        break
+                    self.window.shrink()
+                    if not time_left():
+                        raise Transient(f"no answer on {subject}")
+                message = future.result()
+            self.answered = True
+            return parse(message.data)
+
+        return await self._persist(attempt, f"{verb} on {buffer!r}", deadline, hopeless)
+
+    async def _persist(
+        self,
+        attempt: Callable[[Callable[[], float]], Awaitable[T]],
+        what: str,
+        deadline: Deadline,
+        hopeless: type[Transient] | None,
+    ) -> T:
+        start = time.monotonic()
+        warn_at = start + _WARN_AFTER
+        pauses = backoff()
+
+        def time_left() -> float:
+            if self.answered:
+                return deadline.remaining
+            return min(deadline.remaining, max(start + _FIRST_CONTACT - time.monotonic(), 0))
+
+        while True:
+            try:
+                return await attempt(time_left)
+            except Transient as error:
+                if hopeless is not None and isinstance(error, hopeless):
+                    raise
+                now = time.monotonic()
+                if not time_left():
+                    raise Unavailable(f"{what} gave up after {now - start:.1f} s: {error}") from None
+                if now >= warn_at:
+                    log.warning("%s has been retrying for %.0f s: %s", what, now - start, error)
+                    warn_at = now + 60
+            self.window.shrink()
+            await asyncio.sleep(min(next(pauses), time_left()))
+
+    async def describe(self, buffer: str | BufferConfig, deadline: Deadline) -> Description:
+        """Look a buffer up. A config declares it if it is missing, and must agree with it if not."""
+        name = name_of(buffer)
+        try:
+            reply = await self.call(name, "describe", {}, deadline)
+        except UnknownBuffer:
+            if isinstance(buffer, str):
+                raise
+            reply = await self.call(name, "declare", {"config": buffer.model_dump()}, deadline)
+        found = Description.from_wire(reply)
+        if isinstance(buffer, BufferConfig) and (differences := compare(found.config, buffer)):
+            log.warning(
+                "buffer %r keeps its stored limits (%s); change them with Admin.update_buffer",
+                name,
+                "; ".join(differences),
+            )
+        return found

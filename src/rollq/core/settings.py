@@ -1,0 +1,124 @@
+"""How to reach NATS. Arguments come first, then `ROLLQ_*` variables."""
+
+import re
+import ssl
+from pathlib import Path
+from typing import Annotated, Any, Self, TypedDict
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, FilePath, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings
+
+from rollq.core.checks import check_name, explain
+from rollq.core.errors import InvalidInput
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
+
+
+def redact(url: str) -> str:
+    """A URL, or several joined by commas, without passwords or tokens."""
+    url = re.sub(r"(?i)(password=)[^&]*", r"\1***", url)
+    urls = re.split(r",(?=\s*\w+://)", url)
+    return ",".join(re.sub(r"^(\s*[\w+]+://)?.*@", r"\1***@", one, flags=re.DOTALL) for one in urls)
+
+
+def _check_urls(urls: str) -> str:
+    for url in urls.split(","):
+        try:
+            parts = urlsplit(url.strip() if "://" in url else f"nats://{url.strip()}")
+            valid = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ValueError(f"{redact(urls)!r} is not like nats://host:4222 or tls://host:4222")
+    return urls
+
+
+def _check_prefix(prefix: str) -> str:
+    if check_name(prefix, "prefix").startswith("_"):
+        raise ValueError("subjects that start with '_' are for replies")
+    return prefix
+
+
+class ConnectionOptions(TypedDict, total=False):
+    """`ConnectionSettings` as keyword arguments, which every client takes."""
+
+    url: str | None
+    prefix: str | None
+    token: str | None
+    user: str | None
+    password: str | None
+    nkey_file: str | Path | None
+    credentials_file: str | Path | None
+    tls_ca: str | Path | None
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
+    inbox_prefix: str | None
+
+
+class ConnectionSettings(BaseSettings, env_prefix="ROLLQ_", env_ignore_empty=True, extra="forbid"):
+    url: Annotated[str, AfterValidator(_check_urls), Field(repr=False)] = DEFAULT_URL
+    prefix: Annotated[str, AfterValidator(_check_prefix)] = "rollq"
+    token: SecretStr | None = None
+    user: str | None = None
+    password: SecretStr | None = None
+    nkey_file: FilePath | None = None
+    credentials_file: FilePath | None = None
+    tls_ca: FilePath | None = None
+    tls_cert: FilePath | None = None
+    tls_key: FilePath | None = None
+    inbox_prefix: Annotated[str, Field(pattern=r"^_[\w-]*(\.[\w-]+)*$", max_length=128)] | None = None
+
+    @classmethod
+    def load(cls, **options: Any) -> Self:
+        """Build the settings. An option that is None is left to the environment."""
+        given = {
+            key: value for key, value in options.items() if value is not None or key not in cls.model_fields
+        }
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise explain(error, cls, "settings") from None
+
+    @model_validator(mode="after")
+    def _require_pairs(self) -> Self:
+        if (self.user is None) != (self.password is None):
+            raise ValueError("user and password go together")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key needs tls_cert")
+        return self
+
+    @property
+    def servers(self) -> list[str]:
+        return [url.strip() if "://" in url else f"nats://{url.strip()}" for url in self.url.split(",")]
+
+    @property
+    def inbox(self) -> str:
+        """Where replies arrive. It carries the user's name, so that permissions can keep users apart."""
+        if self.inbox_prefix:
+            return self.inbox_prefix
+        parts = urlsplit(self.servers[0])
+        # A name without a password in a URL is a token, which must not leak into subjects.
+        user = self.user or (parts.username if parts.password else None)
+        return "_INBOX." + re.sub(r"[^\w-]", "_", user, flags=re.ASCII) if user else "_INBOX"
+
+    def nats_options(self) -> dict[str, Any]:
+        return {
+            "token": self.token and self.token.get_secret_value(),
+            "user": self.user,
+            "password": self.password and self.password.get_secret_value(),
+            "nkeys_seed": self.nkey_file and str(self.nkey_file),
+            "user_credentials": self.credentials_file and str(self.credentials_file),
+            "tls": self._tls_context(),
+        }
+
+    def _tls_context(self) -> ssl.SSLContext | None:
+        if not (self.tls_ca or self.tls_cert):
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_cert:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except OSError as error:
+            raise InvalidInput(f"cannot load tls_ca, tls_cert or tls_key: {error}") from None
+        return context

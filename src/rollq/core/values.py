@@ -1,0 +1,141 @@
+"""Free-form values, such as `info`: whatever msgpack takes, plus tuples, arrays and tensors.
+
+A value that msgpack lacks becomes a list whose first element is an empty extension naming its type.
+"""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from msgpack import ExtType
+
+from rollq.core.arrays import CARRIED, ArrayReader, ArrayWriter, Wire
+from rollq.core.checks import brief
+from rollq.core.errors import InvalidInput
+from rollq.core.limits import MAX_DEPTH, MIN_INT
+
+_TUPLE, _TENSOR, _ARRAY, _SCALAR = (ExtType(code, b"") for code in (1, 2, 3, 4))
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class Misfit(InvalidInput):
+    """A refused value. Its path grows as the error travels outwards, so success pays nothing for it."""
+
+    def __init__(self, problem: str, path: str = "") -> None:
+        super().__init__(f"{path[:200]} {problem}")
+        self.problem = problem
+        self.path = path
+
+    @classmethod
+    def within(cls, step: str, error: InvalidInput) -> "Misfit":
+        if isinstance(error, Misfit):
+            return cls(error.problem, step + error.path)
+        return cls(error.message, step)
+
+
+def is_tensor(value: object) -> bool:
+    # Whoever holds a tensor has imported torch; nobody else should have to.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def write_tensor(tensor: Any, arrays: ArrayWriter, *, runs: bool = False) -> Wire:
+    try:
+        return arrays.write(tensor.numpy(), runs=runs)
+    except (TypeError, RuntimeError):
+        # It is on a device, has gradients, or has a dtype that numpy lacks.
+        name = str(tensor.dtype).removeprefix("torch.")
+    try:
+        if name in CARRIED:
+            tensor = tensor.detach().view(getattr(sys.modules["torch"], CARRIED[name]))
+        array = tensor.numpy(force=True)
+    except (TypeError, RuntimeError):
+        raise InvalidInput(
+            f"is a {name} tensor that is not dense, or has no data or no known dtype"
+        ) from None
+    return arrays.write(array, name, runs=runs)
+
+
+def flatten(value: Any, arrays: ArrayWriter | None, depth: int = 0) -> Any:
+    """Make a value fit for msgpack. Without an array writer, arrays and tensors are refused."""
+    kind = type(value)
+    if kind in _SCALARS:
+        if kind is str and not value.isascii():
+            _check_unicode(value)
+        elif kind is int and not MIN_INT <= value < 1 << 64:
+            raise InvalidInput("is an integer that needs more than 64 bits")
+        return value
+    if depth >= MAX_DEPTH:
+        raise InvalidInput(f"nests deeper than {MAX_DEPTH} levels")
+    if kind is dict or isinstance(value, Mapping):
+        return _flatten_map(value, arrays, depth + 1)
+    if isinstance(value, list | tuple):
+        flat: list[Any] = [_TUPLE] if isinstance(value, tuple) else []
+        for index, element in enumerate(value):
+            try:
+                flat.append(flatten(element, arrays, depth + 1))
+            except InvalidInput as error:
+                raise Misfit.within(f"[{index}]", error) from None
+        return flat
+    return _flatten_leaf(value, arrays)
+
+
+def _flatten_map(value: Mapping[Any, Any], arrays: ArrayWriter | None, depth: int) -> dict[Any, Any]:
+    flat = {}
+    for key, element in value.items():
+        try:
+            plain = flatten(key.item() if isinstance(key, np.generic) else key, None, depth)
+            if type(plain) not in _SCALARS:
+                raise InvalidInput(f"is a key of type {type(key).__name__}; use text or integers")
+            flat[plain] = flatten(element, arrays, depth)
+        except InvalidInput as error:
+            raise Misfit.within(f"[{brief(key)}]", error) from None
+    return flat
+
+
+def _flatten_leaf(value: Any, arrays: ArrayWriter | None) -> Any:
+    if isinstance(value, str):
+        return flatten(str.__str__(value), None)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, np.number | np.bool_):
+        return [_SCALAR, arrays.write(np.asarray(value))] if arrays else flatten(value.item(), None)
+    if isinstance(value, int | float):
+        return flatten(int(value) if isinstance(value, int) else float(value), None)
+    if arrays and isinstance(value, np.ndarray):
+        return [_ARRAY, arrays.write(value)]
+    if arrays and is_tensor(value):
+        return [_TENSOR, write_tensor(value, arrays)]
+    raise InvalidInput(f"is of type {type(value).__name__}, which rollq cannot store")
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"contains a lone surrogate at character {error.start}") from None
+
+
+def restore(value: Any, arrays: ArrayReader, depth: int = 0) -> Any:
+    """The inverse of `flatten`, for input that may come from anywhere."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if depth >= MAX_DEPTH:
+        raise InvalidInput(f"nests deeper than {MAX_DEPTH} levels")
+    if kind is dict:
+        if not _SCALARS.issuperset(map(type, value)):
+            raise InvalidInput("has a key that is an extension type")
+        return {key: restore(element, arrays, depth + 1) for key, element in value.items()}
+    if kind is not list:
+        raise InvalidInput("holds an unknown extension type")
+    if not value or type(value[0]) is not ExtType:
+        return [restore(element, arrays, depth + 1) for element in value]
+    tag, *rest = value
+    if tag == _TUPLE:
+        return tuple(restore(element, arrays, depth + 1) for element in rest)
+    if tag not in (_TENSOR, _ARRAY, _SCALAR) or len(rest) != 1:
+        raise InvalidInput("holds an unknown extension type")
+    array, dtype = arrays.read(rest[0])
+    return arrays.wrap(array, dtype) if tag == _TENSOR else array if tag == _ARRAY else array[()]

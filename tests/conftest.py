@@ -1,0 +1,97 @@
+"""Fixtures with real servers. A server that cannot be started fails the run."""
+
+import contextlib
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from rollq import Unavailable
+from rollq.worker.broker import find_nats_server
+from tests.support import containers
+from tests.support.processes import Nats, Postgres, Worker, find_postgres
+from tests.support.service import Service, unique
+
+DATABASES = ["sqlite", "postgres"]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def nats(tmp_path_factory):
+    """A shared NATS with JetStream. Workers on it keep apart by prefix. Never stop it."""
+    try:
+        local = find_nats_server() and not containers.requested()
+    except Unavailable:
+        local = False
+    with Nats(tmp_path_factory.mktemp("nats")) if local else containers.nats() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A shared PostgreSQL, with `create_database()`. Never stop it."""
+    local = find_postgres() and not containers.requested()
+    with Postgres(fsync="off") if local else containers.postgres() as server:
+        yield server
+
+
+def _new_database(request, kind):
+    if kind == "postgres":
+        return request.getfixturevalue("postgres").create_database()
+    return f"sqlite:///{request.getfixturevalue('tmp_path_factory').mktemp('sqlite') / 'rollq.db'}"
+
+
+@pytest.fixture(params=DATABASES)
+def database_url(request):
+    """An empty database of each kind."""
+    return _new_database(request, request.param)
+
+
+@pytest.fixture(scope="session")
+def _shared_service(request, nats):
+    """Starts one service for each kind of database, on first use. PostgreSQL gets two workers."""
+    started = {}
+    with contextlib.ExitStack() as stack:
+
+        def connect(kind):
+            if kind not in started:
+                prefix, url = unique("t"), _new_database(request, kind)
+                workers = [
+                    Worker(nats.url, url, prefix=prefix) for _ in range(2 if kind == "postgres" else 1)
+                ]
+                for worker in workers:
+                    stack.callback(worker.start(wait=False).stop)
+                for worker in workers:
+                    worker.wait_for(worker.ready)
+                started[kind] = prefix, url, workers
+            prefix, url, workers = started[kind]
+            seen = [len(worker.lines) for worker in workers]
+            with Service(url=nats.url, prefix=prefix) as service:
+                service.database_url = url
+                yield service
+            for worker, start in zip(workers, seen, strict=True):
+                log = "".join(worker.lines[start:])
+                assert worker.running, log
+                assert "Traceback" not in log, log
+
+        yield connect
+
+
+@pytest.fixture(params=DATABASES)
+def rq(request, _shared_service):
+    """A running service on each kind of database, shared with other tests: use `rq.buffer()` for names."""
+    yield from _shared_service(request.param)
+
+
+@pytest.fixture
+def rq_sqlite(_shared_service):
+    """Like `rq`, for tests of what the database cannot affect."""
+    yield from _shared_service("sqlite")
+
+
+@pytest.fixture
+def rq_postgres(_shared_service):
+    yield from _shared_service("postgres")

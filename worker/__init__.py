@@ -1,0 +1,1 @@
+"""The service: answers requests from NATS, and keeps all lasting state in SQL."""

@@ -1,0 +1,49 @@
+"""Settings of `rollq worker` and `rollq serve`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rollq.core.checks import Count, Seconds
+from rollq.core.config import BufferConfig
+from rollq.core.limits import MIB
+from rollq.core.settings import ConnectionSettings
+
+_Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def _declared(buffer: object) -> object:
+    # TOML has no null, and max_uses is the one field where None is not the default.
+    if isinstance(buffer, dict) and buffer.get("max_uses") == "unlimited":
+        return buffer | {"max_uses": None}
+    return buffer
+
+
+class WorkerSettings(ConnectionSettings):
+    db: Annotated[str | None, Field(repr=False)] = None
+    db_connections: Annotated[int, Field(ge=2, le=256)] = 8
+    max_retry_times: Count = 3
+    max_retry_interval: Seconds = 1.0
+    buffers: list[Annotated[BufferConfig, BeforeValidator(_declared)]] = Field(default_factory=list)
+    """Declared at start."""
+
+    stream_bytes: Annotated[int, Field(ge=2 * MIB)] | None = None
+    stream_replicas: Annotated[int, Field(ge=1, le=5)] = 1
+    request_bytes: Annotated[int, Field(ge=4 * MIB)] = 64 * MIB
+    """How much of clients' data the worker holds at once. Beyond it, it asks them to slow down."""
+    drain_timeout: Seconds = 20.0
+
+    http_host: str = "127.0.0.1"
+    http_port: _Port | None = None
+    log_format: Literal["text", "json"] = "text"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
+    ] = "info"
+
+
+class ServeSettings(WorkerSettings):
+    host: str = "127.0.0.1"
+    port: _Port = 4222
+    data_dir: Path = Path("rollq-data")
+    nats_server: Path | None = None
