@@ -12,8 +12,12 @@ if TYPE_CHECKING:
     from rollq.admin.reports import Stats as Stats
     from rollq.consumers.batch import AsyncBatch as AsyncBatch
     from rollq.consumers.batch import Batch as Batch
+    from rollq.consumers.collation import PackedBatch as PackedBatch
+    from rollq.consumers.collation import PaddedBatch as PaddedBatch
+    from rollq.consumers.collation import collate as collate
     from rollq.consumers.consumer import AsyncConsumer as AsyncConsumer
     from rollq.consumers.consumer import Consumer as Consumer
+    from rollq.consumers.dataset import ConsumerDataset as ConsumerDataset
     from rollq.consumers.strategies import AsyncMixSampleStrategy as AsyncMixSampleStrategy
     from rollq.consumers.strategies import AsyncSampleStrategy as AsyncSampleStrategy
     from rollq.consumers.strategies import MixSampleStrategy as MixSampleStrategy
@@ -45,7 +49,9 @@ _NAMES = {
     "admin.admin": "Admin AsyncAdmin",
     "admin.reports": "ConsumerStats ItemInfo SetAside Stats",
     "consumers.batch": "AsyncBatch Batch",
+    "consumers.collation": "PackedBatch PaddedBatch collate",
     "consumers.consumer": "AsyncConsumer Consumer",
+    "consumers.dataset": "ConsumerDataset",
     "consumers.strategies": (
         "AsyncMixSampleStrategy AsyncSampleStrategy MixSampleStrategy SampleStrategy create_strategy"
     ),
