@@ -1,0 +1,1 @@
+"""Files and data sets into buffers, and buffers into files."""
