@@ -40,6 +40,11 @@ if TYPE_CHECKING:
     from rollq.core.experience import CustomField as CustomField
     from rollq.core.experience import Experience as Experience
     from rollq.core.task import Task as Task
+    from rollq.pipeline.operator import Operator as Operator
+    from rollq.pipeline.operator import OperatorError as OperatorError
+    from rollq.pipeline.pipeline import AsyncPipeline as AsyncPipeline
+    from rollq.pipeline.pipeline import Pipeline as Pipeline
+    from rollq.pipeline.registry import create_operator as create_operator
     from rollq.producers.producer import AsyncProducer as AsyncProducer
     from rollq.producers.producer import Producer as Producer
     from rollq.producers.writer import Receipt as Receipt
@@ -63,6 +68,9 @@ _NAMES = {
     ),
     "core.experience": "CustomField Experience",
     "core.task": "Task",
+    "pipeline.operator": "Operator OperatorError",
+    "pipeline.pipeline": "AsyncPipeline Pipeline",
+    "pipeline.registry": "create_operator",
     "producers.producer": "AsyncProducer Producer",
     "producers.writer": "Receipt",
 }

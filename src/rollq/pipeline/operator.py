@@ -1,0 +1,89 @@
+"""What an operator is, and what the built-in ones share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from typing import Any
+
+from rollq.core.checks import brief, check_number
+from rollq.core.errors import InvalidInput, RollqError
+from rollq.core.experience import Experience
+
+Result = tuple[list[Experience], Mapping[str, Any]]
+
+
+class Operator(ABC):
+    """One step of a pipeline. Either method may be `async`."""
+
+    @abstractmethod
+    def process(self, experiences: list[Experience]) -> Result | Awaitable[Result]:
+        """Return the experiences to pass on, and metrics.
+
+        Assigning to a field, or to a key of `info` or `metrics`, is safe. Tensors and deeper values are
+        shared with the pipeline's caller: replace them rather than change them in place.
+        """
+
+    def close(self) -> Awaitable[None] | None:
+        """Let go of whatever the operator holds. The pipeline calls this once, as it closes."""
+        return None
+
+
+class OperatorError(RollqError):
+    """An operator raised, or returned the wrong thing. `__cause__` is its own exception, if it raised."""
+
+    code = "operator_error"
+
+
+def refuse(experience: Experience, problem: str) -> InvalidInput:
+    return InvalidInput(f"experience {brief(experience.eid.uid)} {problem}")
+
+
+def grouped(experiences: Iterable[Experience], *, need_task: bool = True) -> list[list[Experience]]:
+    """The groups, in order of first appearance."""
+    groups: dict[str, list[Experience]] = {}
+    for experience in experiences:
+        if need_task and experience.eid.task == "":
+            raise refuse(experience, "has an empty eid.task, so its group is unknown; give it EID(task=...)")
+        groups.setdefault(experience.eid.tid, []).append(experience)
+    return list(groups.values())
+
+
+def number_of(experience: Experience, value: object, what: str) -> float:
+    try:
+        return check_number(value, what)
+    except InvalidInput as error:
+        raise refuse(experience, f"is unusable: {error}") from None
+
+
+def reward_of(experience: Experience) -> float:
+    if experience.reward is None:
+        raise refuse(experience, "has no reward; put invalid_reward_filter first to drop such experiences")
+    return number_of(experience, experience.reward, "its reward")
+
+
+def finite_reward_of(experience: Experience) -> float:
+    """A reward that statistics can be taken of. Any other would spoil those of its whole group."""
+    reward = reward_of(experience)
+    if math.isnan(reward):
+        raise refuse(experience, "has a NaN reward; put invalid_reward_filter first to drop such experiences")
+    if math.isinf(reward):
+        raise refuse(experience, f"has the reward {reward}; clip rewards to a finite range first")
+    return reward
+
+
+def mean(values: Sequence[float]) -> float:
+    # Measured from the first value, so that equal values have exactly their mean, and a deviation of 0.
+    first = values[0]
+    return first + sum(value - first for value in values) / len(values)
+
+
+def deviation(values: Sequence[float], *, sample: bool) -> float:
+    centre = mean(values)
+    return math.hypot(*(value - centre for value in values)) / math.sqrt(len(values) - sample)
+
+
+def summary(name: str, values: Sequence[float]) -> dict[str, float]:
+    """Metrics of a value that each group or experience has."""
+    if not values:
+        return {}
+    return {f"{name}/mean": mean(values), f"{name}/min": min(values), f"{name}/max": max(values)}

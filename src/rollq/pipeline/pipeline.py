@@ -1,0 +1,151 @@
+"""`Pipeline` and `AsyncPipeline`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, ClassVar, Self, Unpack
+
+from rollq.core.config import BufferConfig
+from rollq.core.errors import InvalidInput
+from rollq.core.experience import Experience
+from rollq.core.pacing import DEFAULT_TIMEOUT, Default, Timeout
+from rollq.core.session import name_of
+from rollq.core.settings import ConnectionOptions
+from rollq.pipeline.callers import AsyncCaller, BlockingCaller, Caller, finish
+from rollq.pipeline.flow import AnyProducer, Flow
+from rollq.pipeline.registry import OperatorSpec, resolve
+from rollq.producers.producer import AsyncProducer, Producer
+
+if TYPE_CHECKING:
+    from rollq.pipeline.input_file import InputFile
+
+
+class _Pipeline:
+    _caller: ClassVar[Callable[[], Caller]]
+    _producer: ClassVar[type[AnyProducer]]
+
+    def __init__(
+        self,
+        output: str | BufferConfig,
+        *,
+        operators: Iterable[OperatorSpec] = (),
+        advantage_fn: OperatorSpec | None = None,
+        save_input: str | BufferConfig | Path | None = None,
+        acquire: bool = True,
+        name: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        **connection: Unpack[ConnectionOptions],
+    ) -> None:
+        """A config declares a buffer; a name must exist already.
+
+        Args:
+            operators: Run in order. Each is a name, `{"name": ..., "args": {...}}`, or an `Operator`.
+            advantage_fn: One more operator, run last.
+            save_input: A buffer, or the `Path` of a JSON Lines file, that gets the untouched input.
+            acquire: Count as an open writer until a normal close. Turn it off if the process may be
+                preempted and never come back.
+            name: The writer's name. Give a restarted explorer its old one.
+            timeout: Seconds without progress before a write gives up. None waits forever.
+        """
+
+        def producer(buffer: str | BufferConfig) -> AnyProducer:
+            if isinstance(buffer, BufferConfig) and buffer.kind != "experience":
+                raise InvalidInput(f"a pipeline writes experiences, but {buffer.name!r} is a task buffer")
+            return self._producer(buffer, name=name, timeout=timeout, **connection)
+
+        saved: AnyProducer | InputFile | None = None
+        if isinstance(save_input, Path):
+            # Its locks are POSIX only, which should not stop the rest from loading elsewhere.
+            from rollq.pipeline import input_file
+
+            saved = input_file.InputFile(save_input)
+        elif save_input is not None:
+            _check_saved_buffer(save_input, output)
+            saved = producer(save_input)
+        if isinstance(operators, str | Mapping) or not isinstance(operators, Iterable):
+            raise InvalidInput(f"operators takes a list, not one {type(operators).__name__}")
+        specs = [*operators] if advantage_fn is None else [*operators, advantage_fn]
+        writer, steps = producer(output), [resolve(spec) for spec in specs]
+        self._flow = Flow(type(self)._caller(), name_of(output), writer, saved, steps, acquire)
+
+
+def _check_saved_buffer(saved: object, output: str | BufferConfig) -> None:
+    if not isinstance(saved, str | BufferConfig) or (isinstance(saved, str) and set(saved) & set("./")):
+        raise InvalidInput("save_input takes a buffer's name or config, or a pathlib.Path for a file")
+    if name_of(saved) == name_of(output):
+        raise InvalidInput(f"save_input must be another buffer than the output, {name_of(output)!r}")
+
+
+class Pipeline(_Pipeline):
+    """Runs experiences through operators and writes the result to a buffer.
+
+    Closing normally releases the buffer. After an exception it stays open, since the run is not over.
+    """
+
+    _caller, _producer = BlockingCaller, Producer
+
+    def open(self) -> None:
+        """Acquire the output now. Entering `with` does this, and so does the first `process`."""
+        finish(self._flow.open())
+
+    def process(
+        self,
+        experiences: Iterable[Experience],
+        *,
+        write_id: str | None = None,
+        timeout: Timeout = Default.TIMEOUT,
+    ) -> dict[str, float]:
+        """Save the input, apply the operators, write the result, and return metrics.
+
+        Repeating a call under its `write_id` neither saves nor writes anything twice.
+        """
+        return finish(self._flow.process(experiences, write_id, timeout))
+
+    def close(self) -> None:
+        """Release the output and close every operator, as leaving a `with` block does."""
+        finish(self._flow.close(None))
+
+    def __enter__(self) -> Self:
+        finish(self._flow.enter())
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        finish(self._flow.close(error))
+
+
+class AsyncPipeline(_Pipeline):
+    """`Pipeline` for asyncio. Sync operators run on a thread, so they do not block the loop."""
+
+    _caller, _producer = AsyncCaller, AsyncProducer
+
+    async def open(self) -> None:
+        """Acquire the output now. Entering `async with` does this, and so does the first `process`."""
+        await self._flow.open()
+
+    async def process(
+        self,
+        experiences: Iterable[Experience],
+        *,
+        write_id: str | None = None,
+        timeout: Timeout = Default.TIMEOUT,
+    ) -> dict[str, float]:
+        """Save the input, apply the operators, write the result, and return metrics.
+
+        Repeating a call under its `write_id` neither saves nor writes anything twice.
+        """
+        return await self._flow.process(experiences, write_id, timeout)
+
+    async def close(self) -> None:
+        """Release the output and close every operator, as leaving an `async with` block does."""
+        await self._flow.close(None)
+
+    async def __aenter__(self) -> Self:
+        await self._flow.enter()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._flow.close(error)

@@ -1,0 +1,117 @@
+"""Operators by name."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from typing import Any, cast
+
+from pydantic import Field
+
+from rollq.core.checks import Checked, brief, suggest
+from rollq.core.errors import InvalidInput
+from rollq.pipeline import advantages, filters, mappers
+from rollq.pipeline.operator import Operator
+
+ENTRY_POINTS = "rollq.operators"
+
+BUILT_IN: dict[str, type[Operator]] = {
+    "reward_filter": filters.RewardFilter,
+    "invalid_reward_filter": filters.InvalidRewardFilter,
+    "reward_std_filter": filters.RewardStdFilter,
+    "dapo_dynamic_sampling": filters.DapoDynamicSampling,
+    "mask_response_truncated": mappers.MaskResponseTruncated,
+    "reward_shaping_mapper": mappers.RewardShapingMapper,
+    "grpo": advantages.Grpo,
+    "step_wise_grpo": advantages.StepWiseGrpo,
+    "reinforce": advantages.Reinforce,
+    "opmd": advantages.Opmd,
+    "asymre": advantages.Asymre,
+}
+_NEED_THE_MODEL = ("ppo", "gae")
+
+OperatorSpec = str | Mapping[str, Any] | Operator
+"""A name, `{"name": ..., "args": {...}}`, or the operator itself."""
+
+
+class OperatorConfig(Checked):
+    name: str
+    args: dict[str, Any] = Field(default_factory=dict)
+
+
+def create_operator(name: str, /, **args: Any) -> Operator:
+    """Build a built-in operator, one from the entry point group "rollq.operators", or "module:Class"."""
+    factory = _find(name)
+    _check_arguments(name, factory, args)
+    try:
+        operator = factory(**args)
+    except Exception as error:
+        cause = error if isinstance(error, InvalidInput) else f"{type(error).__name__}: {error}"
+        raise InvalidInput(f"cannot create operator {name!r}: {cause}") from error
+    return _checked(operator, f"what {name!r} builds")
+
+
+def resolve(spec: OperatorSpec) -> Operator:
+    if isinstance(spec, str):
+        return create_operator(spec)
+    if isinstance(spec, Mapping):
+        config = OperatorConfig(**spec)
+        return create_operator(config.name, **config.args)
+    return _checked(spec, brief(spec))
+
+
+def label(operator: Operator) -> str:
+    """What errors and metrics call an operator."""
+    kind = type(operator)
+    return next((name for name, built_in in BUILT_IN.items() if built_in is kind), kind.__name__)
+
+
+def _checked(operator: object, what: str) -> Operator:
+    if isinstance(operator, type):
+        raise InvalidInput(f"{operator.__name__} is a class; pass an instance of it")
+    if not callable(getattr(operator, "process", None)):
+        raise InvalidInput(f"{what} is not an operator: it has no process method")
+    return cast(Operator, operator)
+
+
+def _find(name: str) -> Callable[..., object]:
+    if not isinstance(name, str):
+        raise InvalidInput(f"an operator's name must be a string, not {brief(name)}")
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if ":" in name:
+        return _load(name, lambda: pkgutil.resolve_name(name))
+    registered = entry_points(group=ENTRY_POINTS)
+    if name in registered.names:
+        return _load(name, registered[name].load)
+    if name in _NEED_THE_MODEL:
+        raise InvalidInput(
+            f"{name!r} needs value estimates from the trainer's model, so a pipeline cannot compute it; "
+            "leave advantage_fn out, and compute advantages in the trainer"
+        )
+    raise InvalidInput(f"unknown operator {brief(name)}; {suggest(name, [*BUILT_IN, *registered.names])}")
+
+
+def _load(name: str, load: Callable[[], Any]) -> Callable[..., object]:
+    try:
+        factory: Callable[..., object] = load()
+    except Exception as error:
+        hint = ""
+        if isinstance(error, AttributeError) and inspect.ismodule(error.obj):
+            hint = f"; {suggest(error.name, [key for key in vars(error.obj) if not key.startswith('_')])}"
+        raise InvalidInput(f"cannot load operator {name!r}: {type(error).__name__}: {error}{hint}") from error
+    if not callable(factory):
+        raise InvalidInput(f"operator {name!r} must name a class, not a {type(factory).__name__}")
+    return factory
+
+
+def _check_arguments(name: str, factory: Callable[..., object], args: Mapping[str, Any]) -> None:
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:
+        return
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for unknown in sorted(args.keys() - parameters.keys()):
+        hint = suggest(unknown, parameters) if parameters else "it takes none"
+        raise InvalidInput(f"operator {name!r} has no argument {brief(unknown)}; {hint}")

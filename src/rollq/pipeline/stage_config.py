@@ -1,0 +1,66 @@
+"""The TOML file that describes a stage."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PlainValidator, model_validator
+
+from rollq.core.checks import Checked, Id, check_name
+from rollq.core.config import BufferConfig
+from rollq.core.errors import InvalidInput
+from rollq.core.limits import MAX_BATCH_ITEMS
+from rollq.core.session import name_of
+
+
+def _buffer(value: object) -> str | BufferConfig:
+    if not isinstance(value, dict):
+        return check_name(value)
+    # TOML has no null.
+    return BufferConfig(**value | ({"max_uses": None} if value.get("max_uses") == "unlimited" else {}))
+
+
+def _operator(value: object) -> str | dict[str, Any]:
+    if not isinstance(value, str | dict):
+        raise ValueError("an operator is a name, or a table with name and args")
+    return value
+
+
+_Buffer = Annotated[str | BufferConfig, PlainValidator(_buffer)]
+_Operator = Annotated[str | dict[str, Any], PlainValidator(_operator)]
+
+
+class StageConfig(Checked):
+    name: Id
+    """Names the stage as a consumer of its inputs and as a writer of its output."""
+    inputs: Annotated[list[_Buffer], Field(min_length=1)]
+    output: _Buffer
+    groups: Annotated[int, Field(ge=1, le=MAX_BATCH_ITEMS, strict=True)] = 1
+    operators: list[_Operator] = Field(default_factory=list)
+    advantage_fn: _Operator | None = None
+    save_input: _Buffer | None = None
+    save_input_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _refuse_impossible_combinations(self) -> Self:
+        if self.save_input and self.save_input_file:
+            raise ValueError("give either save_input or save_input_file")
+        names = [name_of(buffer) for buffer in (*self.inputs, self.output, self.save_input) if buffer]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"buffer {name!r} appears twice among inputs, output and save_input")
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Load a file. A relative `save_input_file` counts from the file's folder."""
+        try:
+            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InvalidInput(f"cannot read {path}: {error}") from None
+        if isinstance(saved := values.get("save_input_file"), str):
+            values["save_input_file"] = path.parent / Path(saved).expanduser()
+        try:
+            return cls(**values)
+        except InvalidInput as error:
+            raise InvalidInput(f"{path}: {error}") from None
