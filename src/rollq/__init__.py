@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from rollq.core.experience import CustomField as CustomField
     from rollq.core.experience import Experience as Experience
     from rollq.core.task import Task as Task
+    from rollq.pipeline.data.export import export as export
+    from rollq.pipeline.data.load import LoadResult as LoadResult
+    from rollq.pipeline.data.load import load as load
     from rollq.pipeline.operator import Operator as Operator
     from rollq.pipeline.operator import OperatorError as OperatorError
     from rollq.pipeline.pipeline import AsyncPipeline as AsyncPipeline
@@ -68,6 +71,8 @@ _NAMES = {
     ),
     "core.experience": "CustomField Experience",
     "core.task": "Task",
+    "pipeline.data.export": "export",
+    "pipeline.data.load": "LoadResult load",
     "pipeline.operator": "Operator OperatorError",
     "pipeline.pipeline": "AsyncPipeline Pipeline",
     "pipeline.registry": "create_operator",

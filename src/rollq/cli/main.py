@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rollq.cli import pipeline, service
+from rollq.cli import data, pipeline, service
 from rollq.cli.output import printable
 from rollq.core.errors import RollqError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(service.serve)
 app.command()(service.worker)
+app.command()(data.load)
+app.command()(data.export)
 app.add_typer(pipeline.app, name="pipeline")
 
 

@@ -1,0 +1,137 @@
+"""Rows from CSV. Every cell stays text. The layout is worked out from the first lines, or refused."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from rollq.core.checks import brief
+from rollq.core.errors import InvalidInput
+from rollq.core.limits import MIB
+from rollq.pipeline.data.common import Row, log
+from rollq.pipeline.data.text import Text
+
+_SAMPLE_LINES = 200
+# Numbers, dates and sentences are data or titles, not the names of columns.
+_NOT_A_NAME = re.compile(r"^[\W\d]*\d[\W\d]*$|\s.*[?!.]$|\d{4}-\d\d-\d\d|.{65}|^#\s+\w+\s", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header_line: int
+    names: list[str]
+    fit: float
+    """The share of the sampled rows that are as wide as the header."""
+    padded: bool
+    """Whether a space follows every delimiter."""
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _looks_like_names(cells: list[str]) -> bool:
+    return not any(_NOT_A_NAME.search(cell.strip()) for cell in cells)
+
+
+def _try_layout(sample: list[str], skipped: int, delimiter: str, *, titles: bool) -> _Layout | None:
+    """How the sample reads with a delimiter. With `titles`, rows of one cell may stand above the header."""
+    reader = csv.reader(sample, delimiter=delimiter)
+    line = skipped + 1
+    for cells in reader:
+        is_title = titles and _filled(cells) == 1 and (cells[0].strip() or len(cells) > 2)
+        if _filled(cells) and not is_title:
+            rows = [row for row in reader if _filled(row)]
+            fit = sum(len(row) == len(cells) for row in rows) / max(len(rows), 1)
+            starts = [row[1:2] for row in (cells, *rows)]
+            padded = all(cell.startswith(" ") for start in starts for cell in start)
+            return _Layout(delimiter, line, cells, fit, padded)
+        line = skipped + reader.line_num + 1
+    return None
+
+
+def _find_layout(
+    text: Text, sample: list[str], skipped: int, delimiters: str, *, told: bool
+) -> _Layout | None:
+    plain = [_try_layout(sample, skipped, delimiter, titles=False) for delimiter in delimiters]
+    if plain[0] is None:
+        return None
+    tried = plain if told else [_try_layout(sample, skipped, one, titles=True) for one in delimiters]
+    tables = [one for one in tried if one and len(one.names) > 1]
+    # What reads as a title above rows with commas may be the header of a single column.
+    top = plain[0].header_line
+    tables = [one for one in tables if one.header_line == top or (one.fit and _looks_like_names(one.names))]
+    tables.sort(key=lambda one: (-one.fit, one.header_line))
+    best, *others = tables or [plain[0]]
+    place = text.place(best.header_line)
+    if others and (others[0].fit, others[0].header_line) == (best.fit, best.header_line):
+        raise InvalidInput(
+            f"{place}: both {best.delimiter!r} and {others[0].delimiter!r} could separate the columns; "
+            "say which with --delimiter"
+        )
+    if not told and not _looks_like_names(best.names):
+        raise InvalidInput(
+            f"{place}: {brief(best.delimiter.join(best.names))} does not look like a header. "
+            "Add a line of column names, or say which line has them with --header-line"
+        )
+    if not told and best.header_line > top:
+        log.warning("%s is taken as the header, and what is above it as a title", place)
+    return best
+
+
+def read_csv(text: Text, delimiter: str | None, header_line: int | None) -> Iterator[Row]:
+    # The limit belongs to the process, and its default is less than a long prompt.
+    csv.field_size_limit(max(csv.field_size_limit(), 256 * MIB))
+    lines = (line.lstrip("\ufeff") for line in iter(text.readline, ""))
+    skipped = sum(1 for _ in islice(lines, (header_line or 1) - 1))
+    sample = list(islice(lines, _SAMPLE_LINES))
+    if sample and (hint := re.fullmatch(r'"?sep=(.)"?\W*', sample[0])):
+        delimiter, sample, skipped = delimiter or hint[1], sample[1:], skipped + 1
+    usual = "\t,;|" if ".tsv" in text.path.name.lower() else ",;\t|"
+    layout = _find_layout(text, sample, skipped, delimiter or usual, told=header_line is not None)
+    if layout is not None:
+        yield from _rows(text, chain(sample[layout.header_line - skipped - 1 :], lines), layout)
+
+
+def _records(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=layout.padded, strict=True)
+    line = layout.header_line
+    try:
+        for cells in reader:
+            if _filled(cells) and cells != ["\x1a"]:
+                yield text.place(line), cells
+            line = layout.header_line + reader.line_num
+    except csv.Error as error:
+        raise InvalidInput(
+            f"{text.place(line)}: a quote is not closed, or not doubled inside a quoted cell ({error})"
+        ) from None
+
+
+def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[Row]:
+    records = _records(text, lines, layout)
+    place, header = next(records)
+    names = [name.strip() for name in header]
+    while not names[-1]:
+        names.pop()
+    for name in names:
+        if name and names.count(name) > 1:
+            raise InvalidInput(f"{place}: two columns are named {brief(name)}")
+    for place, cells in records:
+        if cells == header and len(names) > 1:
+            log.warning("%s repeats the header, and is passed over", place)
+            continue
+        if len(cells) < len(names) or _filled(cells[len(names) :]):
+            raise InvalidInput(
+                f"{place}: the row has {len(cells)} cells, and the header on line {layout.header_line} has "
+                f"{len(names)}. A cell that holds {layout.delimiter!r} or a line break needs quotes; "
+                "another header or separator needs --header-line or --delimiter"
+            )
+        # pandas and R save their row numbers in a first column without a name.
+        for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
+            if not name and cell.strip() and (index or not cell.isdigit()):
+                raise InvalidInput(f"{place}: column {index + 1} holds {brief(cell)}, but has no name")
+        yield Row(
+            place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, text.progress
+        )

@@ -1,0 +1,182 @@
+"""`rollq.export`."""
+
+import contextlib
+import gzip
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, Unpack, cast
+
+from rollq.admin.admin import Admin
+from rollq.admin.reports import ItemInfo
+from rollq.core.config import Kind
+from rollq.core.errors import InvalidInput
+from rollq.core.filters import FilterOptions, Filters
+from rollq.core.limits import MAX_PAGE_ITEMS, MIB
+from rollq.core.pacing import DEFAULT_TIMEOUT
+from rollq.core.settings import ConnectionOptions, ConnectionSettings
+from rollq.pipeline.data.common import log, need, progress_bar
+from rollq.pipeline.data.rows import COLUMNS, experience_to_row, task_to_row
+from rollq.pipeline.data.tagged import dumps
+
+Page = list[dict[str, Any]]
+
+# As Python numbers, a page is several times this size.
+PAGE_BYTES = 4 * MIB
+# `datasets` takes each column's type from this much of a JSON Lines file.
+_TYPE_SAMPLE_BYTES = 10 * MIB
+
+
+class _Options(FilterOptions, ConnectionOptions, total=False):
+    pass
+
+
+def export(
+    buffer: str,
+    path: str | os.PathLike[str],
+    *,
+    progress: bool = True,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    **options: Unpack[_Options],
+) -> int:
+    """Write the matching items to a .jsonl, .jsonl.gz or .parquet file, and return how many there were.
+
+    Takes the filters of `Admin.query` and the connection options. Consumes nothing. The file appears, or
+    replaces an older one, only when it is complete.
+    """
+    path = Path(path).expanduser()
+    name = path.name.lower()
+    if not name.endswith((".jsonl", ".jsonl.gz", ".parquet")):
+        raise InvalidInput(f"the name {str(path)!r} must end in .jsonl, .jsonl.gz or .parquet")
+    write = _write_parquet if name.endswith(".parquet") else _write_lines
+    connection: Any = {key: value for key, value in options.items() if key in ConnectionSettings.model_fields}
+    filters = Filters(**{key: value for key, value in options.items() if key not in connection})
+    with contextlib.ExitStack() as stack:
+        admin = stack.enter_context(Admin(timeout=timeout, **connection))
+        kind = admin.stats(buffer).config.kind
+        if kind == "experience":
+            need("torch", "exporting experiences", "torch")
+        file = stack.enter_context(_atomically(path))
+        if name.endswith(".gz"):
+            file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(path.name, "wb", 6, file)))
+        selection = _Selection(admin, buffer, filters, stack.enter_context(tempfile.TemporaryFile()))
+        report = stack.enter_context(progress_bar("Exporting", shown=progress))
+        count = 0
+
+        def pages() -> Iterator[Page]:
+            nonlocal count
+            total = selection.survey()
+            for page in selection.pages(kind):
+                yield page
+                count += len(page)
+                report(count, count / max(total, count, 1))
+
+        write(pages(), file, kind)
+    return count
+
+
+class _Selection:
+    """The matching items among those that were there when the export began."""
+
+    def __init__(self, admin: Admin, buffer: str, filters: Filters, scratch: IO[bytes]) -> None:
+        self._admin = admin
+        self._buffer = buffer
+        self._filters: Any = filters.model_dump(exclude_none=True)
+        newest = admin.list_items(buffer, limit=1, newest_first=True, **self._filters)
+        self._filters["position_max"] = newest[0].position if newest else 0
+        # Each group's last position, at eight times its first. A sparse file keeps this out of memory.
+        self._ends = scratch
+
+    def _listings(self) -> Iterator[list[ItemInfo]]:
+        filters = self._filters
+        while listed := self._admin.list_items(self._buffer, limit=MAX_PAGE_ITEMS, **filters):
+            yield listed
+            filters = filters | {"position_min": listed[-1].position + 1}
+
+    def survey(self) -> int:
+        """Count the items and note where groups end, which lets a load keep them whole in one pass."""
+        total = 0
+        for listed in self._listings():
+            total += len(listed)
+            for group, end in {item.group: item.position for item in listed}.items():
+                if end != group:
+                    self._ends.seek(8 * group)
+                    self._ends.write(end.to_bytes(8))
+        return total
+
+    def pages(self, kind: Kind) -> Iterator[Page]:
+        for listed in self._listings():
+            page, size = [], 0
+            for item in listed:
+                page.append(item)
+                size += item.size
+                if size >= PAGE_BYTES or item is listed[-1]:
+                    yield [self._row(kind, info, found) for info, found in self._download(page)]
+                    page, size = [], 0
+
+    def _download(self, page: list[ItemInfo]) -> list[tuple[ItemInfo, Any]]:
+        found = self._admin.query(self._buffer, limit=None, positions=[item.position for item in page])
+        if len(found) == len(page):
+            return list(zip(page, found, strict=True))
+        # Retention has deleted some since they were listed, and experiences do not say which they are.
+        half = len(page) // 2
+        return self._download(page[:half]) + self._download(page[half:]) if found else []
+
+    def _row(self, kind: Kind, info: ItemInfo, item: Any) -> dict[str, Any]:
+        place: dict[str, Any] = {"position": info.position, "state": info.state}
+        if info.priority != (float(info.model_version) if item.priority is None else item.priority):
+            place["priority"] = info.priority  # A consumer has updated it.
+        if kind == "task":
+            return task_to_row(item) | place
+        self._ends.seek(8 * info.group)
+        end = max(int.from_bytes(self._ends.read(8)), info.position)
+        return experience_to_row(item) | place | {"group": info.group, "group_end": end}
+
+
+@contextlib.contextmanager
+def _atomically(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(f".rollq-{secrets.token_hex(6)}.partial")
+    try:
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _write_lines(pages: Iterable[Page], file: IO[bytes], kind: Kind) -> None:
+    untyped = set(COLUMNS[kind])
+    last_typed = written = 0
+    for page in pages:
+        for row in page:
+            if typed := {column for column in untyped if _shows_type(row[column])}:
+                untyped, last_typed = untyped - typed, written
+            written += file.write(f"{dumps(row)}\n".encode())
+    if last_typed >= _TYPE_SAMPLE_BYTES:
+        log.warning(
+            "a column gets its first value late in the file, so datasets.load_dataset needs chunksize=%d "
+            "to open it; a Parquet export needs nothing",
+            last_typed + 1,
+        )
+
+
+def _shows_type(value: Any) -> bool:
+    return any(element is not None for element in value) if type(value) is list else value is not None
+
+
+def _write_parquet(pages: Iterable[Page], file: IO[bytes], kind: Kind) -> None:
+    arrow, parquet = need("pyarrow", "Parquet"), need("pyarrow.parquet", "Parquet")
+    schema = arrow.schema(
+        (column, arrow.list_(arrow.type_for_alias(of[0])) if type(of) is list else arrow.type_for_alias(of))
+        for column, of in COLUMNS[kind].items()
+    )
+    with parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        for page in filter(None, pages):
+            writer.write_table(arrow.Table.from_pylist(page, schema))

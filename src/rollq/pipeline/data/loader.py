@@ -1,0 +1,97 @@
+"""Storing planned writes so that doing it again stores nothing twice.
+
+A write's id is the load's name and the number of rows before it, and never its content: a mended or longer
+file cuts its last write differently, and must still meet the id that was used. The receipt of a repeated id
+says how many rows that write held. Those are compared with the buffer before they are passed over.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from rollq.admin.admin import Admin
+from rollq.core.errors import InvalidInput
+from rollq.core.task import Task
+from rollq.pipeline.data.common import log
+from rollq.pipeline.data.items import Entry, identity, seal
+from rollq.producers.producer import Producer
+
+
+@dataclasses.dataclass
+class Loader:
+    buffer: str
+    producer: Producer
+    admin: Admin
+    name: str
+    vouched: bool
+    """The user chose the name, and so said which earlier load this one continues."""
+    stored: int = 0
+    already_stored: int = 0
+    _namesakes: int = 1
+
+    @property
+    def full_name(self) -> str:
+        return self.name if self._namesakes == 1 else f"{self.name}#{self._namesakes}"
+
+    def run(self, writes: Iterator[list[Entry]], report: Callable[[int, float | None], None]) -> None:
+        pending: list[Entry] = []
+        while pending or (pending := next(filter(None, writes), [])):
+            before = self.stored + self.already_stored
+            write_id = f"load:{xxh3_128_hexdigest(ascii(self.full_name).encode())}:{before}"
+            receipt = self.producer.write([entry.item for entry in pending], write_id=write_id)
+            if not receipt.duplicate:
+                if not before and self._namesakes > 1:
+                    log.warning(
+                        "the buffer has other rows from a %r, so these go by %r", self.name, self.full_name
+                    )
+                self.stored += receipt.count
+            else:
+                while len(pending) < receipt.count and (more := next(filter(None, writes), [])):
+                    pending += more
+                if not self._is_stored(pending[: receipt.count], receipt.positions):
+                    self._namesakes += 1
+                    continue
+                self.already_stored += min(receipt.count, len(pending))
+            report(self.stored + self.already_stored, pending[-1].progress)
+            pending = pending[receipt.count :]
+
+    def _is_stored(self, entries: list[Entry], positions: range) -> bool:
+        """True if the entries are what lies at the positions, false if that came from another source."""
+        found = self.admin.query(
+            self.buffer, limit=None, position_min=positions.start, position_max=positions.stop - 1
+        )
+        if len(found) < len(positions):
+            if not self.vouched:
+                raise InvalidInput(
+                    f"{entries[0].place}: rows were loaded under the name {self.full_name!r} before, and "
+                    "have been deleted since, so they cannot be compared with these. If this is the same "
+                    f"data, say --name {self.full_name!r}; if it is not, choose another --name"
+                )
+            log.warning("%s: passing over rows that were loaded and have been deleted", entries[0].place)
+            return True
+        pairs = zip(entries, found, strict=False)
+        changed = next((entry for entry, item in pairs if not _same(entry.item, item)), None)
+        if changed is None:
+            return True
+        # Two files may well both be called train.jsonl. Having no row in common tells that from an edit.
+        known = set(map(identity, found))
+        if not (self.vouched or self.already_stored or self.stored) and known.isdisjoint(
+            identity(entry.item) for entry in entries
+        ):
+            return False
+        raise InvalidInput(
+            f"{changed.place}: this is not what an earlier load of {self.full_name!r} stored for the row, so "
+            "the source or the options have changed. Undo the change, or load into a new buffer. To add "
+            "every row again as other data, choose another --name"
+        )
+
+
+def _same(item: Any, stored: Any) -> bool:
+    if isinstance(item, Task):
+        return identity(item) == identity(stored) and item.priority == stored.priority
+    if item.reward is None:
+        # It may have been given one since.
+        stored.reward = None
+    return seal(item).record == seal(stored).record

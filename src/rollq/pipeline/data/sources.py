@@ -1,0 +1,160 @@
+"""Rows from a file, a folder, a Hugging Face data set or any iterable."""
+
+import datetime
+import decimal
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rollq.core.checks import Checked, Positive, brief, suggest
+from rollq.core.errors import InvalidInput, RollqError
+from rollq.core.limits import MIB
+from rollq.pipeline.data.common import Row, need
+from rollq.pipeline.data.csv_files import read_csv
+from rollq.pipeline.data.json_files import read_json
+from rollq.pipeline.data.text import Text
+
+Source = str | os.PathLike[str] | Iterable[Mapping[Any, Any]]
+
+_TABLES = {".csv", ".tsv", ".tab"}
+_JSON = {".json", ".jsonl", ".ndjson"}
+_FILES = {*_TABLES, *_JSON, ".parquet", ".txt", ".gz", ".bz2", ".xz"}
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Reading(Checked):
+    """What a source cannot always say about itself."""
+
+    format: Literal["json", "csv"] | None = None
+    encoding: str | None = None
+    delimiter: (
+        Annotated[
+            str,
+            Field(pattern=r'^[^"\r\n]$'),
+            BeforeValidator(lambda given: "\t" if given in ("tab", "\\t") else given),
+        ]
+        | None
+    ) = None
+    header_line: Positive | None = None
+    field: str | None = None
+    split: str | None = None
+    subset: str | None = None
+
+
+def default_name(source: Source, how: Reading) -> str:
+    """Leaves the folder out, so that a file is still known after a move."""
+    if isinstance(source, str | os.PathLike):
+        name = re.sub(r"\.(gz|bz2|xz)$", "", Path(os.path.abspath(source)).name)
+    else:
+        name = "rows"
+    return ":".join(part for part in (name, how.subset, how.split, how.field) if part)
+
+
+def read(source: Source, how: Reading) -> Iterator[Row]:
+    if not isinstance(source, str | os.PathLike):
+        return _read_rows(source, "the data set", how.split)
+    path = Path(source).expanduser()
+    if os.path.isdir(path):
+        return _read_data_set(str(path), how)
+    if not os.path.exists(path):
+        if isinstance(source, str) and _HUB_NAME.fullmatch(source) and path.suffix.lower() not in _FILES:
+            return _read_data_set(source, how)
+    elif how.split or how.subset:
+        raise InvalidInput(f"{path} is a file, and only a data set has a split or a subset")
+    return _read_file(path, how)
+
+
+def _read_file(path: Path, how: Reading) -> Iterator[Row]:
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    with file:
+        if file.peek().startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
+            yield from _read_parquet(path)
+            return
+        text = Text(path, file, how.encoding)
+        is_json = re.match(r'\[\s*[{\]]|\{\s*"', text.start) or suffixes & _JSON
+        is_table = suffixes & _TABLES or how.delimiter or how.header_line
+        if how.format == "json" or (is_json and not how.format):
+            yield from read_json(text, how.field)
+        elif how.format == "csv" or is_table:
+            yield from read_csv(text, how.delimiter, how.header_line)
+        elif text.start:
+            raise InvalidInput(f"{path} is neither JSON nor Parquet. If it is a table, say --format csv")
+
+
+def _read_parquet(path: Path) -> Iterator[Row]:
+    arrow, parquet = need("pyarrow", "Parquet"), need("pyarrow.parquet", "Parquet")
+    number = 0
+    try:
+        with parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
+            names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            if len(set(names)) < len(names):
+                raise InvalidInput(f"{path}: two columns are named {brief(max(names, key=names.count))}")
+            for batch in file.iter_batches(64, columns=names, use_threads=False):
+                for values in batch.to_pylist():
+                    number += 1
+                    yield Row(f"{path}, row {number}", _as_text(values), number / file.metadata.num_rows)
+    except (arrow.ArrowException, OSError) as error:
+        raise InvalidInput(f"{path}, row {number + 1}: this is not Parquet, or is damaged: {error}") from None
+
+
+def _as_text(value: Any) -> Any:
+    """Spell out the types of Arrow that a buffer lacks."""
+    if isinstance(value, Mapping):
+        return {key: _as_text(element) for key, element in value.items()}
+    if type(value) is list:
+        return [_as_text(element) for element in value]
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return str(value) if isinstance(value, decimal.Decimal | uuid.UUID) else value
+
+
+def _choose_split(splits: Mapping[Any, Any], split: str | None, label: str) -> Any:
+    by_name = {str(name): value for name, value in splits.items()}
+    chosen = split or (next(iter(by_name)) if len(by_name) == 1 else "train")
+    if chosen not in by_name:
+        raise InvalidInput(f"{label} has no split {brief(chosen)}; {suggest(chosen, by_name)}")
+    return by_name[chosen]
+
+
+def _read_rows(rows: Any, label: str, split: str | None = None) -> Iterator[Row]:
+    if isinstance(rows, Mapping) and rows and all(hasattr(one, "features") for one in rows.values()):
+        rows = _choose_split(rows, split, label)
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        raise InvalidInput(f"a source is a path, a name or an iterable of dicts, not {type(rows).__name__}")
+    total = len(rows) if isinstance(rows, Sized) else 0
+    for number, values in enumerate(rows, 1):
+        place = f"{label}, row {number}"
+        if not isinstance(values, Mapping):
+            raise InvalidInput(f"{place}: a row must be a dict, not {brief(values)}")
+        yield Row(place, _as_text(values), number / total if total else None)
+
+
+def _read_data_set(name: str, how: Reading) -> Iterator[Row]:
+    attempt = f"{name} is not a file, and reading it as a data set"
+    datasets = need("datasets", attempt)
+    try:
+        if any(Path(name, mark).exists() for mark in ("state.json", "dataset_dict.json")):
+            yield from _read_rows(datasets.load_from_disk(name), name, how.split)
+            return
+        builder = datasets.load_dataset_builder(name, how.subset)
+        if not (os.path.isdir(name) and builder.name in ("json", "csv", "parquet")):
+            yield from _read_rows(builder.as_streaming_dataset(), name, how.split)
+            return
+        # `datasets` knows which files make a split, but would read 007 as 7 and fill in missing keys.
+        files = _choose_split(builder.config.data_files, how.split, name)
+        for done, file in enumerate(files):
+            for row in _read_file(Path(file), how):
+                yield row._replace(progress=(done + (row.progress or 0)) / len(files))
+    except RollqError:
+        raise
+    except Exception as error:  # The library passes on the errors of many others.
+        raise InvalidInput(f"{attempt} failed: {error}") from error
