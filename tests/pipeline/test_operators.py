@@ -1,0 +1,202 @@
+"""The built-in operators, and finding operators by name."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from rollq import Experience, InvalidInput, create_operator
+from rollq.pipeline.registry import BUILT_IN
+from tests.support.service import experience
+
+RECORDED = json.loads(Path(__file__).with_name("operators.json").read_text())
+ADVANTAGES = ["grpo", "step_wise_grpo", "reinforce", "opmd", "asymre"]
+BY_GROUP = ["reward_std_filter", "dapo_dynamic_sampling", "grpo", "step_wise_grpo", "opmd", "asymre"]
+
+
+def group(*rewards, task="t", **fields):
+    return [experience(task=task, run=run, reward=reward, **fields) for run, reward in enumerate(rewards)]
+
+
+def apply(name, experiences, **args):
+    return create_operator(name, **args).process(experiences)
+
+
+def scores(name, experiences, **args):
+    return [one.advantages[0].item() for one in apply(name, experiences, **args)[0]]
+
+
+@pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["operator"])
+def test_outputs_match_those_of_trinity(case):
+    given = [Experience(**fields) for fields in RECORDED["inputs"][case["input"]]]
+    result, _ = apply(case["operator"], given, **case["args"])
+    assert [one.eid.suffix for one in result] == list(case["output"])
+    for one, wanted in zip(result, case["output"].values(), strict=True):
+        assert one.reward == pytest.approx(wanted["reward"], abs=1e-4)
+        assert one.action_mask.tolist() == wanted["action_mask"]
+        if "advantages" in wanted:
+            assert one.advantages.dtype == torch.float32
+            assert one.advantages.tolist() == pytest.approx(wanted["advantages"], abs=1e-4)
+            assert torch.equal(one.returns, one.advantages)
+            assert one.returns.data_ptr() != one.advantages.data_ptr()
+        else:
+            assert one.advantages is None
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_nothing_in_gives_nothing_out(name):
+    args = {"reward_shaping_configs": []} if name == "reward_shaping_mapper" else {}
+    assert apply(name, [], **args)[0] == []
+
+
+def test_invalid_reward_filter_drops_only_none_and_nan():
+    kept, metrics = apply("invalid_reward_filter", group(None, math.nan, 0, -1.5, math.inf))
+    assert [one.reward for one in kept] == [0, -1.5, math.inf]
+    assert metrics == {"filtered_count": 2}
+
+
+@pytest.mark.parametrize("name", [*ADVANTAGES, "reward_std_filter"])
+@pytest.mark.parametrize(
+    ("reward", "remedy"),
+    [(None, "invalid_reward_filter"), (math.nan, "invalid_reward_filter"), (math.inf, "clip")],
+)
+def test_an_unusable_reward_is_named_with_its_remedy(name, reward, remedy):
+    given = group(1.0, reward)
+    with pytest.raises(InvalidInput, match=f"{given[1].eid.uid}.*{remedy}"):
+        apply(name, given)
+
+
+def test_reward_filter_does_not_hide_a_missing_reward():
+    with pytest.raises(InvalidInput, match="invalid_reward_filter"):
+        apply("reward_filter", group(None))
+
+
+@pytest.mark.parametrize("name", BY_GROUP)
+def test_an_empty_task_is_refused_where_groups_matter(name):
+    with pytest.raises(InvalidInput, match=r"empty eid\.task"):
+        apply(name, group(0.0, 1.0, task=""))
+    assert len(apply(name, group(0.0, 1.0, task=0))[0]) == 2
+
+
+def test_reinforce_needs_no_task():
+    assert scores("reinforce", group(0.5, 2.0, task="")) == [0.5, 2.0]
+
+
+def test_one_task_in_two_explorer_steps_is_two_groups():
+    assert scores("opmd", group(0.0, 2.0, batch=1) + group(10.0, 14.0, batch=2)) == [-1, 1, -2, 2]
+
+
+def test_equal_rewards_have_no_deviation_despite_rounding():
+    assert apply("reward_std_filter", group(0.1, 0.1, 0.1))[0] == []
+    assert apply("grpo", group(0.1, 0.1, 0.1), std_threshold=0)[0] == []
+    assert scores("grpo", group(0.1, 0.1, 0.1), epsilon=0) == [0, 0, 0]
+
+
+def test_grpo_reports_its_groups():
+    given = group(0.0, 2.0, task="a") + group(3.0, 3.0, task="b")
+    assert apply("grpo", given, std_threshold=0)[1] == pytest.approx(
+        {
+            "filtered_count": 2,
+            "skipped_group_ratio": 0.5,
+            "group_advantages/reward_mean/mean": 2,
+            "group_advantages/reward_mean/min": 1,
+            "group_advantages/reward_mean/max": 3,
+            "group_advantages/reward_std/mean": math.sqrt(2) / 2,
+            "group_advantages/reward_std/min": 0,
+            "group_advantages/reward_std/max": math.sqrt(2),
+        }
+    )
+
+
+def test_step_wise_grpo_finds_the_last_step_by_number_and_needs_only_its_reward():
+    steps = [(0, 1, 1.0), (0, 0, None), (1, 0, None), (1, 1, 0.0)]
+    given = [experience(task="t", run=run, step=step, reward=reward) for run, step, reward in steps]
+    half = math.sqrt(0.5)
+    assert scores("step_wise_grpo", given) == pytest.approx([half, half, -half, -half], abs=1e-5)
+
+
+def test_logavgexp_survives_a_small_temperature():
+    found = scores("opmd", group(0.0, 100.0), opmd_baseline="logavgexp", tau=1e-3)
+    assert found == pytest.approx([-100, 0], abs=1e-2)
+
+
+def test_an_advantage_needs_a_mask_and_must_fit_float32():
+    pair = Experience(tokens=[1], chosen=[2], rejected=[3], reward=1.0)
+    with pytest.raises(InvalidInput, match="no action_mask"):
+        apply("reinforce", [pair])
+    with pytest.raises(InvalidInput, match="float32"):
+        apply("reinforce", group(1e200))
+
+
+def test_dapo_prefers_the_metric_and_needs_one_of_the_two():
+    given = group(1.0, 1.0)
+    assert apply("dapo_dynamic_sampling", given)[1]["dropped_all_correct"] == 2
+    given[0].metrics["accuracy"] = 0
+    assert apply("dapo_dynamic_sampling", given)[0] == given
+    with pytest.raises(InvalidInput, match=r"neither metrics\['accuracy'\] nor a reward"):
+        apply("dapo_dynamic_sampling", group(1.0, None))
+
+
+def test_shaping_passes_over_a_missing_reward_and_names_a_bad_value():
+    configs = [{"stats_key": "quality"}]
+    shaped, metrics = apply(
+        "reward_shaping_mapper", group(None, 1.0, info={"quality": 2}), reward_shaping_configs=configs
+    )
+    assert [one.reward for one in shaped] == [None, 3]
+    assert metrics == {"reward_diff/mean": 1, "reward_diff/min": 0, "reward_diff/max": 2}
+    with pytest.raises(InvalidInput, match=r"info\['quality'\] must be a number"):
+        apply("reward_shaping_mapper", group(1.0, info={"quality": "good"}), reward_shaping_configs=configs)
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    """An installed package that registers an operator."""
+    (tmp_path / "rollq_plugin.py").write_text(
+        "class Head:\n"
+        "    def __init__(self, count): self.count = count\n"
+        "    def process(self, experiences): return experiences[: self.count], {}\n"
+        "class Idle: pass\n"
+    )
+    metadata = tmp_path / "rollq_plugin-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: rollq-plugin\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[rollq.operators]\nhead = rollq_plugin:Head\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.usefixtures("plugin")
+@pytest.mark.parametrize("name", ["head", "rollq_plugin:Head"])
+def test_a_users_operator_is_found(name):
+    assert len(apply(name, group(1, 2, 3), count=2)[0]) == 2
+
+
+@pytest.mark.usefixtures("plugin")
+@pytest.mark.parametrize(
+    ("name", "args", "message"),
+    [
+        ("rewrd_filter", {}, "did you mean 'reward_filter'"),
+        ("haed", {}, "did you mean 'head'"),
+        ("ppo", {}, "trainer's model"),
+        ("grpo", {"epsilom": 1}, "'grpo'.*did you mean 'epsilon'"),
+        ("grpo", {"std_cal_level": "all"}, "'group' or 'batch'"),
+        ("reinforce", {"tau": 1}, "'tau'; it takes none"),
+        ("opmd", {"tau": 0}, "tau.*greater than 0"),
+        ("reward_filter", {"threshold": math.nan}, "threshold.*finite"),
+        ("reward_shaping_mapper", {"reward_shaping_configs": [{"stats_key": "a", "wieght": 1}]}, "'weight'"),
+        (
+            "reward_shaping_mapper",
+            {"reward_shaping_configs": [{"stats_key": "a", "op_type": "POW"}]},
+            "'DIV'",
+        ),
+        ("head", {"cuont": 1}, "did you mean 'count'"),
+        ("head", {}, "'head'.*missing.*'count'"),
+        ("rollq_plugin:Haed", {}, "did you mean 'Head'"),
+        ("rollq_plugin:Idle", {}, "no process method"),
+        ("rollq_absent:Head", {}, "No module named 'rollq_absent'"),
+    ],
+)
+def test_a_mistake_is_explained(name, args, message):
+    with pytest.raises(InvalidInput, match=message):
+        create_operator(name, **args)

@@ -1,0 +1,325 @@
+"""`Pipeline` and `AsyncPipeline`."""
+
+import asyncio
+import contextlib
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from rollq import (
+    AsyncPipeline,
+    BufferConfig,
+    BufferFull,
+    InvalidInput,
+    Operator,
+    OperatorError,
+    Pipeline,
+    Unavailable,
+    UnknownBuffer,
+)
+from tests.support.service import experience, unique
+
+ADD_BONUS = {"name": "reward_shaping_mapper", "args": {"reward_shaping_configs": [{"stats_key": "bonus"}]}}
+
+
+def group(*rewards, **fields):
+    return [
+        experience(task="t", run=run, reward=reward, info={"bonus": 10}, **fields)
+        for run, reward in enumerate(rewards)
+    ]
+
+
+def rewards(rq, buffer):
+    return [one.reward for one in rq.admin.query(buffer)]
+
+
+class Step(Operator):
+    """Hands `process` to a function, and counts its closings."""
+
+    def __init__(self, function=lambda experiences: (experiences, {})):
+        self.function, self.closed = function, 0
+
+    def process(self, experiences):
+        return self.function(experiences)
+
+    def close(self):
+        self.closed += 1
+
+
+class AsyncStep(Step):
+    async def process(self, experiences):
+        await asyncio.sleep(0)
+        return self.function(experiences)
+
+    async def close(self):
+        await asyncio.sleep(0)
+        self.closed += 1
+
+
+class Driven:
+    """An `AsyncPipeline` behind the methods of `Pipeline`, so that one test serves both."""
+
+    def __init__(self, runner, *arguments, **options):
+        self._run, self._pipeline = runner.run, AsyncPipeline(*arguments, **options)
+
+    def __getattr__(self, name):
+        return lambda *arguments, **options: self._run(getattr(self._pipeline, name)(*arguments, **options))
+
+    def __enter__(self):
+        self._run(self._pipeline.__aenter__())
+        return self
+
+    def __exit__(self, *error):
+        self._run(self._pipeline.__aexit__(*error))
+
+
+@pytest.fixture(params=["blocking", "async"])
+def pipeline(request, rq_sqlite):
+    with asyncio.Runner() as runner:
+
+        def build(output, **options):
+            options = {"timeout": 60} | rq_sqlite.options | options
+            return (
+                Driven(runner, output, **options) if request.param == "async" else Pipeline(output, **options)
+            )
+
+        yield build
+
+
+def test_input_is_saved_then_processed_then_written(rq):
+    output, saved = BufferConfig(name=unique()), BufferConfig(name=unique())
+    operators = ["invalid_reward_filter", ADD_BONUS, {"name": "reward_filter", "args": {"threshold": 10}}]
+    with Pipeline(output, operators=operators, advantage_fn="opmd", save_input=saved, **rq.options) as steps:
+        metrics = steps.process(group(None, -1.0, 1.0, 3.0))
+
+    assert [(one.reward, one.advantages) for one in rq.admin.query(saved.name)] == [
+        (reward, None) for reward in (None, -1, 1, 3)
+    ]
+    [batch] = rq.consumer(output.name, batch_size=2)
+    assert [(one.reward, one.advantages.tolist()) for one in batch] == [(11, [-1] * 3), (13, [1] * 3)]
+    assert rq.admin.stats(saved.name).ended
+    counts = [metrics[f"pipeline/{name}_count"] for name in ("input", "filtered", "experience")]
+    assert counts == [4, 2, 2]
+    assert 0 < metrics["pipeline/time/operator/3_opmd"] < metrics["pipeline/time/total"]
+
+
+def test_only_numeric_metrics_come_back_and_as_floats(rq_sqlite, pipeline):
+    reported = {
+        "int": 1,
+        "numpy": np.float32(2),
+        "torch": torch.tensor(3),
+        "text": "4",
+        "list": [5],
+        "no": None,
+    }
+    with pipeline(rq_sqlite.buffer(), operators=[Step(lambda given: (given, reported))]) as steps:
+        metrics = steps.process(group(1.0))
+    assert {name: metrics[f"pipeline/{name}"] for name in reported if f"pipeline/{name}" in metrics} == {
+        "int": 1,
+        "numpy": 2,
+        "torch": 3,
+    }
+    assert all(name.startswith("pipeline/") and type(value) is float for name, value in metrics.items())
+
+
+def test_an_empty_result_writes_nothing(rq_sqlite, pipeline):
+    output = rq_sqlite.buffer()
+    with pipeline(output, operators=["reward_filter"], advantage_fn="grpo") as steps:
+        assert steps.process(group(-1.0))["pipeline/experience_count"] == 0
+        assert steps.process([])["pipeline/experience_count"] == 0
+    assert rq_sqlite.counts(output) == {}
+
+
+def test_the_callers_experiences_stay_as_they_were(rq_sqlite, pipeline):
+    def scribble(experiences):
+        for one in experiences:
+            one.info["seen"] = one.metrics["seen"] = one.eid.step = 1
+        return [experiences.pop()], {}
+
+    given = group(1.0, 2.0, truncate_status="response_truncated")
+    operators = [ADD_BONUS, "mask_response_truncated", Step(scribble)]
+    with pipeline(rq_sqlite.buffer(), operators=operators, advantage_fn="reinforce") as steps:
+        steps.process(given)
+    assert [one.reward for one in given] == [1, 2]
+    for one in given:
+        assert (one.advantages, one.metrics, one.eid.step, "seen" in one.info) == (None, {}, 0, False)
+        assert one.action_mask.all()
+
+
+def test_a_repeat_under_its_write_id_changes_nothing(rq_sqlite, pipeline):
+    output, saved, given = rq_sqlite.buffer(), rq_sqlite.buffer(), group(1.0)
+    with pipeline(output, operators=[ADD_BONUS], save_input=saved) as steps:
+        duplicates = [steps.process(given, write_id="x" * 256)["pipeline/duplicate"] for _ in range(2)]
+    assert duplicates == [0, 1]
+    assert (rewards(rq_sqlite, saved), rewards(rq_sqlite, output)) == ([1], [11])
+
+
+def test_pipelines_that_save_to_one_buffer_keep_their_write_ids_apart(rq_sqlite):
+    saved = rq_sqlite.buffer()
+    for reward in (1.0, 2.0):
+        with Pipeline(rq_sqlite.buffer(), save_input=saved, **rq_sqlite.options) as steps:
+            steps.process(group(reward), write_id="step-0")
+    assert rewards(rq_sqlite, saved) == [1, 2]
+
+
+@pytest.mark.parametrize("full", ["output", "saved"])
+def test_the_write_id_in_an_error_repeats_the_whole_call(rq_sqlite, full):
+    buffers = {"output": rq_sqlite.buffer(), "saved": rq_sqlite.buffer()}
+    rq_sqlite.admin.update_buffer(buffers[full], capacity=1)
+    given = group(2.0)
+    options = {"operators": [ADD_BONUS], "save_input": buffers["saved"], **rq_sqlite.options}
+    with Pipeline(buffers["output"], **options) as steps:
+        steps.process(group(1.0))
+        with pytest.raises(BufferFull) as refusal:
+            steps.process(given, timeout=0)
+        rq_sqlite.admin.update_buffer(buffers[full], capacity=10)
+        steps.process(given, write_id=refusal.value.write_id)
+    assert rewards(rq_sqlite, buffers["saved"]) == [1, 2]
+    assert rewards(rq_sqlite, buffers["output"]) == [11, 12]
+
+
+def test_input_is_saved_to_a_file_that_loads_again(rq_sqlite, tmp_path):
+    path, given = tmp_path / "new" / "input.jsonl", group(None, 1.0)
+    options = {"operators": ["invalid_reward_filter", ADD_BONUS], "save_input": path, **rq_sqlite.options}
+    output, loaded = rq_sqlite.buffer(), rq_sqlite.buffer()
+    for _ in range(2):
+        with Pipeline(output, **options) as steps:
+            steps.process(given, write_id="step-0")
+    done = rq_sqlite.cli("load", loaded, path, "--kind", "experience")
+    assert done.returncode == 0, done.stderr
+    assert [(one.eid, one.reward) for one in rq_sqlite.admin.query(loaded)] == [
+        (one.eid, one.reward) for one in given
+    ]
+
+
+@pytest.mark.parametrize("kind", [Step, AsyncStep])
+def test_an_operator_that_raises_is_named_and_nothing_is_written(rq_sqlite, pipeline, kind):
+    output, saved = rq_sqlite.buffer(), rq_sqlite.buffer()
+    with pipeline(output, operators=["reward_filter", kind(lambda _: 1 / 0)], save_input=saved) as steps:
+        with pytest.raises(
+            OperatorError, match=rf"1 \({kind.__name__}\) raised ZeroDivisionError"
+        ) as failure:
+            steps.process(group(1.0))
+        with pytest.raises(InvalidInput, match=r"0 \(reward_filter\).*invalid_reward_filter"):
+            steps.process(group(None))
+    assert isinstance(failure.value.__cause__, ZeroDivisionError)
+    assert (rewards(rq_sqlite, saved), rewards(rq_sqlite, output)) == ([1, None], [])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda given: given, r"must return \(experiences, metrics\)"),
+        (lambda given: None, r"must return \(experiences, metrics\)"),
+        (lambda given: (given[0], {}), "not one Experience"),
+        (lambda given: ([given], {}), "item 0 is a list"),
+        (lambda given: next(iter(())), "StopIteration"),
+    ],
+)
+def test_an_operator_that_misbehaves_is_named(rq_sqlite, pipeline, function, message):
+    steps = pipeline(rq_sqlite.buffer(), operators=[Step(function)])
+    with steps, pytest.raises(OperatorError, match=rf"\(Step\).*{message}"):
+        steps.process(group(1.0, 2.0))
+
+
+def test_a_normal_close_releases_and_closes_each_operator_once(rq_sqlite, pipeline):
+    output, operators = rq_sqlite.buffer(), [Step(), AsyncStep()]
+    with pipeline(output, operators=operators * 2, name="explorer") as steps:
+        assert rq_sqlite.admin.stats(output).writer_names == ["explorer"]
+    steps.close()
+    assert rq_sqlite.admin.stats(output).ended
+    assert [one.closed for one in operators] == [1, 1]
+    with pytest.raises(Unavailable, match="closed"):
+        steps.process(group(1.0))
+
+
+def test_an_exception_closes_the_operators_but_does_not_release(rq_sqlite, pipeline):
+    output, operator = rq_sqlite.buffer(), Step()
+    with contextlib.suppress(KeyError), pipeline(output, operators=[operator]):
+        raise KeyError
+    assert (rq_sqlite.admin.stats(output).writers, operator.closed) == (1, 1)
+
+
+@pytest.mark.parametrize("acquire", [True, False])
+def test_without_with_the_first_call_opens(rq_sqlite, pipeline, acquire):
+    output = rq_sqlite.buffer()
+    steps = pipeline(output, acquire=acquire)
+    steps.process(group(1.0))
+    assert rq_sqlite.admin.stats(output).writers == acquire
+    steps.close()
+    assert rq_sqlite.admin.stats(output).ended == acquire
+
+
+def test_a_failed_opening_closes_the_operators(pipeline):
+    operator = Step()
+    with pytest.raises(UnknownBuffer), pipeline(unique(), operators=[operator]):
+        pass
+    assert operator.closed == 1
+
+
+def test_a_failed_close_stops_no_other_and_hides_no_error(rq_sqlite, pipeline):
+    class Stuck(Step):
+        def close(self):
+            raise OSError("stuck")
+
+    output, later = rq_sqlite.buffer(), Step()
+    with pytest.raises(OSError, match="stuck"), pipeline(output, operators=[Stuck(), later]):
+        pass
+    assert later.closed == 1
+    assert rq_sqlite.admin.stats(output).ended
+    with pytest.raises(KeyError), pipeline(output, operators=[Stuck()]):
+        raise KeyError
+
+
+@pytest.mark.parametrize("kind", [Step, AsyncStep])
+def test_an_operator_that_blocks_stalls_no_client(rq_sqlite, pipeline, kind):
+    output = rq_sqlite.buffer()
+    # This call needs the clients' thread, so it would never return if the operator were holding that.
+    operator = kind(lambda given: (given, {"writers": rq_sqlite.admin.stats(output).writers}))
+    with pipeline(output, operators=[operator]) as steps:
+        assert steps.process(group(1.0))["pipeline/writers"] == 1
+
+
+async def test_where_operators_run(rq_sqlite):
+    def spy(kind, look):
+        return kind(lambda given: (given, {kind.__name__: id(look())}))
+
+    def operators():
+        return [spy(Step, threading.current_thread), spy(AsyncStep, asyncio.get_running_loop)]
+
+    def places(metrics):
+        return metrics["pipeline/Step"], metrics["pipeline/AsyncStep"]
+
+    thread, loop = id(threading.current_thread()), id(asyncio.get_running_loop())
+    with Pipeline(rq_sqlite.buffer(), operators=operators(), **rq_sqlite.options) as blocking:
+        first, second = places(blocking.process([])), places(blocking.process([]))
+    assert first == second
+    assert (first[0] == thread, first[1] == loop) == (True, False)
+    async with AsyncPipeline(rq_sqlite.buffer(), operators=operators(), **rq_sqlite.options) as steps:
+        first, second = map(places, await asyncio.gather(steps.process([]), steps.process([])))
+    assert first == second
+    assert (first[0] == thread, first[1] == loop) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"operators": ["grop"]}, "did you mean 'grpo'"),
+        ({"operators": "grpo"}, "takes a list"),
+        ({"operators": [Step]}, "pass an instance"),
+        ({"operators": [len]}, "no process method"),
+        ({"operators": [{"name": "grpo", "arg": {}}]}, "did you mean 'args'"),
+        ({"advantage_fn": "ppo"}, "trainer's model"),
+        ({"save_input": "train"}, "another buffer than the output"),
+        ({"save_input": "input.jsonl"}, r"pathlib\.Path"),
+        ({"save_input": True}, r"pathlib\.Path"),
+        ({"save_input": Path("input.db")}, r"must end in \.jsonl"),
+        ({"save_input": BufferConfig(name="tasks", kind="task")}, "task buffer"),
+    ],
+)
+def test_a_mistake_fails_before_anything_connects(options, message):
+    with pytest.raises(InvalidInput, match=message):
+        Pipeline("train", **options)

@@ -1,0 +1,274 @@
+"""`rollq pipeline run`, as real processes."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from rollq import BufferConfig, InvalidInput
+from rollq.pipeline.stage_config import StageConfig
+from tests.support.processes import ROOT, clean_environment
+from tests.support.service import eventually, experience
+
+EXAMPLE = ROOT / "examples" / "pipeline" / "stage.toml"
+KILLED = -signal.SIGKILL
+
+
+class Stages:
+    """Runs one stage at a time, through the launcher."""
+
+    def __init__(self, launcher):
+        self._launcher, self._pid = launcher, None
+
+    def start(self, rq, *arguments, kill_at=None):
+        request = {"arguments": list(map(str, arguments)), "env": rq.env, "kill_at": kill_at}
+        print(json.dumps(request), file=self._launcher.stdin, flush=True)
+        self.output = ""
+        self._pid = int(self.wait_for(r"^started (\d+)")[1])
+        return self
+
+    def wait_for(self, pattern):
+        for line in self._launcher.stdout:
+            self.output += line
+            if line.startswith("exited"):
+                self._pid = None
+            if match := re.search(pattern, line):
+                return match
+            if line.startswith("exited"):
+                break
+        raise AssertionError(f"the stage never printed {pattern!r}:\n{self.output}")
+
+    def wait(self):
+        return int(self.wait_for(r"^exited (-?\d+)")[1])
+
+    def stop(self, number=signal.SIGKILL):
+        if self._pid is None:
+            return None
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, number)
+        return self.wait()
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    command = [sys.executable, Path(__file__).with_name("stage_launcher.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=clean_environment(), text=True, **pipes) as process:
+        yield process
+
+
+@pytest.fixture
+def stage(launcher):
+    stages = Stages(launcher)
+    yield stages
+    stages.stop()
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(extra="", **values):
+        lines = [f"{key} = {json.dumps(value)}" for key, value in ({"name": "stage"} | values).items()]
+        path = tmp_path / "stage.toml"
+        path.write_text("\n".join([*lines, extra]))
+        return path
+
+    return write
+
+
+def groups(count, *, batch=0):
+    return [
+        experience(batch=batch, task=task, run=run, reward=float(run))
+        for task in range(count)
+        for run in range(2)
+    ]
+
+
+def fill(rq, buffer, experiences, *, end=True):
+    producer = rq.producer(buffer, name="explorer")
+    producer.acquire()
+    producer.write(experiences)
+    if end:
+        producer.release()
+    return experiences
+
+
+def uids(experiences):
+    return sorted(one.eid.uid for one in experiences)
+
+
+def stored(rq, buffer):
+    return rq.admin.query(buffer, limit=None)
+
+
+def test_each_experience_arrives_once_whenever_the_stage_is_killed(rq, stage, config):
+    first, second, saved, output = (rq.buffer() for _ in range(4))
+    given = fill(rq, first, groups(40)) + fill(rq, second, groups(21, batch=1), end=False)
+    settings = {"inputs": [first, second], "output": output, "save_input": saved, "advantage_fn": "opmd"}
+
+    # A batch takes a read, a write of its input, a write of its result, and a settle that acknowledges it.
+    points = [("after", "acquire", 2), ("after", "join", 1), ("after", "read", 1), ("after", "write", 1)]
+    points += [("after", "write", 2), ("before", "settle", 1), ("after", "settle", 1), ("after", "write", 4)]
+    for attempt, point in enumerate(points):
+        # A changed size must not void a batch whose result is already in the output.
+        path = config(groups=1 + attempt % 3, **settings)
+        assert stage.start(rq, path, kill_at=point).wait() == KILLED, stage.output
+    chance = random.Random(0)
+    for _ in range(4):
+        stage.start(rq, config(groups=1, **settings)).wait_for("ready")
+        time.sleep(chance.uniform(0, 0.08))
+        assert stage.stop() == KILLED, stage.output
+    assert not rq.admin.stats(output).ended
+
+    given += fill(rq, second, groups(1, batch=2))
+    path = config(groups=16, **settings)
+    assert stage.start(rq, path, kill_at=("before", "release", 2)).wait() == KILLED, stage.output
+    assert not rq.admin.stats(output).ended
+    assert stage.start(rq, path).wait() == 0, stage.output
+
+    results = stored(rq, output)
+    assert uids(results) == uids(stored(rq, saved)) == uids(given)
+    assert all(one.advantages[0] == one.reward - 0.5 for one in results)
+    assert rq.admin.stats(output).ended
+    assert (rq.counts(first), rq.counts(second)) == ({"consumed": 80}, {"consumed": 44})
+
+
+def test_the_end_is_passed_on_once_all_inputs_have_ended_together(rq, stage, config):
+    first, second, output = (rq.buffer() for _ in range(3))
+    given = fill(rq, first, groups(3)) + fill(rq, second, groups(2, batch=1), end=False)
+    stage.start(rq, config(inputs=[first, second], output=output, groups=2))
+    stage.wait_for(f"input '{first}' has ended")
+    given += fill(rq, first, groups(2, batch=2), end=False)
+    rq.admin.end(second)
+    stage.wait_for(f"input '{second}' has ended")
+    eventually(lambda: rq.admin.stats(output).written == len(given))
+    assert rq.admin.stats(output).writer_names == ["stage"]
+
+    given += fill(rq, first, groups(1, batch=3))
+    assert stage.wait() == 0, stage.output
+    assert uids(one for batch in rq.consumer(output, batch_size=2) for one in batch) == uids(given)
+
+
+def test_a_restart_after_the_end_does_not_even_reopen_the_output(rq_sqlite, stage, config):
+    source, output = rq_sqlite.buffer(), rq_sqlite.buffer()
+    path = config(inputs=[source], output=output)
+    given = []
+    # An input that ends empty ends the output too, and one that is filled later is picked up again.
+    for experiences in ([], groups(2)):
+        given += fill(rq_sqlite, source, experiences)
+        assert stage.start(rq_sqlite, path).wait() == 0, stage.output
+        assert stage.start(rq_sqlite, path, kill_at=("after", "acquire", 1)).wait() == 0, stage.output
+        assert rq_sqlite.admin.stats(output).ended
+        assert uids(stored(rq_sqlite, output)) == uids(given)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stopped_stage_closes_its_operators_and_does_not_release(
+    rq_sqlite, stage, config, tmp_path, number
+):
+    (tmp_path / "mine.py").write_text(
+        "class Polite:\n"
+        "    def process(self, experiences): return experiences, {'odd': float('nan')}\n"
+        "    def close(self): print('goodbye', flush=True)\n"
+    )
+    source, output = rq_sqlite.buffer(), rq_sqlite.buffer()
+    fill(rq_sqlite, source, groups(1), end=False)
+    path = config(inputs=[source], output=output, operators=["mine:Polite"])
+    metrics = json.loads(stage.start(rq_sqlite, path, "--metrics").wait_for(r"^\{.*")[0])
+    assert (metrics["input"], metrics["pipeline/experience_count"], metrics["pipeline/odd"]) == (
+        source,
+        2,
+        None,
+    )
+    assert stage.stop(number) == 128 + number, stage.output
+    assert "goodbye" in stage.output
+    assert "Traceback" not in stage.output
+    assert rq_sqlite.admin.stats(output).writer_names == ["stage"]
+
+
+def test_a_batch_that_fails_waits_for_the_restart(rq_sqlite, stage, config, tmp_path):
+    source, output = rq_sqlite.buffer(), rq_sqlite.buffer()
+    given = fill(rq_sqlite, source, [*groups(1), experience(task="unscored")])
+    settings = {"inputs": [source], "output": output, "groups": 2, "save_input_file": "input.jsonl"}
+    path = config(advantage_fn="grpo", **settings)
+    assert stage.start(rq_sqlite, path).wait() == 1
+    assert re.search(f"grpo.*invalid_reward_filter.*of '{source}', from position 1 to 3", stage.output)
+    assert (rq_sqlite.counts(output), rq_sqlite.admin.stats(output).ended) == ({}, False)
+
+    rq_sqlite.admin.discard(source, position_min=3)
+    assert stage.start(rq_sqlite, path).wait() == 0, stage.output
+    assert uids(stored(rq_sqlite, output)) == uids(given[:2])
+    assert len((tmp_path / "input.jsonl").read_text().splitlines()) == 3
+
+
+def test_an_operators_own_exception_comes_with_its_traceback(rq_sqlite, stage, config, tmp_path):
+    (tmp_path / "mine.py").write_text("class Broken:\n    def process(self, _): raise OSError('\\x1b[2J')\n")
+    source = rq_sqlite.buffer()
+    fill(rq_sqlite, source, groups(1))
+    path = config(inputs=[source], output=rq_sqlite.buffer(), operators=["mine:Broken"])
+    assert stage.start(rq_sqlite, path).wait() == 1
+    assert 'mine.py", line 2' in stage.output
+    assert "(Broken) raised OSError" in stage.output
+    assert "\x1b" not in stage.output
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [({"max_uses": None}, "needs max_uses=1"), ({"kind": "task"}, "task buffer"), (None, "absent")],
+)
+def test_an_unfit_input_is_refused_before_the_output_is_acquired(rq_sqlite, stage, config, source, message):
+    output = rq_sqlite.buffer()
+    path = config(inputs=[rq_sqlite.buffer(**source) if source else "absent"], output=output)
+    assert stage.start(rq_sqlite, path).wait() == 1
+    assert message in stage.output
+    assert rq_sqlite.admin.stats(output).writers == 0
+
+
+def test_the_example_runs(rq_sqlite):
+    example = StageConfig.read(EXAMPLE)
+    try:
+        for batch, source in enumerate(example.inputs):
+            fill(rq_sqlite, source, [*groups(5, batch=batch), experience(task="unscored")])
+        done = rq_sqlite.cli("pipeline", "run", EXAMPLE)
+        assert done.returncode == 0, done.stderr
+        results = stored(rq_sqlite, example.output.name)
+        assert sorted(one.reward for one in results) == pytest.approx([-0.003] * 10 + [0.997] * 10)
+        assert all(abs(one.advantages[0].item()) == pytest.approx(0.5**0.5, abs=1e-4) for one in results)
+    finally:
+        ours = {buffer.name for buffer in (*example.inputs, example.output)}
+        for name in ours & {buffer.name for buffer in rq_sqlite.admin.list_buffers()}:
+            rq_sqlite.admin.delete_buffer(name)
+
+
+def test_a_table_declares_a_buffer(config):
+    path = config('output = { name = "b", max_uses = "unlimited" }', inputs=["a"])
+    assert StageConfig.read(path).output == BufferConfig(name="b", max_uses=None)
+
+
+@pytest.mark.parametrize(
+    ("extra", "values", "message"),
+    [
+        ("oops = ?", {}, "cannot read.*line 4"),
+        ("", {"gruops": 2}, "did you mean 'groups'"),
+        ("", {"groups": 0}, "groups.*greater"),
+        ("", {"inputs": []}, "inputs.*at least 1"),
+        ("", {"inputs": ["a.b"]}, r"inputs\.0.*ASCII"),
+        ("", {"inputs": ["a", "a"]}, "'a' appears twice"),
+        ("", {"output": "a"}, "'a' appears twice"),
+        ("", {"save_input": "a"}, "'a' appears twice"),
+        ("", {"save_input": "c", "save_input_file": "c.jsonl"}, "either"),
+        ("", {"operators": [1]}, "a name, or a table"),
+        ('save_input = { name = "c", odrer = "fifo" }', {}, "did you mean 'order'"),
+    ],
+)
+def test_a_mistake_in_the_file_is_explained(config, extra, values, message):
+    with pytest.raises(InvalidInput, match=message) as refusal:
+        StageConfig.read(config(extra, **{"inputs": ["a"], "output": "b"} | values))
+    assert "stage.toml" in str(refusal.value)
