@@ -1,0 +1,215 @@
+"""`rollq buffers`."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+from typer import Argument, Option
+
+from rollq.cli.filters import filter_flags
+from rollq.cli.flags import Command, with_flags
+from rollq.cli.options import client_command
+from rollq.cli.output import printable
+from rollq.cli.tables import TIMEOUT, AsJson, Timeout, console, facts, print_json, table
+from rollq.core.checks import brief
+from rollq.core.config import FIXED_FIELDS, BufferConfig
+from rollq.core.errors import InvalidInput
+from rollq.core.filters import FilterOptions
+from rollq.core.settings import ConnectionOptions
+
+if TYPE_CHECKING:
+    from rollq.admin.admin import Admin
+else:
+    # typer evaluates annotations, and the client is too slow to import for every command.
+    Admin = Any
+
+app = typer.Typer(help="Create, change and delete buffers.", no_args_is_help=True)
+
+_Name = Annotated[str, Argument(metavar="BUFFER", help="The buffer's name.")]
+_Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
+
+_HELP = {
+    "kind": "experience or task.",
+    "order": "fifo, newest, shuffle or priority.",
+    "seed": "Seed of the shuffle and of the noise.",
+    "decay": "What each use takes off an item's priority.",
+    "noise": "Standard deviation of the noise on priorities.",
+    "max_uses": "How often an item is served; none for unlimited replay.",
+    "reuse_cooldown": "Seconds of rest between two uses.",
+    "capacity": "Readable items at which the buffer is full, or none.",
+    "when_full": "wait or evict.",
+    "max_attempts": "Drop an item that was given back this often, or none.",
+    "retention_bytes": "Delete used items beyond this size, such as 50GiB, or none.",
+    "retention_seconds": "Delete used items beyond this age, or none.",
+    "max_experience_bytes": "Refuse larger items; 0 for no limit.",
+    "group_size": "Hold each group until this many runs have arrived.",
+    "require_reward": "Hold experiences until they have a reward.",
+    "hold_timeout": "Seconds for which items are held at most.",
+    "partial_groups": "drop or serve groups that stay incomplete.",
+    "workflow_key": "The key of a task that names its workflow.",
+    "reward_fn_key": "The key of a task that names its reward function.",
+    "default_workflow": "For tasks that name no workflow, or none.",
+    "default_reward_fn": "For tasks that name no reward function, or none.",
+}
+
+
+def _config_flags(*, creating: bool) -> Callable[[Command], Command]:
+    flags: dict[str, Any] = {}
+    for name, field in BufferConfig.model_fields.items():
+        if name != "name" and (creating or name not in FIXED_FIELDS):
+            default = f" Default: {str(field.default).lower()}" if creating else ""
+            panel = "Fixed at creation" if name in FIXED_FIELDS else "Limits"
+            option = Option(f"--{name.replace('_', '-')}", help=_HELP[name] + default, rich_help_panel=panel)
+            flags[name] = Annotated[bool | None if field.annotation is bool else str | None, option]
+    return functools.partial(with_flags, parameter="fields", flags=flags)
+
+
+def _parse(name: str, value: Any) -> Any:
+    """Read `none` and sizes. `BufferConfig` reads and checks the rest."""
+    if type(None) in get_args(BufferConfig.model_fields[name].annotation) and value.lower() == "none":
+        return None
+    if name.endswith("_bytes"):
+        try:
+            return int(TypeAdapter(ByteSize).validate_python(value))
+        except ValidationError:
+            raise InvalidInput(f"{name} must be a size such as 4096 or 50GiB, not {brief(value)}") from None
+    return value
+
+
+def _command(command: Command) -> Command:
+    """Register a command that receives a connected `admin`."""
+
+    @functools.wraps(command)
+    def run(*, admin: dict[str, float], connection: ConnectionOptions, **arguments: Any) -> None:
+        from rollq.admin.admin import Admin
+
+        with Admin(timeout=admin.get("timeout", TIMEOUT), **connection) as client:
+            command(**arguments, admin=client)
+
+    name = command.__name__.rstrip("_").replace("_", "-")
+    return app.command(name)(client_command(with_flags(run, "admin", {"timeout": Timeout})))
+
+
+def _confirm(question: str) -> None:
+    # On standard error, so that it never mixes with JSON.
+    typer.confirm(printable(question), abort=True, err=True)
+
+
+def _done(as_json: bool, sentence: str, **result: Any) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(sentence))
+
+
+def _show(config: BufferConfig, as_json: bool) -> None:
+    if as_json:
+        print_json(config)
+    else:
+        console().print(facts({name: "none" if value is None else value for name, value in config}))
+
+
+@_command
+def list_(as_json: AsJson = False, *, admin: Admin) -> None:
+    """List the buffers with their main settings."""
+    configs = admin.list_buffers()
+    if as_json:
+        print_json(configs)
+    elif not configs:
+        print("No buffers yet.")
+    else:
+        headers = ("name", "kind", "order", "max_uses", "capacity", "when_full", "group_size")
+        rows = [[getattr(config, header) for header in headers] for config in configs]
+        console().print(table(headers, rows, words=("name",)))
+
+
+@_command
+def show(name: _Name, as_json: AsJson = False, *, admin: Admin) -> None:
+    """Show every setting of a buffer."""
+    _show(admin.stats(name).config, as_json)
+
+
+@_command
+@_config_flags(creating=True)
+def create(name: _Name, as_json: AsJson = False, *, fields: dict[str, Any], admin: Admin) -> None:
+    """Declare a buffer. Declaring it again with the same settings is no error."""
+    config = BufferConfig(name=name, **{key: _parse(key, value) for key, value in fields.items()})
+    _show(admin.create_buffer(config), as_json)
+
+
+@_command
+@_config_flags(creating=False)
+def update(name: _Name, as_json: AsJson = False, *, fields: dict[str, Any], admin: Admin) -> None:
+    """Change the limits of a live buffer."""
+    if not fields:
+        raise InvalidInput("say what to change, such as --capacity 10000")
+    _show(admin.update_buffer(name, **{key: _parse(key, value) for key, value in fields.items()}), as_json)
+
+
+@_command
+def delete(name: _Name, yes: _Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
+    """Delete a buffer with all that it holds, its publish backlog included."""
+    if not yes:
+        stats = admin.stats(name)
+        backlog = f", {stats.publish_backlog:,} in its publish backlog" if stats.publish_backlog else ""
+        _confirm(f"Delete {name!r} for good ({stats.written - stats.deleted:,} stored{backlog})?")
+    admin.delete_buffer(name)
+    _done(as_json, f"Deleted {name!r}.", name=name)
+
+
+@_command
+def end(name: _Name, yes: _Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
+    """End a buffer, as if every writer had released it."""
+    if not yes:
+        writers = admin.stats(name).writers
+        _confirm(f"End {name!r} (open writers: {writers:,}), so that its consumers stop when it is empty?")
+    admin.end(name)
+    _done(as_json, f"Ended {name!r}.", name=name)
+
+
+@_command
+def reset(name: _Name, yes: _Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
+    """Make every item unread again, except dropped ones."""
+    if not yes:
+        _confirm(f"Make every item of {name!r} unread again ({admin.stats(name).consumed:,} consumed)?")
+    count = admin.reset(name)
+    _done(as_json, f"Reset {name!r}: {count:,} unread again.", name=name, count=count)
+
+
+@_command
+@filter_flags
+def discard(
+    name: _Name, yes: _Yes = False, as_json: AsJson = False, *, filters: FilterOptions, admin: Admin
+) -> None:
+    """Drop the matching items for good, also from recorded batches."""
+    if not filters:
+        raise InvalidInput("discard needs a filter; to discard everything, say --position-min 1")
+    if not yes:
+        # What is written while the question waits was not agreed to.
+        written, bound = admin.stats(name).written, filters.get("position_max")
+        filters["position_max"] = written if bound is None else min(bound, written)
+        if matches := admin.count(name, **filters):
+            _confirm(f"Discard the matching items of {name!r} for good ({matches:,} of {written:,})?")
+        else:
+            _done(as_json, "No item matches.", name=name, count=0)
+            return
+    count = admin.discard(name, **filters)
+    _done(as_json, f"Discarded {count:,} from {name!r}.", name=name, count=count)
+
+
+@_command
+def drop_consumer(
+    name: _Name,
+    consumer: Annotated[str, Argument(help="The consumer's name or id, as `rollq status BUFFER` shows it.")],
+    yes: _Yes = False,
+    as_json: AsJson = False,
+    *,
+    admin: Admin,
+) -> None:
+    """Forget a consumer with its checkpoints. Its unacknowledged batches are voided."""
+    if not yes:
+        _confirm(f"Drop the consumer {consumer!r} of {name!r}, with its place and its checkpoints?")
+    admin.drop_consumer(name, consumer)
+    _done(as_json, f"Dropped the consumer {consumer!r} of {name!r}.", name=name, consumer=consumer)

@@ -1,0 +1,109 @@
+"""What `rollq query` prints."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from rollq.admin.admin import AsyncAdmin
+from rollq.admin.reports import ItemInfo
+from rollq.cli.output import printable
+from rollq.cli.tables import console, facts, print_json, table, text
+from rollq.core.limits import MIB
+from rollq.core.records import Document
+from rollq.ui.contents import as_text, open_items, previews
+from rollq.ui.plain import to_json
+
+_PAGE_BYTES = 64 * MIB
+_TASK_ID_WIDTH = 14
+
+
+def _pages(items: Sequence[ItemInfo]) -> Iterator[list[ItemInfo]]:
+    """Split a listing so that no more than a page's bytes are open at once."""
+    page: list[ItemInfo] = []
+    size = 0
+    for item in items:
+        page.append(item)
+        if (size := size + item.size) >= _PAGE_BYTES:
+            yield page
+            page, size = [], 0
+    yield page
+
+
+async def _opened(
+    admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]
+) -> AsyncIterator[tuple[ItemInfo, Document | str]]:
+    for page in _pages(items):
+        documents = await open_items(admin, name, page)
+        for item in page:
+            yield item, documents[item.position]
+
+
+async def show_json(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo], full: bool) -> None:
+    if not full or not items:
+        print_json(items)
+        return
+    separator = "["
+    async for item, document in _opened(admin, name, items):
+        print(separator)
+        print(to_json(vars(item) | {"error" if isinstance(document, str) else "fields": document}), end="")
+        separator = ","
+    print("\n]")
+
+
+async def show_fields(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) -> None:
+    terminal = console()
+    async for item, document in _opened(admin, name, items):
+        fields = {"error": document} if isinstance(document, str) else document
+        values = {
+            key: Text(printable(as_text(value, indent=None), keep_newlines=True))
+            for key, value in fields.items()
+            if value is not None
+        }
+        terminal.print(facts({"position": item.position, "state": _state(item), **values}), "")
+
+
+def _state(item: ItemInfo) -> str:
+    return f"{item.state} ({item.drop_reason})" if item.drop_reason else item.state
+
+
+def _cut(value: str, width: int) -> Text:
+    line = text(value)
+    line.truncate(width, overflow="ellipsis")
+    return line
+
+
+async def show_table(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) -> None:
+    if not items:
+        return
+    lines: dict[int, str] = {}
+    for page in _pages(items):
+        lines |= await previews(admin, name, page)
+    columns: dict[str, list[object]] = {
+        "position": [item.position for item in items],
+        "state": [_state(item) for item in items],
+        "uses": [item.uses for item in items],
+    }
+    if (await admin.stats(name)).config.kind == "experience":
+        columns |= {
+            "version": [item.model_version for item in items],
+            "reward": [None if item.reward is None else f"{item.reward:.4g}" for item in items],
+            "tokens": [item.tokens for item in items],
+            "task": [_cut(item.task_id, _TASK_ID_WIDTH) for item in items],
+        }
+    terminal = console()
+    # The text takes the room that the other columns leave, so that each item stays on one line.
+    room = terminal.width - _width(terminal, columns) - 2
+    columns["text"] = [_cut(lines[item.position], max(room, 4)) for item in items]
+    terminal.print(table(list(columns), zip(*columns.values(), strict=True), words=("state", "task", "text")))
+
+
+def _width(terminal: Console, columns: dict[str, list[object]]) -> int:
+    return terminal.measure(table(list(columns), zip(*columns.values(), strict=True))).maximum
+
+
+def show_footer(found: int, offset: int, limit: int) -> None:
+    if not found:
+        console().print(f"No item matches after the first {offset:,}." if offset else "No item matches.")
+    elif found > limit:
+        console().print(f"More match: go on with --offset {offset + limit}, or see --count.", style="dim")

@@ -1,0 +1,29 @@
+"""`rollq ui`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from rollq.cli.options import client_command
+from rollq.cli.tables import Timeout
+from rollq.core.settings import ConnectionOptions
+
+
+@client_command
+def ui(
+    port: Annotated[int, Option(min=0, max=65_535, help="Port on 127.0.0.1; 0 picks a free one.")] = 8420,
+    tokenizer: Annotated[
+        str | None,
+        Option(help="Spell tokens out: a tokenizer.json, its folder, or a model's name on Hugging Face."),
+    ] = None,
+    timeout: Timeout = 10.0,
+    *,
+    connection: ConnectionOptions,
+) -> None:
+    """Browse buffers and rollouts in a read-only web viewer."""
+    from rollq.admin.admin import AsyncAdmin
+    from rollq.ui.server import run_viewer
+    from rollq.ui.tokens import load_tokenizer
+
+    admin = AsyncAdmin(timeout=timeout, **connection)
+    run_viewer(admin, port, None if tokenizer is None else load_tokenizer(tokenizer))

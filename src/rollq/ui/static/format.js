@@ -1,0 +1,33 @@
+// Figures as people read them. NaN and the infinities arrive as strings, since JSON has none.
+
+const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const count = (number) => (number == null ? "–" : WHOLE.format(number));
+export const compact = (number) => (number == null ? "–" : COMPACT.format(number));
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const words = (name) => name.replaceAll("_", " ");
+
+export function real(value) {
+  if (value == null) return "–";
+  const number = Number(value);
+  if (!Number.isFinite(number)) return String(number).replace("Infinity", "∞");
+  const size = Math.abs(number);
+  if (size >= 1e6 || (size > 0 && size < 1e-3)) return number.toExponential(1);
+  return String(Number(number.toFixed(size >= 100 ? 1 : 3)));
+}
+
+export function bytes(number) {
+  if (number == null) return "–";
+  const power = Math.min(Math.floor(Math.log10(Math.max(number, 1)) / 3), 4);
+  return `${Number((number / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
+export function ago(seconds) {
+  if (seconds == null) return "never";
+  const units = Object.entries({ days: 86400, h: 3600, min: 60 });
+  const [unit, length] = units.find(([, length]) => seconds >= 2 * length) ?? ["s", 1];
+  return `${Math.round(Math.max(seconds, 0) / length)} ${unit} ago`;
+}
+
+export const since = (timestamp) => ago(Date.now() / 1000 - timestamp);

@@ -1,0 +1,97 @@
+// A line and a bar plot in SVG. Each column can be pointed at, and may be a link.
+
+import { svg } from "./dom.js";
+import { compact, real } from "./format.js";
+
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [420, 150, 40, 408, 8, 130];
+
+function scale([low, high], [from, to]) {
+  return (value) => from + ((value - low) / (high - low)) * (to - from);
+}
+
+function roundStep(span, most) {
+  const power = 10 ** Math.floor(Math.log10(span / most));
+  return [1, 2, 5, 10].map((step) => step * power).find((step) => span / step <= most);
+}
+
+function multiples(step, [low, high]) {
+  const first = Math.ceil(low / step - 1e-9);
+  const length = Math.min(Math.floor(high / step + 1e-9) - first + 1, 12);
+  return Array.from({ length }, (_, index) => (first + index) * step);
+}
+
+/** Scales for both directions, and the axes that show them. The x values are whole numbers. */
+function frame(xRange, [low, high], { yLabel, leastStep = 0, lastTick = Infinity }) {
+  const step = Math.max(roundStep(high - low, 4), leastStep);
+  const yRange = [Math.floor(low / step) * step, Math.ceil(high / step) * step];
+  const [x, y] = [scale(xRange, [LEFT, RIGHT]), scale(yRange, [BOTTOM, TOP])];
+  const xLabel = xRange[1] < 10_000 || xRange[1] > 100 * (xRange[1] - xRange[0]) ? String : compact;
+  const xTicks = multiples(Math.max(roundStep(xRange[1] - xRange[0], 7), 1), xRange);
+  const axes = [
+    multiples(step, yRange).map((tick) => [
+      svg("line.grid", { x1: LEFT, x2: RIGHT, y1: y(tick), y2: y(tick) }),
+      svg("text", { x: LEFT - 6, y: y(tick) + 3.5, "text-anchor": "end" }, yLabel(tick)),
+    ]),
+    xTicks
+      .filter((tick) => tick <= lastTick)
+      .map((tick) => svg("text", { x: x(tick), y: HEIGHT - 4, "text-anchor": "middle" }, xLabel(tick))),
+  ];
+  return { x, y, axes };
+}
+
+function column(from, to, { text, href }, show) {
+  const events = { onpointerenter: () => show(text), onpointerleave: () => show(null) };
+  const area = svg("rect.column", { x: from, width: to - from, y: TOP, height: BOTTOM - TOP });
+  return svg("a", { href, tabindex: -1, "aria-label": text, ...events }, area);
+}
+
+const canvas = (...parts) => svg("svg.plot", { viewBox: `0 0 ${WIDTH} ${HEIGHT}` }, parts);
+
+/** Means with a band of twice their standard error. `describe` gives a point's text and link. */
+export function linePlot(points, describe, show) {
+  const band = ({ mean, error }, sign) => mean + sign * 2 * (Number.isFinite(error) ? error : 0);
+  const low = Math.min(...points.map((point) => band(point, -1)));
+  const high = Math.max(...points.map((point) => band(point, 1)));
+  const margin = high - low > Math.abs(high) * 1e-9 ? 0 : Math.abs(high) / 2 || 1;
+  const xRange = [points[0].low - 0.5, points.at(-1).high + 0.5];
+  const { x, y, axes } = frame(xRange, [low - margin, high + margin], { yLabel: real });
+  const middle = (point) => x((point.low + point.high) / 2);
+  const trace = (sign) => points.map((point) => `${middle(point)},${y(band(point, sign))}`);
+  return canvas(
+    axes,
+    svg("polygon.band", { points: [...trace(1), ...trace(-1).reverse()].join(" ") }),
+    svg("polyline.line", { points: trace(0).join(" ") }),
+    points.length <= 24 &&
+      points.map((one) => svg("circle.dot", { cx: middle(one), cy: y(one.mean), r: 2.5 })),
+    points.map((one) => column(x(one.low - 0.5), x(one.high + 0.5), describe(one), show)),
+  );
+}
+
+export const total = (bar) => Object.values(bar.counts).reduce((sum, count) => sum + count, 0);
+
+/** A histogram, stacked by the keys of each bar's `counts`. */
+export function barPlot(bars, describe, show) {
+  const [first, last] = [bars[0], bars.at(-1)];
+  const width = first.high - first.low + 1;
+  // With few bars, empty room to the right keeps each from becoming a slab.
+  const xRange = [first.low - 0.5, first.low + Math.max(bars.length, 8) * width - 0.5];
+  const options = { yLabel: compact, leastStep: 1, lastTick: last.tail ? last.low - 2 * width : Infinity };
+  const { x, y, axes } = frame(xRange, [0, Math.max(...bars.map(total), 1)], options);
+  const stack = (bar) => {
+    const [from, to] = [x(bar.low - 0.5), x(bar.low + width - 0.5)];
+    let base = 0;
+    const pieces = Object.entries(bar.counts).map(([state, count]) => {
+      const height = count && Math.max(y(0) - y(count), 1);
+      base += height;
+      const box = { x: from + 0.75, width: to - from - 1.5, y: BOTTOM - base, height, rx: 1 };
+      return svg("rect.piece", { "data-state": state, ...box });
+    });
+    const label = { x: to + 10, y: HEIGHT - 4, "text-anchor": "end" };
+    return [
+      pieces,
+      bar.tail && svg("text", label, `≥${compact(bar.low)}`),
+      column(from, to, describe(bar), show),
+    ];
+  };
+  return canvas(axes, bars.map(stack));
+}

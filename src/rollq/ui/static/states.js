@@ -1,0 +1,53 @@
+// The six states, and the notes that say what a buffer waits for.
+
+import { h } from "./dom.js";
+import { count, words } from "./format.js";
+
+export const STATES = {
+  ready: "Can be read now",
+  in_flight: "In a batch that is not acknowledged yet",
+  held: "Waits for the rest of its group, or for a reward",
+  stale: "Below the model version that the consumers ask for",
+  consumed: "Served as often as the buffer allows",
+  dropped: "Will never be served",
+};
+
+export function stateLabel(state, reason) {
+  const label = reason ? `${words(state)}: ${words(reason)}` : words(state);
+  return h("span.state", { "data-state": state, title: STATES[state] }, label);
+}
+
+export function stateBar(stats) {
+  const stretch = (state) =>
+    h("span", {
+      "data-state": state,
+      title: `${count(stats[state])} ${words(state)}`,
+      style: { "flex-grow": stats[state] },
+    });
+  const present = Object.keys(STATES).filter((state) => stats[state]);
+  return h("div.state-bar", present.map(stretch));
+}
+
+export function badges({ config, ended }) {
+  const uses =
+    config.max_uses === null ? "unlimited replay" : config.max_uses > 1 && `${config.max_uses} uses`;
+  const labels = [
+    `${config.kind}s`,
+    config.order,
+    uses,
+    config.group_size && `groups of ${config.group_size}`,
+    config.capacity && `capacity ${count(config.capacity)}`,
+    ended && "ended",
+  ];
+  return labels.filter(Boolean).map((label) => h("span.badge", label));
+}
+
+export function noteList(notes) {
+  return notes
+    .filter((note) => note.topic !== "ended")
+    .map((note) => h("div.note", { "data-topic": note.topic }, note.text));
+}
+
+export function figure(label, value) {
+  return h("div.figure", h("span.label", label), h("strong", value));
+}
