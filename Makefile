@@ -7,11 +7,12 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 # What it takes to run rollq: the virtual environment and nats-server.
 setup: $(VENV)/.setup
-	@scripts/get-server nats $(VENV)
+	@scripts/get-program nats $(VENV)
 
-# The same, with the test tools and PostgreSQL.
+# The same, with the test tools, PostgreSQL and Chromium.
 dev: setup $(VENV)/.dev
-	@scripts/get-server postgres $(VENV)
+	@scripts/get-program postgres $(VENV)
+	@scripts/get-program chromium $(VENV)
 
 $(VENV)/.setup: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
