@@ -1,6 +1,7 @@
 """What the readers, the loader and the exporter share."""
 
 import contextlib
+import functools
 import importlib
 import logging
 import re
@@ -48,6 +49,7 @@ def suffix_for(values: dict[Any, Any]) -> str:
     return xxh3_64_hexdigest(ascii(values).encode())[:12]
 
 
+@functools.lru_cache(1024)
 def _folded(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 

@@ -15,6 +15,7 @@ from rollq.pipeline.data.text import Text
 _SAMPLE_LINES = 200
 # Numbers, dates and sentences are data or titles, not the names of columns.
 _NOT_A_NAME = re.compile(r"^[\W\d]*\d[\W\d]*$|\s.*[?!.]$|\d{4}-\d\d-\d\d|.{65}|^#\s+\w+\s", re.DOTALL)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -124,14 +125,19 @@ def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[Row]:
             continue
         if len(cells) < len(names) or _filled(cells[len(names) :]):
             raise InvalidInput(
-                f"{place}: the row has {len(cells)} cells, and the header on line {layout.header_line} has "
-                f"{len(names)}. A cell that holds {layout.delimiter!r} or a line break needs quotes; "
+                f"{place}: the header on line {layout.header_line} has {len(names)} cells, and this row has "
+                f"{len(cells)}. A cell that holds {layout.delimiter!r} or a line break needs quotes; "
                 "another header or separator needs --header-line or --delimiter"
             )
+        if _TOTAL.fullmatch(cells[0].strip()):
+            log.warning("%s looks like a row of totals, and is loaded like any other", place)
         # pandas and R save their row numbers in a first column without a name.
         for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
             if not name and cell.strip() and (index or not cell.isdigit()):
-                raise InvalidInput(f"{place}: column {index + 1} holds {brief(cell)}, but has no name")
+                raise InvalidInput(
+                    f"{place}: column {index + 1} holds {brief(cell)}, but has no name. "
+                    "Name it, or say where the names are with --header-line"
+                )
         yield Row(
             place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, text.progress
         )

@@ -91,7 +91,9 @@ def to_chat(convert: Convert) -> Convert:
     return to_tokens
 
 
-def to_tasks(columns: Mapping[str, str], priority_column: str | None, *, lowest_first: bool) -> Convert:
+def to_tasks(
+    config: BufferConfig, columns: Mapping[str, str], priority_column: str | None, *, lowest_first: bool
+) -> Convert:
     """`columns` maps the keys that every task must have to the columns that hold them."""
 
     def to_task(values: dict[Any, Any], number: int) -> Task:
@@ -102,7 +104,13 @@ def to_tasks(columns: Mapping[str, str], priority_column: str | None, *, lowest_
             raise InvalidInput(f"the column 'task' must hold an object, not {brief(raw)}")
         if priority_column is not None:
             priority = _number(raw[_column(raw, priority_column)]) * (-1 if lowest_first else 1)
-        return Task(_renamed(raw, columns) if columns else raw, priority=priority)
+        wanted = dict(columns)
+        if not exported_kind(values):
+            # Spelled otherwise, these would be missed, and the task would quietly get the defaults.
+            for key in {config.workflow_key, config.reward_fn_key} - raw.keys() - columns.keys():
+                if find_column(raw, key) is not None:
+                    wanted[key] = key
+        return Task(_renamed(raw, wanted) if wanted else raw, priority=priority)
 
     return to_task
 

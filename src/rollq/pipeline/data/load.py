@@ -79,18 +79,17 @@ def load(
     if lowest_first and priority_column is None:
         raise InvalidInput("--lowest-first needs --priority-column")
     rows = sources.read(source, how)
-    convert: items.Convert
-    if kind == "task":
-        convert = items.to_tasks(columns or {}, priority_column, lowest_first=lowest_first)
-    elif kind == "experience":
-        _refuse(kind, column=columns or None)
-        convert = items.to_experience
-    else:
-        convert = _tokenising(kind, tokenizer, chat_template, columns or {}, system_prompt)
-
     with contextlib.ExitStack() as stack:
         admin = stack.enter_context(Admin(timeout=timeout, **connection))
         config = _config(admin, buffer, kind, prioritised=priority_column is not None)
+        convert: items.Convert
+        if kind == "task":
+            convert = items.to_tasks(config, columns or {}, priority_column, lowest_first=lowest_first)
+        elif kind == "experience":
+            _refuse(kind, column=columns or None)
+            convert = items.to_experience
+        else:
+            convert = _tokenising(kind, tokenizer, chat_template, columns or {}, system_prompt)
         # The producer declares the buffer with its first write, so a source that is refused creates none.
         producer = stack.enter_context(Producer(config, timeout=timeout, **connection))
         known_as = sources.default_name(source, how) if name is None else check_id(name, "name")

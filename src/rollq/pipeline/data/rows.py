@@ -85,7 +85,7 @@ def experience_to_row(experience: "Experience") -> dict[str, Any]:
     # By way of the stored form, so that a file takes and refuses just what a buffer does.
     summary, record = encode(experience)
     fields = open_record(record, summary.size, Bits)
-    row = _blank("experience") | fields["eid"] | {"model_version": summary.model_version or 0}
+    row: dict[str, Any] = _blank("experience") | fields["eid"] | {"model_version": summary.model_version or 0}
     exact: dict[str, Any] = {}
     for name in ("batch", "task"):
         if type(row[name]) is int:
@@ -144,7 +144,7 @@ def experience_from_row(row: Mapping[str, Any], suffix: str) -> "Experience":
                 described = {"dtype": usual, "shape": -1, "values": given.get(name)} | exact[name]
                 if described["values"] is not None or "bytes" in described:
                     fields[name] = Bits.from_json(described).to_torch()
-    ids = {"suffix": suffix} | {name: given[name] for name in _IDS if name in given}
+    ids: dict[str, Any] = {"suffix": suffix} | {name: given[name] for name in _IDS if name in given}
     for name in ids.keys() & exact.keys():
         with _reading(name):
             ids[name] = int(ids[name])

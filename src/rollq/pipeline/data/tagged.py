@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,8 @@ class Bits:
 
     @classmethod
     def from_numbers(cls, numbers: Any, dtype: str, shape: Any) -> "Bits":
+        if not re.fullmatch(r"bool|(u?int|b?float)\d+", dtype):
+            raise ValueError(f"{brief(dtype)} is not a dtype of plain numbers")
         with np.errstate(all="ignore"):
             if dtype == "bfloat16":
                 array = (np.asarray(numbers, "float32").view("int32") >> 16).astype(CARRIED[dtype])

@@ -28,7 +28,7 @@ _DAMAGED = (EOFError, OSError, lzma.LZMAError, zlib.error)
 
 # Decoding runs ahead of reading, so bad bytes are marked, and reported when their line is reached.
 _BAD = "\udcff"
-codecs.register_error("rollq.mark", lambda error: (_BAD, error.end))  # type: ignore[attr-defined]
+codecs.register_error("rollq.mark", lambda error: (_BAD, error.end))
 
 
 class Text:
@@ -74,10 +74,15 @@ class Text:
     def readline(self, limit: int = -1) -> str:
         with self._reading():
             line = self._stream.readline(limit)
-        if _BAD in line or "\0" in line:
+        if _BAD in line:
             raise InvalidInput(
                 f"{self.place(self._line)}: the text is not {self._encoding.removesuffix('-sig').upper()}. "
                 "Save the file as UTF-8, or name its encoding, as in --encoding cp1252"
+            )
+        if "\0" in line:
+            raise InvalidInput(
+                f"{self.place(self._line)}: there is a NUL character, so the file is damaged, "
+                "is not text, or needs --encoding"
             )
         self._line += line.endswith("\n")
         return line
