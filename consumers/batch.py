@@ -60,8 +60,8 @@ class Delivery:
 class BaseBatch(Sequence[Any]):
     """A numbered sequence of experiences or tasks; with ranks, this rank's share of it."""
 
-    def __init__(self, *deliveries: Delivery) -> None:
-        # A mixed sample is made of two.
+    def __init__(self, *, deliveries: Sequence[Delivery]) -> None:
+        # A mixed sample is made of two. By keyword, because torch tries `type(batch)(items)` to copy one.
         self._deliveries = deliveries
         self._items = [item for delivery in deliveries for item in delivery.items.result()]
         self.number = deliveries[0].number

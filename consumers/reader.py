@@ -242,7 +242,7 @@ class Reader:
         return delivery
 
     async def _prefetch(self, member: Membership, last: Delivery) -> None:
-        """Read ahead of `last`. Anything but a batch stops this, and is left for a real read to deal with."""
+        """Read ahead of `last`. Anything but a batch stops this, and is left for a real read."""
         # The caller is waiting for this thread to let go of the interpreter; its batch comes first.
         await asyncio.sleep(0.001)
         ahead = [delivery.number for delivery in self._deliveries if delivery is not last]

@@ -38,7 +38,7 @@ class _Strategy(Generic[C]):
 
     @staticmethod
     def _finish(kind: type[B], deliveries: list[Delivery], started: float) -> Sample[B]:
-        batch = kind(*deliveries)
+        batch = kind(deliveries=deliveries)
         rollouts = [item for item in batch if not item.info.get("is_expert")]
         metrics = {"time/read_experience": time.perf_counter() - started, **_version_metrics(rollouts)}
         samples = _extremes(rollouts or list(batch))
@@ -75,7 +75,7 @@ class _Mix(_Strategy[C]):
                 source._engine.options.demand(size, None)
 
     async def _prepare(self, step: int, timeout: Timeout) -> list[Delivery]:
-        # A half that is prepared but not taken stays with its consumer, so a timeout on the other loses nothing.
+        # A half that is prepared but not taken stays with its consumer, even if the other times out.
         halves = (
             (self.consumer, self._rollouts, self._floor(step)),
             (self.expert_consumer, self._experts, None),

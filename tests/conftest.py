@@ -72,6 +72,7 @@ def _shared_service(request, nats):
             with Service(url=nats.url, prefix=prefix) as service:
                 service.database_url = url
                 yield service
+                service.delete_buffers()
             for worker, start in zip(workers, seen, strict=True):
                 log = "".join(worker.lines[start:])
                 assert worker.running, log

@@ -49,9 +49,9 @@ def find_nats_server(configured: Path | None = None) -> str:
     if found := shutil.which("nats-server", path=os.pathsep.join(places)):
         return found
     raise Unavailable(
-        "nats-server is not installed. Get it with `apt-get install nats-server` or `brew install nats-server`, "
-        "or run `make setup` in rollq's checkout, which needs no root. If it is somewhere else, say where "
-        "with --nats-server or ROLLQ_NATS_SERVER"
+        "nats-server is not installed. Get it with `apt-get install nats-server` or "
+        "`brew install nats-server`, or run `make setup` in rollq's checkout, which needs no root. "
+        "If it is somewhere else, say where with --nats-server or ROLLQ_NATS_SERVER"
     )
 
 
@@ -75,9 +75,10 @@ def _check_address(settings: ServeSettings) -> None:
             )
         socket.create_server(address, family=family).close()
     except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise Unavailable(
-            f"cannot listen on {host}:{port} ({os.strerror(error.errno) if (error.errno or 0) > 0 else error}). "
-            "Choose another --port, or if NATS runs there already, use it with `rollq worker --url URL --db URL`"
+            f"cannot listen on {host}:{port} ({cause}). Choose another --port, "
+            "or if NATS runs there already, use it with `rollq worker --url URL --db URL`"
         ) from None
 
 

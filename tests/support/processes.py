@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def free_port():
-    """A port below the range that the kernel gives to outgoing connections, so it stays free across restarts."""
+    """A port below those that outgoing connections get, so that it stays free across restarts."""
     while True:
         port = 10_000 + secrets.randbelow(22_000)
         try:

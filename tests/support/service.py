@@ -37,6 +37,7 @@ class Service:
 
     def __init__(self, **options):
         self.options = options
+        self._buffers = []
         self._clients = contextlib.ExitStack()
         self.admin = self._open(rollq.Admin)
 
@@ -45,7 +46,14 @@ class Service:
 
     def buffer(self, **config):
         """Create a buffer with a name of its own, and return the name."""
-        return self.admin.create_buffer(rollq.BufferConfig(name=unique(), **config)).name
+        self._buffers.append(self.admin.create_buffer(rollq.BufferConfig(name=unique(), **config)).name)
+        return self._buffers[-1]
+
+    def delete_buffers(self):
+        """Delete what `buffer` made, so that a shared service does not fill up."""
+        while self._buffers:
+            with contextlib.suppress(rollq.UnknownBuffer):
+                self.admin.delete_buffer(self._buffers.pop())
 
     def producer(self, buffer, **options):
         return self._open(rollq.Producer, buffer, **options)

@@ -64,11 +64,17 @@ class Connection:
         return self._client is not None and self._client.is_connected
 
     @property
+    def has_jetstream(self) -> bool:
+        return self._client is None or bool(self._client._server_info.get("jetstream"))
+
+    @property
+    def max_payload(self) -> int:
+        return self._client.max_payload if self._client else MESSAGE_BYTES
+
+    @property
     def message_bytes(self) -> int:
         """How much content one message can take."""
-        return (
-            min(self._client.max_payload if self._client else MESSAGE_BYTES, MESSAGE_BYTES) - ENVELOPE_BYTES
-        )
+        return min(self.max_payload, MESSAGE_BYTES) - ENVELOPE_BYTES
 
     async def ensure(self) -> Client:
         """Return a live client, making one attempt at each server if there is none."""
@@ -232,7 +238,8 @@ class Connection:
         with self.expect(subject) as (reply, future):
             await self.publish(subject, data, reply)
             try:
-                return await asyncio.wait_for(future, timeout)
+                async with asyncio.timeout(timeout):
+                    return await future
             except TimeoutError:
                 raise Transient(f"no answer on {subject} within {timeout:g} s") from None
 

@@ -1,0 +1,108 @@
+"""From NATS messages to handlers and back, within a bound on memory."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from nats.aio.msg import Msg
+
+from rollq.core import protocol
+from rollq.core.checks import check_name
+from rollq.core.errors import InvalidInput, RollqError, TooLarge, Unavailable
+from rollq.core.limits import KIB, MESSAGE_BYTES
+from rollq.core.packing import unpack
+from rollq.core.protocol import Transient
+from rollq.worker.logs import Complaints
+from rollq.worker.verbs import administering, consuming, producing
+from rollq.worker.verbs.call import Call, Facilities, Handler
+
+log = logging.getLogger(__name__)
+
+VERBS: dict[str, Handler] = {**producing.VERBS, **consuming.VERBS, **administering.VERBS}
+_QUEUE_GROUP = "workers"
+# What a request costs beyond its bytes: a task, a parsed body, a reply.
+_REQUEST_BYTES = 4 * KIB
+
+
+class Dispatcher:
+    def __init__(self, worker: Facilities, budget: int) -> None:
+        self._worker = worker
+        # Writes have a budget of their own, so that a flood of them cannot lock out reads and renewals.
+        self._free = {True: budget, False: budget}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._complaints = Complaints(log)
+        prefix = worker.connection.settings.prefix
+        for verb in VERBS:
+            subject = protocol.subject(prefix, protocol.ALL if verb == "list" else "*", verb)
+            worker.connection.subscribe(subject, self._on_message, _QUEUE_GROUP)
+
+    async def _on_message(self, message: Msg) -> None:
+        # A reply is published with the worker's permissions, so it may only ever go to an inbox.
+        if not message.reply.startswith("_"):
+            return
+        _, buffer, verb = message.subject.rsplit(".", 2)
+        cost, pool = len(message.data) + _REQUEST_BYTES, verb == "write"
+        if self._free[pool] <= 0:
+            self._worker.metrics.overloads.inc()
+            await self._reply(message.reply, protocol.pack_error(Transient("the worker is overloaded")))
+            return
+        self._free[pool] -= cost
+        task = asyncio.create_task(
+            self._answer(Call(self._worker, buffer, message.data), verb, message.reply)
+        )
+        self._tasks.add(task)
+
+        def done(_: object) -> None:
+            self._tasks.discard(task)
+            self._free[pool] += cost
+
+        task.add_done_callback(done)
+
+    async def _answer(self, call: Call, verb: str, reply_to: str) -> None:
+        start, metrics = time.monotonic(), self._worker.metrics
+        try:
+            reply = await self._handle(call, verb)
+        except Exception as error:
+            if not isinstance(error, RollqError):
+                log.exception("%s on %r failed", verb, call.buffer)
+                error = RollqError(f"the worker failed with {type(error).__name__}; its log has the details")
+            elif isinstance(error, Unavailable):
+                self._complaints.note("requests are failing", error)
+            metrics.errors.labels(verb, error.code).inc()
+            reply = protocol.pack_error(error)
+        await self._reply(reply_to, reply)
+        metrics.requests.labels(verb).observe(time.monotonic() - start - call.waited)
+
+    async def _handle(self, call: Call, verb: str) -> bytes:
+        if verb != "list":
+            check_name(call.buffer)
+        if len(call.body) > MESSAGE_BYTES:
+            raise TooLarge(
+                f"a request has at most {MESSAGE_BYTES} bytes", size=len(call.body), limit=MESSAGE_BYTES
+            )
+        call.body = unpack(call.body) if call.body else {}
+        if not isinstance(call.body, dict):
+            raise InvalidInput("a request must be a msgpack map")
+        result = await VERBS[verb](call)
+        reply = protocol.pack_result(
+            result, sum(len(record or b"") + 5 for record in result.get("records", ()))
+        )
+        if len(reply) > (limit := self._worker.connection.max_payload):
+            raise TooLarge(
+                f"the reply would be over NATS's limit of {limit} bytes", size=len(reply), limit=limit
+            )
+        return reply
+
+    async def _reply(self, subject: str, data: bytes) -> None:
+        # If this is lost, the client asks again.
+        with contextlib.suppress(RollqError):
+            await self._worker.connection.publish(subject, data)
+
+    async def drain(self, timeout: float) -> None:
+        """Finish the requests in hand. Any that take too long are cut off, and their clients ask again."""
+        if self._tasks:
+            _, unfinished = await asyncio.wait(self._tasks, timeout=timeout)
+            for task in unfinished:
+                task.cancel()
+            await asyncio.gather(*unfinished, return_exceptions=True)

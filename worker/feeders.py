@@ -1,0 +1,142 @@
+"""Feeding published messages to the same code as writes."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+
+from nats.aio.msg import Msg
+from xxhash import xxh3_128_hexdigest
+
+from rollq.core.checks import check_id
+from rollq.core.connection import Connection
+from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge, UnknownBuffer
+from rollq.core.pacing import backoff
+from rollq.core.packing import unpack
+from rollq.worker.intake import Intake, parse_part
+from rollq.worker.logs import Complaints
+from rollq.worker.store import amendments
+from rollq.worker.store.facade import Store
+from rollq.worker.store.writes import Part
+from rollq.worker.streams import ACK_WAIT, JetStreamOff, Streams
+from rollq.worker.wakeups import Wakeups
+
+log = logging.getLogger(__name__)
+
+_NEVER_STORABLE = (InvalidInput, TooLarge)
+_LOOK_FOR_JETSTREAM = 10.0
+
+
+class Feeders:
+    """One task for each buffer. A message is acknowledged only after its commit."""
+
+    def __init__(
+        self, connection: Connection, streams: Streams, store: Store, intake: Intake, wakeups: Wakeups
+    ) -> None:
+        self._connection = connection
+        self._streams = streams
+        self._store = store
+        self._intake = intake
+        self._wakeups = wakeups
+        self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._complaints = Complaints(log)
+
+    def start(self, buffer: str, buffer_id: int) -> None:
+        if (buffer, buffer_id) not in self._tasks and not self._wakeups.closing:
+            self._tasks[buffer, buffer_id] = asyncio.create_task(self._feed(buffer))
+
+    def follow(self, buffers: Mapping[str, int]) -> None:
+        """Feed exactly these buffers."""
+        for key, task in list(self._tasks.items()):
+            if task.done() or key not in buffers.items():
+                self._tasks.pop(key).cancel()
+        for buffer, buffer_id in buffers.items():
+            self.start(buffer, buffer_id)
+
+    async def close(self) -> None:
+        tasks = list(self._tasks.values())
+        self.follow({})
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _feed(self, buffer: str) -> None:
+        pauses = backoff(0.1)
+        while True:
+            try:
+                # Checked first, or the stream of a buffer that was just deleted would be created again.
+                await self._store.look(buffer, lambda _: None)
+                await self._streams.ensure(buffer)
+                while True:
+                    if messages := await self._streams.pull(buffer):
+                        async with self._holding(messages):
+                            await self._store_all(buffer, messages)
+                    pauses = backoff(0.1)
+            except UnknownBuffer:
+                return
+            except JetStreamOff:
+                await asyncio.sleep(_LOOK_FOR_JETSTREAM)
+            except RollqError as error:
+                self._complaints.note("publishes are waiting", error)
+            except Exception:
+                log.exception("cannot feed %r", buffer)
+            await asyncio.sleep(next(pauses))
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, messages: list[Msg]) -> AsyncIterator[None]:
+        """Keep the messages that are still in the list from being delivered again, then give them back."""
+
+        async def keep() -> None:
+            while True:
+                await asyncio.sleep(ACK_WAIT / 4)
+                await self._tell(messages, b"+WPI")
+
+        keeper = asyncio.create_task(keep())
+        try:
+            yield
+        finally:
+            keeper.cancel()
+            await self._tell(messages, b"-NAK")
+
+    async def _tell(self, messages: Sequence[Msg], word: bytes) -> None:
+        # If this is lost the messages come again, which their write ids make harmless.
+        with contextlib.suppress(RollqError):
+            for message in list(messages):
+                await self._connection.publish(message.reply, word)
+
+    async def _store_all(self, buffer: str, messages: list[Msg]) -> None:
+        """Store or set aside each message, in order, taking it out of the list once that is done."""
+
+        async def finish(message: Msg, refusal: RollqError | None = None) -> None:
+            if refusal is not None:
+                await self._set_aside(buffer, message, refusal)
+            messages[:] = [other for other in messages if other is not message]
+            await self._tell([message], b"+ACK")
+
+        parts: dict[str, Part] = {}
+        for message in list(messages):
+            try:
+                parts[message.reply] = parse_part(unpack(message.data))
+            except _NEVER_STORABLE as error:
+                await finish(message, error)
+        with self._wakeups.listen(buffer) as changed:
+            while messages:
+                outcomes = await self._intake.submit(buffer, [parts[message.reply] for message in messages])
+                for message, outcome in list(zip(messages, outcomes, strict=True)):
+                    if isinstance(outcome, (dict, *_NEVER_STORABLE)):
+                        await finish(message, None if isinstance(outcome, dict) else outcome)
+                if any(isinstance(outcome, BufferFull) for outcome in outcomes):
+                    await self._wakeups.wait(changed, 1)
+
+    async def _set_aside(self, buffer: str, message: Msg, refusal: RollqError) -> None:
+        write_id = None
+        with contextlib.suppress(InvalidInput, LookupError, TypeError):
+            write_id = check_id(unpack(message.data)["write_id"])
+        reason = str(refusal)[:1000].encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+        # The same message, delivered again, is counted once.
+        key = f"aside:{message.metadata.sequence.stream}:{xxh3_128_hexdigest(message.data)}"
+        await self._store.change(
+            buffer,
+            lambda ledger: ledger.once(
+                key, lambda: amendments.set_aside(ledger, message.data, write_id, reason)
+            ),
+        )
+        self._complaints.note(f"set aside a message published to {buffer!r}", refusal)

@@ -1,0 +1,60 @@
+"""The processes of `rollq worker` and `rollq serve`."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+
+from rollq.worker import broker, logs
+from rollq.worker.service import running_worker
+from rollq.worker.settings import ServeSettings, WorkerSettings
+
+
+def run_worker(settings: WorkerSettings) -> None:
+    async def work() -> None:
+        async with running_worker(settings):
+            await asyncio.Future()
+
+    _run(settings, work())
+
+
+def run_serve(settings: ServeSettings) -> None:
+    program = broker.prepare(settings)
+
+    async def serve() -> None:
+        async with broker.run_broker(program, settings) as nats:
+            db = settings.db or f"sqlite:///{settings.data_dir / 'rollq.db'}"
+            async with running_worker(settings.model_copy(update={"url": nats.url, "db": db})):
+                await nats.process.wait()
+                raise nats.failure()
+
+    _run(settings, serve())
+
+
+def _run(settings: WorkerSettings, service: Coroutine[Any, Any, None]) -> None:
+    """Run until a signal cancels the service, which then drains. A second signal ends it at once."""
+
+    async def main() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(service)
+        stop_signals = signal.SIGTERM, signal.SIGINT
+
+        def stop() -> None:
+            for number in stop_signals:
+                signal.signal(number, signal.SIG_DFL)
+            task.cancel()
+
+        for number in stop_signals:
+            loop.add_signal_handler(number, stop)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    logs.configure(settings.log_format, settings.log_level)
+    # Rows are many, short-lived and free of cycles. Left alone, the collector keeps rescanning them and
+    # everything that was imported.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+    uvloop.run(main())

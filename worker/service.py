@@ -1,0 +1,119 @@
+"""A worker, from start to drain."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+from rollq.core.config import compare
+from rollq.core.connection import Connection
+from rollq.core.errors import InvalidInput, RollqError
+from rollq.core.pacing import backoff
+from rollq.core.protocol import Transient
+from rollq.core.settings import redact
+from rollq.worker.dispatch import Dispatcher
+from rollq.worker.feeders import Feeders
+from rollq.worker.health import Health
+from rollq.worker.intake import Intake
+from rollq.worker.logs import Complaints
+from rollq.worker.metrics import Metrics
+from rollq.worker.settings import WorkerSettings
+from rollq.worker.store import buffers
+from rollq.worker.store.facade import Store
+from rollq.worker.store.ledger import Ledger
+from rollq.worker.store.sqlite import SQLite
+from rollq.worker.store.urls import database_for
+from rollq.worker.streams import Streams
+from rollq.worker.upkeep import Upkeep
+from rollq.worker.verbs.call import Facilities
+from rollq.worker.wakeups import Wakeups
+
+log = logging.getLogger(__name__)
+
+
+def _assemble(settings: WorkerSettings) -> Facilities:
+    if settings.db is None:
+        raise InvalidInput("a worker needs a database: give --db or ROLLQ_DB, such as sqlite:///rollq.db")
+    database = database_for(
+        settings.db,
+        connections=settings.db_connections,
+        retries=settings.max_retry_times,
+        retry_interval=settings.max_retry_interval,
+    )
+    connection, metrics = Connection(settings, "worker"), Metrics()
+    wakeups = Wakeups(connection, alone=isinstance(database, SQLite))
+
+    def on_commit(buffer: str, ledger: Ledger) -> None:
+        metrics.count_commit(buffer, ledger.before, ledger.buffer)
+        if ledger.wake:
+            wakeups.announce(buffer)
+
+    store = Store(database, on_commit)
+    intake, streams = Intake(store), Streams(connection, settings)
+    feeders = Feeders(connection, streams, store, intake, wakeups)
+    return Facilities(connection, store, intake, streams, feeders, wakeups, metrics)
+
+
+async def _until_it_answers(what: str, attempt: Callable[[], Awaitable[object]]) -> None:
+    """Wait for a dependency that is not up yet. A wrong password or a corrupt file is raised instead."""
+    complaints = Complaints(log)
+    for pause in backoff(0.1):
+        try:
+            await attempt()
+            return
+        except Transient as error:
+            complaints.note(f"waiting for {what}", error)
+        await asyncio.sleep(pause)
+
+
+async def _declare(worker: Facilities, settings: WorkerSettings) -> None:
+    for config in settings.buffers:
+        stored = await worker.store.database.write(partial(buffers.declare, config=config))
+        if differences := compare(stored.config, config):
+            log.warning(
+                "buffer %r keeps its stored limits (%s); change them with `rollq buffers update`",
+                config.name,
+                "; ".join(differences),
+            )
+
+
+@contextlib.asynccontextmanager
+async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
+    """Serve requests for as long as the block runs, then finish those in hand."""
+    worker = _assemble(settings)
+    connection, database, health = worker.connection, worker.store.database, Health(worker)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(database.close)
+        stack.push_async_callback(connection.close)
+        stack.push_async_callback(worker.intake.close)
+        http = ""
+        if settings.http_port is not None:
+            port = await stack.enter_async_context(health.listen(settings.http_host, settings.http_port))
+            http = f", health and metrics on http://{settings.http_host}:{port}"
+        await _until_it_answers("the database", database.open)
+        await _until_it_answers("the database", partial(_declare, worker, settings))
+
+        dispatcher = Dispatcher(worker, settings.request_bytes)
+        await _until_it_answers("NATS", connection.barrier)
+        for config in settings.buffers:
+            with contextlib.suppress(RollqError):
+                await worker.streams.ensure(config.name)
+        upkeep = asyncio.create_task(Upkeep(worker).run())
+        health.serving = True
+        log.info("worker ready on %s with %s%s", redact(settings.url), database.label, http)
+        try:
+            yield worker
+        finally:
+            health.serving = False
+            await connection.unsubscribe_all()
+            worker.wakeups.close()
+            upkeep.cancel()
+            await asyncio.gather(upkeep, return_exceptions=True)
+            await worker.feeders.close()
+            await dispatcher.drain(settings.drain_timeout)
+            await health.resign()
+            if connection.connected:
+                with contextlib.suppress(RollqError):
+                    await connection.barrier()
+            log.info("worker stopped")

@@ -1,0 +1,26 @@
+"""Duties that one worker does for all, under a lease."""
+
+from sqlalchemy import bindparam, delete, or_, update
+
+from rollq.worker.store.schema import duties
+from rollq.worker.store.sql import Now, Transaction
+
+_MINE = duties.c.worker == bindparam("me")
+_TAKE = (
+    update(duties)
+    .where(duties.c.name == bindparam("duty"), or_(_MINE, duties.c.held_until < Now()))
+    .values(worker=bindparam("me"), held_until=Now() + bindparam("lease"))
+)
+_RESIGN = delete(duties).where(_MINE)
+
+
+def take(transaction: Transaction, duty: str, worker: str, lease: float) -> bool:
+    """Take or keep a duty, unless another worker holds it."""
+    transaction.insert_many(
+        duties, ("name", "worker", "held_until"), [(duty, worker, 0.0)], skip_existing=True
+    )
+    return bool(transaction.run(_TAKE, duty=duty, me=worker, lease=lease))
+
+
+def resign(transaction: Transaction, worker: str) -> None:
+    transaction.run(_RESIGN, me=worker)

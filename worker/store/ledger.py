@@ -1,0 +1,214 @@
+"""A buffer under its lock, with the items and consumers that a transaction has loaded.
+
+Operations change plain objects. The ledger derives each item's state, keeps the buffer's counts in step,
+and writes back what changed in bulk. So no operation can get the counts wrong.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, Executable, Select, Table, bindparam, literal_column, select
+
+from rollq.core.errors import LeaseLost, UnknownBuffer
+from rollq.core.packing import pack, unpack
+from rollq.worker.store import schema
+from rollq.worker.store.model import Buffer, Consumer, Item, Lane, place
+from rollq.worker.store.sql import BUFFER, Among, Now, Transaction
+
+T = TypeVar("T")
+
+# The most items that one step of a long job touches, so that nothing waits long for the lock.
+STEP = 2000
+
+
+def _fields(model: type[Any]) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(model))
+
+
+def _select(table: Table, fields: tuple[str, ...]) -> Select[*tuple[Any, ...]]:
+    return select(*(table.c[name] for name in fields))
+
+
+BUFFER_FIELDS, ITEM_FIELDS, CONSUMER_FIELDS = _fields(Buffer), _fields(Item), _fields(Consumer)
+_buffer_row, _item_row, _consumer_row = (
+    attrgetter(*f) for f in (BUFFER_FIELDS, ITEM_FIELDS, CONSUMER_FIELDS)
+)
+# Serving an item changes only its last fields. Leaving the others out spares the indexes that cover them.
+_AMENDED, _USED = ITEM_FIELDS.index("reward"), ITEM_FIELDS.index("uses")
+_STATE, _LANE = ITEM_FIELDS.index("state"), ITEM_FIELDS.index("lane")
+
+ITEMS = _select(schema.items, ITEM_FIELDS).where(schema.items.c.buffer_id == BUFFER)
+CONSUMERS = _select(schema.consumers, CONSUMER_FIELDS).where(schema.consumers.c.buffer_id == BUFFER)
+BUFFERS = _select(schema.buffers, BUFFER_FIELDS).add_columns(Now())
+
+_BY_NAME = BUFFERS.where(schema.buffers.c.name == bindparam("name"))
+_BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True)
+_AT_POSITIONS = ITEMS.where(Among(schema.items.c.position, "positions"))
+_IN_GROUPS = ITEMS.where(Among(schema.items.c.group_id, "groups"))
+_CONSUMER = CONSUMERS.where(schema.consumers.c.id == bindparam("consumer"))
+_RESULTS = select(schema.requests.c.id, schema.requests.c.result).where(
+    schema.requests.c.buffer_id == BUFFER, Among(schema.requests.c.id, "ids")
+)
+
+
+def in_lane(*lanes: int) -> ColumnElement[bool]:
+    """Spelled out in the SQL, because a partial index matches constants only."""
+    constants = [literal_column(str(lane)) for lane in lanes]
+    return schema.items.c.lane == constants[0] if len(lanes) == 1 else schema.items.c.lane.in_(constants)
+
+
+class Ledger:
+    def __init__(self, transaction: Transaction, row: Sequence[Any], *, locked: bool) -> None:
+        self.transaction = transaction
+        self.locked = locked
+        self.before = Buffer(*row[:-1])
+        self.buffer = Buffer(*row[:-1])
+        self.config = self.buffer.config
+        self.now: float = row[-1]
+        self.wake = False
+        """Whether a read or write that is waiting should look again."""
+        # Each with its row as stored, or None if it is new.
+        self._items: dict[int, tuple[Item, tuple[Any, ...] | None]] = {}
+        self._consumers: dict[str, tuple[Consumer, tuple[Any, ...] | None]] = {}
+
+    @classmethod
+    def open(cls, transaction: Transaction, name: str, *, lock: bool = True) -> "Ledger":
+        """Without the lock, the ledger is for looking only."""
+        row = transaction.first(_BY_NAME_LOCKED if lock else _BY_NAME, name=name)
+        if row is None:
+            raise UnknownBuffer(
+                f"there is no buffer {name!r}; declare it with a BufferConfig, or check the name"
+            )
+        return cls(transaction, row, locked=lock)
+
+    def all(self, statement: Executable, **parameters: Any) -> Sequence[Sequence[Any]]:
+        """Query this buffer's rows, as the changes so far have left them."""
+        self.flush()
+        return self.transaction.all(statement, buffer=self.buffer.id, **parameters)
+
+    def column(self, statement: Executable, **parameters: Any) -> list[Any]:
+        return [row[0] for row in self.all(statement, **parameters)]
+
+    def run(self, statement: Executable, **parameters: Any) -> int:
+        return self.transaction.run(statement, buffer=self.buffer.id, **parameters)
+
+    def load(self, statement: Executable, **parameters: Any) -> list[Item]:
+        """Run a refinement of `ITEMS`. Changes to the items are saved."""
+        known, found = self._items, []
+        for row in self.all(statement, **parameters):
+            if row[0] not in known:
+                known[row[0]] = Item(*row), tuple(row)
+            found.append(known[row[0]][0])
+        return found
+
+    def at(self, positions: Iterable[int]) -> dict[int, Item]:
+        """The items that are still stored at these positions."""
+        return {item.position: item for item in self.load(_AT_POSITIONS, positions=list(positions))}
+
+    def groups(self, ids: Iterable[int]) -> dict[int, list[Item]]:
+        """Each group's stored members by position, whatever their state."""
+        groups: dict[int, list[Item]] = {group: [] for group in ids}
+        if groups:
+            for item in sorted(self.load(_IN_GROUPS, groups=list(groups)), key=attrgetter("position")):
+                groups[item.group_id].append(item)
+        return groups
+
+    def add(self, items: Iterable[Item]) -> None:
+        self._items.update((item.position, (item, None)) for item in items)
+
+    def forget(self, items: Iterable[Item]) -> None:
+        for item in items:
+            del self._items[item.position]
+
+    def consumer(self, consumer_id: str) -> Consumer:
+        if consumer_id not in self._consumers and not self.consumers(_CONSUMER, consumer=consumer_id):
+            raise LeaseLost(
+                f"{self.buffer.name!r} no longer knows this consumer: its lease expired, or it was dropped. "
+                "Its unacknowledged batches went back to the buffer; read again to start afresh"
+            )
+        return self._consumers[consumer_id][0]
+
+    def consumers(self, statement: Executable, **parameters: Any) -> list[Consumer]:
+        """Run a refinement of `CONSUMERS`. Changes to the consumers are saved."""
+        rows = self.all(statement, **parameters)
+        return [self._consumers.setdefault(row[0], (Consumer(*row), tuple(row)))[0] for row in rows]
+
+    def add_consumer(self, consumer: Consumer) -> None:
+        self._consumers[consumer.id] = consumer, None
+
+    def delete_consumer(self, consumer: Consumer) -> None:
+        del self._consumers[consumer.id]
+        self.transaction.delete_many(schema.consumers, ("id",), [(consumer.id,)])
+
+    def results(self, request_ids: list[str]) -> dict[str, Any]:
+        """The results of those requests that have been applied before."""
+        return {request: unpack(result) for request, result in self.all(_RESULTS, ids=request_ids)}
+
+    def remember(self, results: dict[str, Any], *, for_good: bool = False) -> None:
+        at = None if for_good else self.now
+        rows = [(self.buffer.id, request, at, pack(result)) for request, result in results.items()]
+        self.transaction.insert_many(schema.requests, ("buffer_id", "id", "created_at", "result"), rows)
+
+    def once(self, request_id: str, apply: Callable[[], T]) -> T:
+        """Apply a change, unless a copy of the request already has."""
+        key = f"r:{request_id}"
+        known: dict[str, T] = self.results([key])
+        if key not in known:
+            known[key] = apply()
+            self.remember(known)
+        return known[key]
+
+    def flush(self) -> None:
+        """Write changed items and consumers, and bring the counts up to date."""
+        if not self.locked:
+            return
+        self._flush_items()
+        for consumer, stored in self._consumers.values():
+            row = _consumer_row(consumer)
+            if stored is None:
+                self.transaction.insert_many(
+                    schema.consumers, (*CONSUMER_FIELDS, "buffer_id"), [(*row, self.buffer.id)]
+                )
+            elif row != stored:
+                self.transaction.update_many(
+                    schema.consumers, ("id",), CONSUMER_FIELDS[2:], [(*row[2:], consumer.id)]
+                )
+            self._consumers[consumer.id] = consumer, row
+
+    def _flush_items(self) -> None:
+        buffer, config, buffer_id = self.buffer, self.config, self.buffer.id
+        new, used, amended = [], [], []
+        moves: dict[str, int] = {}
+        for position, (item, stored) in self._items.items():
+            place(item, buffer, config)
+            row = _item_row(item)
+            if row == stored:
+                continue
+            self._items[position] = item, row
+            moves[item.state] = moves.get(item.state, 0) + 1
+            buffer.readable += item.lane == Lane.QUEUE
+            if stored is None:
+                new.append((*row, buffer_id))
+                continue
+            moves[stored[_STATE]] = moves.get(stored[_STATE], 0) - 1
+            buffer.readable -= stored[_LANE] == Lane.QUEUE
+            if row[_AMENDED:_USED] == stored[_AMENDED:_USED]:
+                used.append((*row[_USED:], buffer_id, position))
+            else:
+                amended.append((*row[_AMENDED:], buffer_id, position))
+        if not moves:
+            return
+        for state, change in moves.items():
+            setattr(buffer, state, getattr(buffer, state) + change)
+        self.transaction.insert_many(schema.items, (*ITEM_FIELDS, "buffer_id"), new)
+        for start, rows in ((_USED, used), (_AMENDED, amended)):
+            self.transaction.update_many(schema.items, ("buffer_id", "position"), ITEM_FIELDS[start:], rows)
+
+    def save(self) -> None:
+        """The last step before the commit."""
+        self.flush()
+        if self.buffer != self.before:
+            row = _buffer_row(self.buffer)
+            self.transaction.update_many(schema.buffers, ("id",), BUFFER_FIELDS[1:], [(*row[1:], row[0])])

@@ -1,0 +1,176 @@
+"""The tables. Changing them takes a migration, and a test holds the two to each other.
+
+There are no foreign keys: every change to a buffer's rows is made under the lock on its own row, and a
+deleted buffer's rows go in small steps.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    PrimaryKeyConstraint,
+    SmallInteger,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+
+from rollq.worker.store.model import Lane
+
+metadata = MetaData()
+
+
+def _columns(kind: Any, names: str, *, nullable: bool = False) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=nullable, autoincrement=False) for name in names.split()]
+
+
+def _partial(name: str, columns: str, where: str) -> Index:
+    return Index(name, *columns.split(), sqlite_where=text(where), postgresql_where=text(where))
+
+
+def _table(name: str, key: str, *parts: Any, blobs: bool = False) -> Table:
+    # SQLite finds small rows quickest in the primary key's own tree, and large ones beside it.
+    primary = PrimaryKeyConstraint(*key.split(), name=f"rollq_{name}_key")
+    return Table(f"rollq_{name}", metadata, *parts, primary, sqlite_with_rowid=blobs)
+
+
+buffers = _table(
+    "buffers",
+    "id",
+    *_columns(BigInteger, "id"),
+    *_columns(Text, "name carry", nullable=True),
+    *_columns(Text, "config_json"),
+    *_columns(Boolean, "retains closed by_group sweeping unpinning"),
+    *_columns(
+        BigInteger, "written in_flight dropped consumed held stale ready readable deleted deleted_stale"
+    ),
+    *_columns(BigInteger, "served unversioned bytes bytes_written set_aside floor discards expiries"),
+    *_columns(BigInteger, "newest_version", nullable=True),
+    *_columns(Double, "written_at", nullable=True),
+    UniqueConstraint("name", name="rollq_buffers_name"),
+    CheckConstraint("written = in_flight + dropped + consumed + held + stale + ready", name="counts_add_up"),
+)
+
+# The result of each write, or other change, that must not be applied twice. One without a time never expires.
+requests = _table(
+    "requests",
+    "buffer_id id",
+    *_columns(BigInteger, "buffer_id"),
+    *_columns(Text, "id"),
+    *_columns(Double, "created_at", nullable=True),
+    *_columns(LargeBinary, "result"),
+    Index("rollq_requests_age", "created_at"),
+)
+
+# Records, in pieces. They are written once, before their items exist, and outside the buffer's lock.
+payloads = _table(
+    "payloads",
+    "buffer_id upload piece",
+    *_columns(BigInteger, "buffer_id"),
+    *_columns(Integer, "piece"),
+    *_columns(Text, "upload"),
+    *_columns(LargeBinary, "data"),
+    blobs=True,
+)
+
+# The parts that have arrived of writes that are not complete.
+parts = _table(
+    "parts",
+    "buffer_id upload part",
+    *_columns(BigInteger, "buffer_id"),
+    *_columns(Integer, "part first_piece pieces items bytes"),
+    *_columns(Double, "created_at"),
+    *_columns(Text, "upload"),
+    *_columns(LargeBinary, "rows"),
+    blobs=True,
+)
+
+items = _table(
+    "items",
+    "buffer_id position",
+    *_columns(BigInteger, "buffer_id position stored size tokens write_start version group_id group_version"),
+    *_columns(BigInteger, "uses tie"),
+    *_columns(Double, "created_at score sort_key"),
+    *_columns(Double, "reward used_at", nullable=True),
+    *_columns(Integer, "first_piece resets attempts flights pins"),
+    *_columns(SmallInteger, "reward_source hold lane"),
+    *_columns(Text, "upload uid task state"),
+    *_columns(Text, "tid rid drop_reason owed", nullable=True),
+    CheckConstraint("uses >= 0 AND flights >= 0 AND pins >= flights", name="uses_are_counted"),
+    _partial("rollq_items_order", "buffer_id sort_key tie", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_items_oldest", "buffer_id position", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_items_fresh", "buffer_id group_version", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_items_stale", "buffer_id version", f"lane = {Lane.STALE}"),
+    _partial("rollq_items_deletable", "buffer_id position", f"lane IN ({Lane.STALE}, {Lane.SPENT})"),
+    _partial("rollq_items_held", "buffer_id position", f"lane = {Lane.HELD}"),
+    _partial("rollq_items_held_tid", "tid buffer_id", f"lane = {Lane.HELD}"),
+    _partial("rollq_items_held_rid", "rid buffer_id", f"lane = {Lane.HELD}"),
+    _partial("rollq_items_held_uid", "uid buffer_id", f"lane = {Lane.HELD}"),
+    # The buffer comes second in these, so that a planner without statistics cannot mistake one of them
+    # for a quick way to all of a buffer's items.
+    Index("rollq_items_group", "group_id", "buffer_id"),
+)
+
+rewards = _table(
+    "rewards",
+    "buffer_id key",
+    *_columns(BigInteger, "buffer_id"),
+    *_columns(Text, "key"),
+    *_columns(Double, "value", nullable=True),
+    *_columns(Double, "created_at"),
+    Index("rollq_rewards_age", "created_at"),
+)
+
+writers = _table("writers", "buffer_id name", *_columns(BigInteger, "buffer_id"), *_columns(Text, "name"))
+
+consumers = _table(
+    "consumers",
+    "id",
+    *_columns(Text, "id checkpoints"),
+    *_columns(BigInteger, "buffer_id next_number wanted acknowledged expired_below"),
+    *_columns(BigInteger, "floor", nullable=True),
+    *_columns(Text, "name unit", nullable=True),
+    *_columns(Double, "lease lease_until waiting_until"),
+    *_columns(Boolean, "active"),
+    UniqueConstraint("buffer_id", "name", name="rollq_consumers_name"),
+)
+
+batches = _table(
+    "batches",
+    "consumer_id number",
+    *_columns(Text, "consumer_id status unit acks"),
+    *_columns(BigInteger, "buffer_id number size discards"),
+    *_columns(Boolean, "pinned"),
+    *_columns(Double, "created_at"),
+    *_columns(Text, "carry", nullable=True),
+    *_columns(LargeBinary, "manifest"),
+    CheckConstraint("status IN ('open', 'acknowledged', 'void', 'end')", name="status_is_known"),
+    _partial("rollq_batches_open", "consumer_id number", "status = 'open'"),
+    _partial("rollq_batches_pinned", "consumer_id number", "pinned"),
+    Index("rollq_batches_age", "buffer_id", "pinned", "created_at"),
+    blobs=True,
+)
+
+# Published messages that can never be stored, kept whole.
+set_aside = _table(
+    "set_aside",
+    "buffer_id id",
+    *_columns(BigInteger, "buffer_id id size"),
+    *_columns(Double, "created_at"),
+    *_columns(Text, "write_id", nullable=True),
+    *_columns(Text, "reason"),
+    *_columns(LargeBinary, "data"),
+    blobs=True,
+)
+
+# Duties that one worker does for all.
+duties = _table("duties", "name", *_columns(Text, "name worker"), *_columns(Double, "held_until"))

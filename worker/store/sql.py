@@ -1,0 +1,81 @@
+"""What store operations need of a database, beyond SQLAlchemy Core. Each dialect's module supplies it."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from sqlalchemy import Boolean, ColumnElement, Connection, Double, Executable, Table, bindparam
+from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import NullType
+
+Rows = Sequence[Sequence[Any]]
+
+BUFFER = bindparam("buffer")
+LIMIT = bindparam("limit", type_=NullType())
+
+
+class Conflict(Exception):
+    """Another transaction got in between. Running this one again will see its work."""
+
+
+class Now(FunctionElement[float]):
+    """The database's clock in Unix seconds, so that workers need not agree on the time."""
+
+    type = Double()
+    inherit_cache = True
+
+
+class Among(FunctionElement[bool]):
+    """A column is in a list that is bound as one value, so that the SQL is the same for any length."""
+
+    type = Boolean()
+    inherit_cache = True
+    # Without this SQLite gets "(... IN ...) = 1", for which it uses no index.
+    _is_implicitly_boolean = True
+
+    def __init__(self, column: ColumnElement[Any], parameter: str) -> None:
+        super().__init__(column, bindparam(parameter, type_=NullType()))
+
+
+class Transaction(abc.ABC):
+    exclusive: ClassVar[bool]
+    """Whether nothing else can write while a writing transaction is open."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def run(self, statement: Executable, **parameters: Any) -> int:
+        """Execute, and return how many rows were changed."""
+        return self.connection.execute(statement, self.bind(parameters)).rowcount
+
+    def all(self, statement: Executable, **parameters: Any) -> Rows:
+        return self.connection.execute(statement, self.bind(parameters)).all()
+
+    def first(self, statement: Executable, **parameters: Any) -> Sequence[Any] | None:
+        rows = self.all(statement, **parameters)
+        return rows[0] if rows else None
+
+    def scalar(self, statement: Executable, **parameters: Any) -> Any:
+        row = self.first(statement, **parameters)
+        return None if row is None else row[0]
+
+    def column(self, statement: Executable, **parameters: Any) -> list[Any]:
+        return [row[0] for row in self.all(statement, **parameters)]
+
+    def bind(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prepare the lists of `Among` for the driver."""
+        return parameters
+
+    @abc.abstractmethod
+    def insert_many(
+        self, table: Table, columns: tuple[str, ...], rows: Rows, *, skip_existing: bool = False
+    ) -> None:
+        """Insert in bulk."""
+
+    @abc.abstractmethod
+    def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
+        """Update in bulk. Each row holds the values of `columns`, then of `keys`."""
+
+    @abc.abstractmethod
+    def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
+        """Delete in bulk."""

@@ -1,0 +1,162 @@
+"""SQLite: one worker, one writing connection, and a few that read."""
+
+import asyncio
+import fcntl
+import functools
+import json
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, Table, event
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from rollq.core.errors import Unavailable
+from rollq.core.protocol import Transient
+from rollq.worker.store.database import Database, T, Work
+from rollq.worker.store.sql import Among, Now, Rows, Transaction
+
+_SETUP = (
+    # The page size is ignored unless it is set before the journal mode.
+    "page_size = 32768",
+    "journal_mode = WAL",
+    # With NORMAL, a power cut can take back the last commits.
+    "synchronous = FULL",
+    "fullfsync = ON",
+    # Debian turns this on, and then deleting a payload costs as much as writing it.
+    "secure_delete = OFF",
+    "cache_size = -32768",
+    "journal_size_limit = 268435456",
+)
+
+
+@compiles(Now, "sqlite")
+def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
+    return "(julianday('now') - 2440587.5) * 86400.0"
+
+
+@compiles(Among, "sqlite")
+def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} IN (SELECT value FROM json_each({values}))"
+
+
+@functools.cache
+def _assign(columns: tuple[str, ...], separator: str) -> str:
+    return separator.join(f'"{column}" = ?' for column in columns)
+
+
+class _Transaction(Transaction):
+    exclusive = True
+
+    def bind(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: json.dumps(value) if type(value) is list else value for name, value in parameters.items()
+        }
+
+    def insert_many(
+        self, table: Table, columns: tuple[str, ...], rows: Rows, *, skip_existing: bool = False
+    ) -> None:
+        names, marks = '", "'.join(columns), ", ".join("?" * len(columns))
+        conflict = " ON CONFLICT DO NOTHING" if skip_existing else ""
+        self._many(f'INSERT INTO {table.name} ("{names}") VALUES ({marks}){conflict}', rows)
+
+    def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
+        self._many(f"UPDATE {table.name} SET {_assign(columns, ', ')} WHERE {_assign(keys, ' AND ')}", rows)
+
+    def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
+        self._many(f"DELETE FROM {table.name} WHERE {_assign(keys, ' AND ')}", rows)
+
+    def _many(self, sql: str, rows: Any) -> None:
+        if rows:
+            self.connection.exec_driver_sql(sql, rows)
+
+
+class SQLite(Database):
+    def __init__(self, path: Path, retries: int, retry_interval: float) -> None:
+        super().__init__(f"the SQLite file {path}", retries, retry_interval)
+        self._path = path
+        self._writer = self._engine(connections=1)
+        self._readers = self._engine(connections=3)
+        self._writing = asyncio.Lock()
+        self._claim: int | None = None
+
+    def _engine(self, connections: int) -> AsyncEngine:
+        engine = create_async_engine(
+            URL.create("sqlite+aiosqlite", database=str(self._path)),
+            pool_size=connections,
+            max_overflow=0,
+            pool_timeout=None,
+            pool_reset_on_return=None,
+            hide_parameters=True,
+            connect_args={"timeout": 1, "isolation_level": None},
+        )
+
+        @event.listens_for(engine.sync_engine, "connect")
+        def set_up(connection: Any, _: object) -> None:
+            for pragma in _SETUP:
+                connection.execute(f"PRAGMA {pragma}")
+
+        return engine
+
+    async def open(self) -> None:
+        if self._claim is None:
+            self._claim = self._claim_file()
+        await super().open()
+
+    def _claim_file(self) -> int:
+        # A file beside the database: closing any descriptor of the database itself drops SQLite's locks.
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(f"{self._path.resolve()}-worker", os.O_RDWR | os.O_CREAT, 0o644)
+        except OSError as error:
+            raise Unavailable(f"cannot open {self.label}: {error.strerror}") from None
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise Unavailable(
+                f"another worker is using {self.label}. SQLite takes one worker; for more, use PostgreSQL"
+            ) from None
+        return descriptor
+
+    async def _transact(self, work: Work[T], *, writing: bool) -> T:
+        def run(connection: Connection) -> T:
+            with connection.begin():
+                if writing:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                return work(_Transaction(connection))
+
+        async with (self._writer if writing else self._readers).connect() as connection:
+            return await connection.run_sync(run)
+
+    def _diagnose(self, error: Exception) -> Unavailable | None:
+        cause = getattr(error, "orig", error)
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+            return Transient(f"{self.label} is locked by another program")
+        if code == sqlite3.SQLITE_FULL:
+            return Transient(f"the disk that holds {self.label} is full; free some space, or set retention")
+        if code == sqlite3.SQLITE_IOERR:
+            return Transient(f"cannot read or write {self.label}: its disk is full or failing")
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return Unavailable(
+                f"{self.label} is corrupt or not a database ({cause}); "
+                "restore a backup, or try sqlite3's .recover"
+            )
+        if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
+            return Unavailable(f"cannot write to {self.label}: {cause}")
+        return None
+
+    def _lock_schema(self, connection: Connection) -> None:
+        """A writing transaction already excludes all others."""
+
+    async def close(self) -> None:
+        await self._readers.dispose()
+        await self._writer.dispose()
+        if self._claim is not None:
+            os.close(self._claim)
+            self._claim = None

@@ -1,0 +1,158 @@
+"""Each buffer's JetStream work queue.
+
+This speaks JetStream's JSON API directly: nats-py's helpers belong to one connection, which ours outlives.
+"""
+
+import asyncio
+import contextlib
+import json
+import time
+from datetime import datetime
+from typing import Any
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from rollq.core import protocol
+from rollq.core.connection import Connection, NoResponders
+from rollq.core.errors import NotAuthorized, Unavailable
+from rollq.core.protocol import Transient
+from rollq.worker.settings import WorkerSettings
+
+# How long a dead worker's messages wait before another gets them.
+ACK_WAIT = 5.0
+_CONSUMER = "workers"
+_API_TIMEOUT = 2.0
+_PULL_WAIT = 4.0
+_PULL_MESSAGES = 16
+_NANOSECONDS = 10**9
+_STREAM_NOT_FOUND = 10059
+_NOT_ENABLED = {10039, 10076}
+
+
+class JetStreamOff(Unavailable):
+    """This NATS has no JetStream, or this user may not use it."""
+
+
+class Streams:
+    def __init__(self, connection: Connection, settings: WorkerSettings) -> None:
+        self._connection = connection
+        self._settings = settings
+
+    def _name(self, buffer: str) -> str:
+        # "~" cannot occur in either half, so no two buffers share a stream.
+        return f"{self._settings.prefix}~{buffer}"
+
+    async def _api(self, method: str, body: dict[str, Any] | None = None) -> dict[str, Any] | None:
+        """Call the API. None means that there is no such stream."""
+        data = b"" if body is None else json.dumps(body).encode()
+        try:
+            message = await self._connection.request(f"$JS.API.{method}", data, _API_TIMEOUT)
+        except (NoResponders, NotAuthorized) as error:
+            if isinstance(error, NoResponders) and self._connection.has_jetstream:
+                raise Transient("JetStream is starting or stopping") from None
+            raise JetStreamOff("JetStream is off, or this worker's user may not use it") from None
+        reply: dict[str, Any] = json.loads(message.data)
+        code = reply.get("error", {}).get("err_code")
+        if code in _NOT_ENABLED:
+            raise JetStreamOff("JetStream is off for this account")
+        if "error" in reply and code != _STREAM_NOT_FOUND:
+            raise Transient(f"JetStream refused {method}: {reply['error'].get('description')}")
+        return None if "error" in reply else reply
+
+    async def ensure(self, buffer: str) -> None:
+        """Create the buffer's stream, or bring its size and replicas in line with the settings."""
+        name = self._name(buffer)
+        sizing = {
+            "max_bytes": self._settings.stream_bytes or -1,
+            "num_replicas": self._settings.stream_replicas,
+        }
+        found = await self._api(f"STREAM.INFO.{name}")
+        if found is None:
+            subjects = [protocol.subject(self._settings.prefix, buffer, protocol.PUBLISH)]
+            # By default a full stream deletes its oldest messages. Ours refuses new ones instead.
+            config = {"name": name, "subjects": subjects, "retention": "workqueue", "discard": "new"}
+            await self._api(f"STREAM.CREATE.{name}", {**config, "storage": "file", **sizing})
+        else:
+            # Shrinking a stream below its contents would delete them, so that has to wait.
+            if sizing["max_bytes"] > 0 and found["state"]["messages"]:
+                sizing["max_bytes"] = found["config"]["max_bytes"]
+            if not sizing.items() <= found["config"].items():
+                await self._api(f"STREAM.UPDATE.{name}", found["config"] | sizing)
+        consumer = {
+            "durable_name": _CONSUMER,
+            "ack_policy": "explicit",
+            "ack_wait": int(ACK_WAIT * _NANOSECONDS),
+        }
+        await self._api(
+            f"CONSUMER.DURABLE.CREATE.{name}.{_CONSUMER}", {"stream_name": name, "config": consumer}
+        )
+
+    async def delete(self, buffer: str) -> None:
+        with contextlib.suppress(JetStreamOff):
+            await self._api(f"STREAM.DELETE.{self._name(buffer)}")
+
+    async def _state(self, buffer: str) -> dict[str, Any]:
+        found = await self._api(f"STREAM.INFO.{self._name(buffer)}")
+        return found["state"] if found else {"messages": 0}
+
+    async def backlog(self, buffer: str) -> int | None:
+        """How many messages wait to be stored. None without JetStream; `Transient` if it does not answer."""
+        try:
+            return int((await self._state(buffer))["messages"])
+        except JetStreamOff:
+            return None
+
+    async def is_empty(self, buffer: str) -> bool:
+        try:
+            return not await self.backlog(buffer)
+        except Transient:
+            return False
+
+    async def backlog_age(self, buffer: str) -> float:
+        """How long the oldest message has waited."""
+        try:
+            state = await self._state(buffer)
+        except JetStreamOff:
+            return 0
+        return (
+            max(time.time() - datetime.fromisoformat(state["first_ts"]).timestamp(), 0)
+            if state["messages"]
+            else 0
+        )
+
+    async def pull(self, buffer: str) -> list[Msg]:
+        """Wait a while for a message, and take what is ready behind it. Empty if nothing came."""
+        messages = await self._pull(
+            buffer, {"batch": 1, "expires": int(_PULL_WAIT * _NANOSECONDS)}, _PULL_WAIT + 1
+        )
+        if messages and (more := min(messages[0].metadata.num_pending, _PULL_MESSAGES - 1)):
+            with contextlib.suppress(Transient):
+                messages += await self._pull(buffer, {"batch": more, "no_wait": True}, 1)
+        return messages
+
+    async def _pull(self, buffer: str, request: dict[str, Any], timeout: float) -> list[Msg]:
+        client, inbox = await self._connection.ensure(), self._connection.new_inbox()
+        arrivals: asyncio.Queue[Msg] = asyncio.Queue()
+        messages: list[Msg] = []
+        try:
+            subscription = await client.subscribe(inbox, cb=arrivals.put)
+            try:
+                subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._name(buffer)}.{_CONSUMER}"
+                await client.publish(subject, json.dumps(request).encode(), inbox)
+                while len(messages) < request["batch"]:
+                    async with asyncio.timeout(timeout):
+                        message = await arrivals.get()
+                    # Only real messages have a subject to acknowledge them on; the rest are status reports.
+                    if message.reply:
+                        messages.append(message)
+                    elif (message.headers or {}).get("Status") in ("404", "408"):
+                        break
+                    else:
+                        raise nats.errors.Error(f"status {message.headers}")
+            finally:
+                await subscription.unsubscribe()
+        except (nats.errors.Error, OSError) as error:
+            if not messages:
+                raise Transient(f"the stream of {buffer!r} does not answer ({error!r})") from None
+        return messages

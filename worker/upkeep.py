@@ -1,0 +1,121 @@
+"""The worker's chores. Each takes small steps under a lock, so any number of workers can share them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from rollq.core.errors import RollqError, UnknownBuffer
+from rollq.core.limits import PART_LIFETIME, REQUEST_LIFETIME
+from rollq.worker.logs import Complaints
+from rollq.worker.store import buffers, cleanup, consumers, floors, holding
+from rollq.worker.store.ledger import Ledger
+from rollq.worker.verbs.call import Facilities
+
+log = logging.getLogger(__name__)
+
+_WATCH_INTERVAL = 1.0
+_TIDY_INTERVAL = 1.0
+_EXPIRE_INTERVAL = 60.0
+# A longer silence means that this process or the database stood still, and consumers could not be heard.
+_STALL = 3 * _WATCH_INTERVAL
+
+
+class Upkeep:
+    def __init__(self, worker: Facilities) -> None:
+        self._worker = worker
+        self._store, self._database = worker.store, worker.store.database
+        self._complaints = Complaints(log)
+        self._generation = -1
+        self._watched_at = self._listening_since = time.monotonic()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as chores:
+            chores.create_task(self._repeat(self.watch, _WATCH_INTERVAL))
+            chores.create_task(self._repeat(self.tidy, _TIDY_INTERVAL))
+            chores.create_task(self._repeat(self.expire, _EXPIRE_INTERVAL))
+
+    async def _repeat(self, chore: Callable[[], Awaitable[int]], interval: float) -> None:
+        """Run a chore on its interval, and again at once for as long as it finds work."""
+        while True:
+            try:
+                if await chore():
+                    continue
+            except UnknownBuffer:
+                continue
+            except RollqError as error:
+                self._complaints.note("upkeep is waiting", error)
+            except Exception:
+                log.exception("upkeep failed")
+            await asyncio.sleep(interval)
+
+    async def watch(self) -> int:
+        """Follow the list of buffers, and expire leases. Returns how many expired."""
+        names, lapsed = await self._database.read(lambda tx: (buffers.names(tx), cleanup.lapsed_leases(tx)))
+        self._worker.feeders.follow(names)
+        self._worker.metrics.follow(names)
+        listening = self._listening_for()
+        expired = 0
+        for buffer, consumer, lease in lapsed:
+            # Silence means death only if this worker could have heard the consumer for a whole lease.
+            if listening > lease and await self._store.change(
+                buffer, partial(consumers.expire, consumer_id=consumer)
+            ):
+                log.warning("the lease of consumer %s on %r has expired", consumer, buffer)
+                expired += 1
+        self._worker.metrics.expired_leases.inc(expired)
+        return expired
+
+    def _listening_for(self) -> float:
+        """For how long NATS and the database have both been answering without a break."""
+        now, connection = time.monotonic(), self._worker.connection
+        if (
+            now - self._watched_at > _STALL
+            or not connection.connected
+            or connection.generation != self._generation
+        ):
+            self._listening_since = now
+        self._watched_at, self._generation = now, connection.generation
+        return now - max(self._listening_since, self._database.failed_at)
+
+    async def tidy(self) -> int:
+        """Take a step in each buffer that has chores. Returns how many have more."""
+        unfinished = 0
+        for buffer_id, name in await self._database.read(cleanup.busy_buffers):
+            if name is None:
+                unfinished += await self._database.write(partial(cleanup.remove_deleted, buffer_id=buffer_id))
+            else:
+                unfinished += await self._store.change(name, tidy_buffer)
+        return unfinished
+
+    async def expire(
+        self, request_lifetime: float = REQUEST_LIFETIME, part_lifetime: float = PART_LIFETIME
+    ) -> int:
+        """Forget some old requests, batch records and abandoned parts. Returns how many have more."""
+        unfinished = int(
+            await self._database.write(partial(cleanup.expire_requests, lifetime=request_lifetime))
+        )
+        for name in await self._database.read(partial(cleanup.with_old_records, lifetime=request_lifetime)):
+            unfinished += await self._store.change(
+                name, partial(cleanup.expire_records, lifetime=request_lifetime)
+            )
+        for name in await self._database.read(partial(cleanup.with_old_parts, lifetime=part_lifetime)):
+            # The rest of a published write may be waiting in the stream, however long the outage was.
+            lifetime = part_lifetime + await self._worker.streams.backlog_age(name)
+            unfinished += await self._store.change(name, partial(cleanup.expire_parts, lifetime=lifetime))
+        return unfinished
+
+
+def tidy_buffer(ledger: Ledger) -> bool:
+    """One step of each chore that a buffer has. Returns whether more is left."""
+    buffer = ledger.buffer
+    if buffer.sweeping:
+        floors.sweep(ledger)
+    more = [
+        buffer.sweeping,
+        buffer.unpinning and consumers.unpin(ledger),
+        buffer.held > 0 and holding.expire(ledger),
+        buffer.retains and cleanup.apply_retention(ledger),
+    ]
+    return any(more)

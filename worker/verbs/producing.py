@@ -1,0 +1,45 @@
+"""The verbs that producers use."""
+
+import time
+
+from rollq.core.errors import RollqError
+from rollq.worker import messages
+from rollq.worker.intake import parse_part
+from rollq.worker.store import buffers, capacity, holding
+from rollq.worker.verbs.call import Call, Reply
+
+
+async def write(call: Call) -> Reply:
+    part, call.body = parse_part(call.body), None
+    [outcome] = await call.worker.intake.submit(call.buffer, [part])
+    if isinstance(outcome, RollqError):
+        raise outcome
+    return outcome
+
+
+async def room(call: Call) -> Reply:
+    until = time.monotonic() + messages.Room.parse(call.body).wait
+    with call.worker.wakeups.listen(call.buffer) as changed:
+        while not await call.look(capacity.has_room):
+            if time.monotonic() >= until or not await call.wait(changed, until - time.monotonic()):
+                return {"room": False}
+    return {"room": True}
+
+
+async def acquire(call: Call) -> Reply:
+    request = messages.Writer.parse(call.body)
+    return {"writers": await call.once(request, lambda ledger: buffers.acquire(ledger, request.writer))}
+
+
+async def release(call: Call) -> Reply:
+    request = messages.Writer.parse(call.body)
+    return {"writers": await call.once(request, lambda ledger: buffers.release(ledger, request.writer))}
+
+
+async def reward(call: Call) -> Reply:
+    request = messages.Rewards.parse(call.body)
+    await call.change(lambda ledger: holding.set_rewards(ledger, request.rewards))
+    return {}
+
+
+VERBS = {"write": write, "room": room, "acquire": acquire, "release": release, "reward": reward}

@@ -1,0 +1,73 @@
+"""Telling waiting requests, on this worker and on the others, that a buffer has changed."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from nats.aio.msg import Msg
+
+from rollq.core import protocol
+from rollq.core.connection import Connection
+from rollq.core.errors import RollqError
+
+
+class Wakeups:
+    """A lost signal costs at most one poll, because each poll starts by looking for itself."""
+
+    def __init__(self, connection: Connection, *, alone: bool) -> None:
+        self._connection = connection
+        self._alone = alone
+        self._listeners: dict[str, set[asyncio.Event]] = {}
+        self._sending: set[asyncio.Task[None]] = set()
+        self.closing = False
+        if not alone:
+            connection.subscribe(self._subject("*"), self._on_signal)
+
+    def _subject(self, buffer: str) -> str:
+        return protocol.subject(self._connection.settings.prefix, buffer, protocol.CHANGED)
+
+    @contextlib.contextmanager
+    def listen(self, buffer: str) -> Iterator[asyncio.Event]:
+        """Start listening before looking, so that no change can fall in between."""
+        event = asyncio.Event()
+        self._listeners.setdefault(buffer, set()).add(event)
+        try:
+            yield event
+        finally:
+            self._listeners[buffer].discard(event)
+            if not self._listeners[buffer]:
+                del self._listeners[buffer]
+
+    async def wait(self, event: asyncio.Event, timeout: float) -> bool:
+        """Whether it is worth looking again."""
+        if not self.closing:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await event.wait()
+        woken = event.is_set() and not self.closing
+        event.clear()
+        return woken
+
+    def announce(self, buffer: str) -> None:
+        self._wake(buffer)
+        if not self._alone:
+            task = asyncio.create_task(self._signal(buffer))
+            self._sending.add(task)
+            task.add_done_callback(self._sending.discard)
+
+    async def _signal(self, buffer: str) -> None:
+        with contextlib.suppress(RollqError):
+            await self._connection.publish(self._subject(buffer))
+
+    async def _on_signal(self, message: Msg) -> None:
+        self._wake(message.subject.split(".")[-2])
+
+    def _wake(self, buffer: str) -> None:
+        for event in self._listeners.get(buffer, ()):
+            event.set()
+
+    def close(self) -> None:
+        """Send every waiting request home, so that its client asks another worker."""
+        self.closing = True
+        for buffer in self._listeners:
+            self._wake(buffer)
