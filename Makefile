@@ -34,3 +34,9 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# About a quarter of an hour. The first run also installs the peers, in .venv-peers. ARGS=--help lists the flags.
+.PHONY: bench
+bench: setup $(VENV)/.dev
+	@scripts/get-program postgres $(VENV)
+	$(BIN)/python -m benchmarks $(ARGS)

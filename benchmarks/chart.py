@@ -1,0 +1,53 @@
+"""Throughput on realistic data: one panel for each shape, one bar for each system."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from benchmarks.options import DATABASES, SYSTEMS
+from benchmarks.sections.throughput import rates
+from benchmarks.workload import SHAPES
+
+COLOURS = {"rollq, durable": "#1b6ac9", "peer, durable": "#5f6b7a", "peer, in memory": "#c3cad4"}
+IN_MEMORY = ("trinity-queue", "transferqueue")
+# Text stays text, and the same results give the same file.
+STYLE = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "rollq"}
+
+
+def _colour(system: str) -> str:
+    kind = (
+        "rollq, durable"
+        if system in DATABASES
+        else "peer, in memory"
+        if system in IN_MEMORY
+        else "peer, durable"
+    )
+    return COLOURS[kind]
+
+
+@matplotlib.rc_context(STYLE)
+def draw(data: dict[str, Any], path: Path) -> None:
+    first = next(iter(data.values()))[0]
+    measured = rates(data, first["distribution"], "write", "read")
+    shapes = list(next(iter(measured.values())))
+
+    figure = Figure(figsize=(9.5, 3.3), layout="constrained", facecolor="white")
+    figure.suptitle("Experiences a second, written and then read (higher is better)", fontweight="bold")
+    panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
+    for panel, shape in zip(panels, shapes, strict=True):
+        values = [by_shape[shape] for by_shape in measured.values()]
+        bars = panel.barh(
+            [SYSTEMS[system] for system in measured], values, 0.7, color=list(map(_colour, measured))
+        )
+        panel.bar_label(bars, fmt="{:,.0f}", padding=3)
+        panel.set_title(f"{shape}: {SHAPES[shape].mean_bytes / 1000:.0f} KB each", loc="left", fontsize=10)
+        panel.set(xticks=[], xlim=(0, 1.3 * max(values)))
+        panel.tick_params(length=0)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    legend = [Patch(color=colour, label=kind) for kind, colour in COLOURS.items()]
+    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,40 @@
+"""What a run covers, and at what size."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.workload import SHAPES
+
+DATABASES = {"sqlite": "rollq, SQLite", "postgresql": "rollq, PostgreSQL"}
+SYSTEMS = {
+    **DATABASES,
+    "trinity-sql": "Trinity-RFT SQL",
+    "trinity-embedded": "Trinity-RFT SQL, no server",
+    "trinity-queue": "Trinity-RFT queue",
+    "transferqueue": "TransferQueue",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    systems: list[str]
+    shapes: list[str]
+    distributions: list[str]
+    repeats: int
+    quick: bool
+    peers: Path | None
+    history_items: int
+    steady_seconds: int
+
+    @property
+    def databases(self) -> list[str]:
+        return self.among(*DATABASES)
+
+    def among(self, *systems: str) -> list[str]:
+        return [system for system in systems if system in self.systems]
+
+    def size(self, full: int, *, quick: int) -> int:
+        return quick if self.quick else full
+
+    def count(self, shape: str) -> int:
+        return self.size(SHAPES[shape].experiences, quick=SHAPES[shape].experiences // 16)

@@ -1,0 +1,99 @@
+"""One client writes every experience, then reads them all."""
+
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from benchmarks import clients
+from benchmarks.options import DATABASES, SYSTEMS, Options
+from benchmarks.peers import launch
+from benchmarks.servers import deployment
+from benchmarks.tables import Table, at_least, times
+from benchmarks.workload import DISTRIBUTIONS, SHAPES
+
+# Trinity-RFT's SQL buffer would take most of the run otherwise. A smaller table does not slow it.
+TRINITY_SQL_COUNT = 1024
+
+COMPARISONS = {
+    ("sqlite", "trinity-sql"): {"short": 20, "typical": 10, "long": 3.5},
+    ("sqlite", "trinity-embedded"): None,
+    ("sqlite", "trinity-queue"): None,
+    ("sqlite", "transferqueue"): {"short": 2, "typical": 1.5, "long": 0.8},
+    ("postgresql", "sqlite"): dict.fromkeys(SHAPES, 0.7),
+}
+
+
+def run(options: Options) -> dict[str, Any]:
+    data = {}
+    for system in options.systems:
+        cases = _cases(options, system)
+        if system in DATABASES:
+            with deployment(system) as servers:
+                data[system] = clients.run_trial(servers.url, "throughput", cases=cases)
+        else:
+            data[system] = launch.run_trial(options.peers, system, "throughput", cases=cases)
+
+    # The data comes from a seed, in two environments that may hold different versions of numpy.
+    if len({tuple(case["first_sample"] for case in cases) for cases in data.values()}) > 1:
+        raise RuntimeError(
+            "The systems were given different data: use one numpy version in both environments"
+        )
+    return data
+
+
+def _cases(options: Options, system: str) -> list[dict[str, Any]]:
+    slow = system in ("trinity-sql", "trinity-embedded")
+    return [
+        {
+            "shape": shape,
+            "distribution": distribution,
+            "count": min(options.count(shape), TRINITY_SQL_COUNT) if slow else options.count(shape),
+            # Uniform tokens are a control for compression, so beside the realistic data one run will do.
+            "repeats": options.repeats if distribution == options.distributions[0] else 1,
+        }
+        for distribution in options.distributions
+        for shape in options.shapes
+    ]
+
+
+def rates(data: dict[str, Any], distribution: str, *phases: str) -> dict[str, dict[str, float]]:
+    """Median experiences a second over the time of `phases`, by system and shape."""
+    return {
+        system: {
+            case["shape"]: case["count"]
+            / median(sum(run[f"{phase}_seconds"] for phase in phases) for run in case["runs"])
+            for case in cases
+            if case["distribution"] == distribution
+        }
+        for system, cases in data.items()
+    }
+
+
+def tables(data: dict[str, Any]) -> Iterator[Table]:
+    for distribution in DISTRIBUTIONS:
+        total = rates(data, distribution, "write", "read")
+        write, read = rates(data, distribution, "write"), rates(data, distribution, "read")
+        if not (shapes := list(next(iter(total.values())))):
+            continue
+
+        rows = [
+            [SYSTEMS[system]]
+            + [
+                "{:,.0f} ({:,.0f} / {:,.0f})".format(*(of[system][shape] for of in (total, write, read)))
+                for shape in shapes
+            ]
+            for system in data
+        ]
+        title = f"Experiences a second, {distribution} tokens: overall (writing / reading)"
+        yield Table(title, ["system", *shapes], rows)
+
+        rows = []
+        for (system, other), targets in COMPARISONS.items():
+            if system in data and other in data:
+                ratios = {shape: total[system][shape] / total[other][shape] for shape in shapes}
+                cells = [
+                    at_least(ratio, targets[shape]) if targets else times(ratio)
+                    for shape, ratio in ratios.items()
+                ]
+                rows.append([SYSTEMS[system], SYSTEMS[other], *cells])
+        yield Table(f"Throughput ratios, {distribution} tokens", ["system", "over", *shapes], rows)
