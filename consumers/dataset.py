@@ -1,7 +1,7 @@
 """A consumer as a torch data set."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -83,14 +83,15 @@ class ConsumerDataset(IterableDataset[Batch]):
             )
         return {}
 
-    def __iter__(self) -> Iterator[Batch]:
-        # The body of a generator runs at the first `next`, where a DataLoader passes errors on.
-        while True:
-            try:
-                batch = self.consumer.read(min_model_version=self._floor() if self._floor else None)
-            except EndOfStream:
-                return
-            yield batch
+    def __iter__(self) -> Self:
+        # Not a generator, which after one ReadTimeout would look as if the stream had ended.
+        return self
+
+    def __next__(self) -> Batch:
+        try:
+            return self.consumer.read(min_model_version=self._floor() if self._floor else None)
+        except EndOfStream:
+            raise StopIteration from None
 
     def state_dict(self) -> dict[str, Any]:
         """The place just after the last batch that was yielded. It is the same on every rank."""
