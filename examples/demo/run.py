@@ -1,0 +1,163 @@
+"""Start rollq, two explorers and a trainer, and watch a tiny policy learn to say digits backwards."""
+
+import argparse
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.text import Text
+
+import rollq
+
+EXPLORERS = ("explorer-1", "explorer-2")
+STEPS_PER_ROW = 10
+BAR_WIDTH = 30
+# Guessing scores 0.1, and the mean of one row strays from that by about 0.01.
+LEAST_RISE = 0.1
+
+console = Console(highlight=False, markup=False)
+
+
+class Children(contextlib.ExitStack):
+    """Python processes that log to `folder`, and are stopped in reverse order on leaving `with`."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+        self._processes = {}
+
+    def start(self, name, *arguments):
+        with (self._folder / f"{name}.log").open("w") as log:
+            # In a session of its own, Ctrl-C does not reach it before its turn.
+            process = subprocess.Popen(
+                [sys.executable, *arguments], stdout=log, stderr=log, start_new_session=True
+            )
+        self.callback(process.wait)
+        self.callback(process.terminate)
+        self._processes[name] = process
+
+    def log(self, name):
+        return (self._folder / f"{name}.log").read_text()
+
+    def check(self):
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                sys.exit(f"{name} stopped with status {process.returncode}:\n{self.log(name)}")
+
+
+def serve(children, folder):
+    children.start("rollq", "-m", "rollq", "serve", "--port", "0", "--data-dir", folder / "data")
+    while not (ready := re.search(r"worker ready on (nats://[\d.]+:\d+)\D", children.log("rollq"))):
+        children.check()
+        time.sleep(0.05)
+    return ready[1]
+
+
+def sample(strategy, version, children):
+    while True:
+        children.check()
+        with contextlib.suppress(rollq.ReadTimeout):
+            return strategy.sample(version, timeout=5)[0]
+
+
+def show_row(step, reward, staleness, example):
+    filled = round(reward * BAR_WIDTH)
+    pairs = zip(example.response_text, reversed(example.prompt_text), strict=True)
+    console.print(
+        Text.assemble(
+            f"{step:>5}  {reward:6.2f} ",
+            ("█" * filled, "cyan"),
+            ("·" * (BAR_WIDTH - filled), "dim"),
+            f"  {staleness:9.1f}  {example.prompt_text} → ",
+            *((said, "green" if said == right else "red") for said, right in pairs),
+        )
+    )
+
+
+def train(steps, url, folder, children):
+    """Return the mean reward of each row of the display."""
+    # Here, so that Ctrl-C is handled during the seconds that torch takes to load.
+    import torch
+    from trainer import BUFFER, GROUPS, MAX_STALENESS, Trainer
+
+    torch.set_num_threads(1)
+    weights = folder / "weights.pt"
+    trainer = Trainer(weights)
+    with (
+        rollq.Admin(url=url) as admin,
+        rollq.Consumer(BUFFER, url=url, groups=GROUPS, timeout=30) as consumer,
+    ):
+        admin.create_buffer(BUFFER)
+        for name in EXPLORERS:
+            children.start(name, Path(__file__).with_name("explorer.py"), name, url, weights)
+        strategy = rollq.SampleStrategy(consumer, max_staleness=MAX_STALENESS)
+
+        console.print(f" step  reward {'':{BAR_WIDTH}}  staleness  a rollout", style="bold")
+        curve, rewards, ages, sources = [], [], [], Counter()
+        for step in range(1, steps + 1):
+            batch = sample(strategy, trainer.version, children)
+            rewards += [rollout.reward for rollout in batch]
+            ages += [trainer.version - rollout.info["model_version"] for rollout in batch]
+            sources.update(rollout.info["explorer"] for rollout in batch)
+            trainer.learn(batch)
+            if step % STEPS_PER_ROW == 0 or step == steps:
+                curve.append(fmean(rewards))
+                show_row(step, curve[-1], fmean(ages), batch[0])
+                rewards, ages = [], []
+        stats = admin.stats(BUFFER.name)
+
+    shares = " and ".join(f"{sources[name]:,} from {name}" for name in EXPLORERS)
+    console.print(f"\nTrained on {sources.total():,} rollouts: {shares}.")
+    console.print(f"rollq stored {stats.written:,}, and kept {stats.stale:,} from the trainer as too stale.")
+    return curve
+
+
+def interrupt(*_):
+    # A second Ctrl-C must not cut the clean-up short.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=150, help="training steps (default: %(default)s)")
+    steps = parser.parse_args().steps
+    if steps < 1:
+        parser.error("--steps must be at least 1")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, interrupt)
+    # Settings meant for a real service would point the demo at its database.
+    for name in [name for name in os.environ if name.startswith("ROLLQ_") and name != "ROLLQ_NATS_SERVER"]:
+        del os.environ[name]
+
+    console.print("A policy learns to say five digits backwards, by GRPO, from scratch.", style="bold")
+    started = time.monotonic()
+    with (
+        tempfile.TemporaryDirectory(prefix="rollq-demo-") as path,
+        Children(folder := Path(path)) as children,
+    ):
+        url = serve(children, folder)
+        console.print(f"2 explorers → rollq on {url} → 1 trainer\n", style="dim")
+        curve = train(steps, url, folder, children)
+
+    change = f"from {curve[0]:.2f} to {curve[-1]:.2f} in {time.monotonic() - started:.0f} s"
+    if curve[-1] - curve[0] < LEAST_RISE:
+        sys.exit(f"The reward did not rise: it went {change}.")
+    console.print(f"The reward rose {change}.", style="bold green")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        console.print("\nStopped, and cleaned up.")
+        sys.exit(130)
