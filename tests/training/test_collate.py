@@ -1,0 +1,209 @@
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollq import EID, CustomField, Experience, InvalidInput, Task, collate
+
+PAD = 99
+FORMS = [{"pad_token_id": PAD}, {"packed": True}]
+
+
+def rollout(**fields):
+    return Experience(**{"tokens": [1, 2, 3, 4], "prompt_length": 2} | fields)
+
+
+def pair(**fields):
+    return Experience(**{"tokens": [1, 2], "chosen": [3], "rejected": [4, 5]} | fields)
+
+
+def two_rollouts():
+    return [
+        rollout(tokens=[1, 2, 3, 4], prompt_length=3, logprobs=[-1], advantages=[2], reward=1),
+        rollout(
+            tokens=[5, 6, 7, 8],
+            prompt_length=1,
+            logprobs=[-2, -3, -4],
+            advantages=[3, 0, 3],
+            action_mask=[True, False, True],
+            reward=0,
+        ),
+    ]
+
+
+def test_prompts_are_padded_left_and_responses_right():
+    padded = collate(two_rollouts(), pad_token_id=PAD)
+    assert padded.tokens.tolist() == [[1, 2, 3, 4, PAD, PAD], [PAD, PAD, 5, 6, 7, 8]]
+    assert padded.attention_mask.tolist() == [[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1]]
+    assert padded.position_ids.tolist() == [[0, 1, 2, 3, 0, 0], [0, 0, 0, 1, 2, 3]]
+    assert padded.prompt_length == 3
+    assert padded.action_mask.tolist() == [[1, 0, 0], [1, 0, 1]]
+    assert padded.logprobs.tolist() == [[-1, 0, 0], [-2, -3, -4]]
+    assert padded.advantages.tolist() == [[2, 0, 0], [3, 0, 3]]
+    assert padded.rewards.tolist() == [1, 0]
+    assert (padded.tokens.dtype, padded.action_mask.dtype) == (torch.int64, torch.bool)
+
+
+def test_the_packed_form_has_cumulative_lengths():
+    packed = collate(two_rollouts(), packed=True)
+    assert packed.tokens.tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert packed.position_ids.tolist() == [0, 1, 2, 3, 0, 1, 2, 3]
+    assert (packed.cu_seqlens.tolist(), packed.cu_seqlens.dtype) == ([0, 4, 8], torch.int32)
+    assert packed.max_seqlen == 4
+    assert packed.action_mask.tolist() == [0, 0, 0, 1, 0, 1, 0, 1]
+    assert packed.logprobs.tolist() == [0, 0, 0, -1, 0, -2, -3, -4]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 6)), min_size=1, max_size=6))
+def test_every_value_stays_beside_its_token(shapes):
+    ids = itertools.count(100)
+    batch = []
+    for prompt, response in shapes:
+        tokens = torch.tensor([next(ids) for _ in range(prompt + response)])
+        values = tokens[prompt:].float()
+        batch.append(
+            Experience(
+                tokens=tokens,
+                prompt_length=prompt,
+                logprobs=values,
+                advantages=values * 2,
+                returns=values * 3,
+                token_level_reward=values * 4,
+                teacher_logprobs=values * 5,
+            )
+        )
+    padded, packed = collate(batch, pad_token_id=PAD), collate(batch, packed=True)
+    for form, tokens in ((padded, padded.tokens[:, padded.prompt_length :]), (packed, packed.tokens)):
+        assert form.action_mask.sum() == sum(response for _, response in shapes)
+        fields = [
+            form.logprobs,
+            form.advantages,
+            form.returns,
+            form.token_level_reward,
+            form.teacher_logprobs,
+        ]
+        for factor, values in enumerate(fields, 1):
+            assert torch.equal(values, tokens * form.action_mask * float(factor))
+    for row, one in enumerate(batch):
+        start, end = packed.cu_seqlens[row : row + 2]
+        assert torch.equal(packed.tokens[start:end], one.tokens)
+        assert torch.equal(padded.tokens[row][padded.attention_mask[row]], one.tokens)
+    assert torch.equal(padded.position_ids[padded.attention_mask], packed.position_ids)
+
+
+def test_a_real_token_that_equals_the_padding_is_attended_to():
+    padded = collate([rollout(tokens=[PAD, 1, PAD]), rollout()], pad_token_id=PAD)
+    assert padded.attention_mask[0].tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_fields_that_nobody_has_are_none(form):
+    collated = collate([rollout(), rollout()], **form)
+    assert (collated.rewards, collated.logprobs, collated.advantages, collated.returns) == (None,) * 4
+    assert collated.custom_fields == {}
+
+
+def test_values_keep_their_dtype_and_further_dimensions():
+    top_k = torch.arange(6, dtype=torch.bfloat16).view(2, 3)
+    batch = [rollout(teacher_logprobs=top_k), rollout(tokens=[1, 2, 3], teacher_logprobs=top_k[1:])]
+    values = collate(batch, pad_token_id=PAD).teacher_logprobs
+    assert values.dtype == torch.bfloat16
+    assert values.tolist() == [[[0, 1, 2], [3, 4, 5]], [[3, 4, 5], [0, 0, 0]]]
+
+
+def test_rewards_that_are_not_finite_stay_so():
+    rewards = collate([rollout(reward=math.nan), rollout(reward=-math.inf)], packed=True).rewards
+    assert rewards[0].isnan()
+    assert rewards[1] == -math.inf
+
+
+def test_custom_fields_are_gathered_from_info():
+    fields = [CustomField("turns", "turn_count", torch.int32), CustomField("scores", "scores")]
+    batch = [rollout(info={"turns": n, "scores": [n, 0.5]}, custom_fields=fields) for n in (0, 2)]
+    custom = collate(batch, pad_token_id=PAD).custom_fields
+    assert (custom["turn_count"].tolist(), custom["turn_count"].dtype) == ([0, 2], torch.int32)
+    assert custom["scores"].tolist() == [[0, 0.5], [2, 0.5]]
+
+
+def test_a_preference_pair_makes_two_sequences():
+    margin = {"custom_fields": [CustomField("margin", "margin")], "info": {"margin": 2}}
+    batch = [pair(**margin), pair(tokens=[6], chosen=[7, 8], rejected=[9], **margin)]
+    padded = collate(batch, pad_token_id=PAD)
+    assert padded.tokens.tolist() == [[1, 2, 3, PAD], [1, 2, 4, 5], [PAD, 6, 7, 8], [PAD, 6, 9, PAD]]
+    assert padded.action_mask.tolist() == [[1, 0], [1, 1], [1, 1], [1, 0]]
+    assert padded.custom_fields["margin"].tolist() == [2, 2]
+    assert padded.rewards is None
+    assert collate(batch, packed=True).cu_seqlens.tolist() == [0, 3, 7, 10, 12]
+
+
+def test_expert_data_gets_no_advantage_and_no_reward():
+    scored = {"custom_fields": [CustomField("score", "score")], "info": {"score": 3}}
+    batch = [
+        rollout(logprobs=[-1, -2], advantages=[1, 1], reward=0.5, **scored),
+        rollout(tokens=[1, 2, 3], info={"is_expert": True}),
+    ]
+    padded = collate(batch, pad_token_id=PAD)
+    assert padded.is_expert.tolist() == [False, True]
+    assert padded.action_mask.tolist() == [[1, 1], [1, 0]]
+    assert padded.advantages.tolist() == [[1, 1], [0, 0]]
+    assert padded.rewards[0] == 0.5
+    assert padded.rewards.isnan().tolist() == padded.custom_fields["score"].isnan().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_to_moves_every_tensor(form):
+    batch = [rollout(reward=1, logprobs=[0, 0], info={"n": 1}, custom_fields=[CustomField("n", "n")])]
+    moved = collate(batch, **form).to("meta")
+    values = [*vars(moved).values(), *moved.custom_fields.values()]
+    assert {value.device.type for value in values if isinstance(value, torch.Tensor)} == {"meta"}
+    assert moved.advantages is None
+
+
+def custom(value, dtype=torch.float32):
+    return rollout(info={"x": value}, custom_fields=[CustomField("x", "y", dtype)])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ([], "empty batch"),
+        (rollout(), "not one Experience"),
+        ([Task({})], "item 0 is a Task, not an Experience$"),
+        ([[rollout()]], "batch_size=None"),
+        ([rollout(reward=1), rollout(eid=EID(task=7, suffix="s"))], r"item 1 \('/7/0/0/s'\) has no reward"),
+        ([rollout(), rollout(logprobs=[0, 0])], "item 0 .* has no logprobs, but item 1"),
+        ([rollout(), rollout(reward=1, info={"is_expert": True})], "item 0 .* has no reward"),
+        ([rollout(logprobs=[0, 0, 0, 0])], r"logprobs has shape \[4\], but the response has 2 tokens"),
+        # The total is right, so concatenating without a look would shift a value to the wrong row.
+        ([rollout(advantages=[1]), rollout(advantages=[1, 1, 1])], r"advantages has shape \[1\]"),
+        ([rollout(advantages=torch.tensor(1.0))], r"advantages has shape \[\]"),
+        ([rollout(returns=torch.ones(2)), rollout(returns=torch.ones(2, 3))], r"entries of shape \[3\]"),
+        ([rollout(action_mask=[True])], r"action_mask has shape \[1\]"),
+        ([rollout(action_mask=torch.tensor([1, 0.5]))], "zeros and ones"),
+        ([rollout(tokens=torch.ones(4))], "tokens must be a row of integers"),
+        ([rollout(tokens=torch.ones(4, 1, dtype=torch.int32))], "tokens must be a row of integers"),
+        ([rollout(prompt_length=5)], "prompt_length is 5, not from 1 to its 4 tokens"),
+        ([rollout(prompt_length=0)], "prompt_length is 0"),
+        ([rollout(), pair()], "is a preference pair; collate them apart"),
+        ([pair(logprobs=[0])], "logprobs fits neither response"),
+        ([pair(rejected=None)], "has no rejected"),
+        ([custom(1), rollout()], r"item 1 .* has no info\['x'\]"),
+        ([custom(None)], r"needs info\['x'\], which no item has"),
+        ([custom("high")], "is not a torch.float32"),
+        ([custom([1]), custom([1, 2])], r"entries of shape \[2\]"),
+        ([custom(1), custom(1, torch.int64)], "but an earlier item for"),
+    ],
+)
+def test_what_does_not_fit_is_refused(batch, message, form):
+    with pytest.raises(InvalidInput, match=message):
+        collate(batch, **form)
+
+
+def test_padding_needs_a_token():
+    with pytest.raises(InvalidInput, match="pad_token_id must be an integer, not None"):
+        collate([rollout()], pad_token_id=None)
