@@ -56,3 +56,5 @@ if __name__ == "__main__":
         if (child := os.fork()) == 0:
             os._exit(run_stage(**json.loads(line)))
         print("exited", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    # Unloading torch takes longer than most of these tests.
+    os._exit(0)

@@ -19,6 +19,7 @@ from rollq import (
     Pipeline,
     Unavailable,
     UnknownBuffer,
+    load,
 )
 from tests.support.service import experience, unique
 
@@ -188,8 +189,7 @@ def test_input_is_saved_to_a_file_that_loads_again(rq_sqlite, tmp_path):
     for _ in range(2):
         with Pipeline(output, **options) as steps:
             steps.process(given, write_id="step-0")
-    done = rq_sqlite.cli("load", loaded, path, "--kind", "experience")
-    assert done.returncode == 0, done.stderr
+    load(loaded, path, kind="experience", progress=False, **rq_sqlite.options)
     assert [(one.eid, one.reward) for one in rq_sqlite.admin.query(loaded)] == [
         (one.eid, one.reward) for one in given
     ]

@@ -231,13 +231,12 @@ def test_an_unfit_input_is_refused_before_the_output_is_acquired(rq_sqlite, stag
     assert rq_sqlite.admin.stats(output).writers == 0
 
 
-def test_the_example_runs(rq_sqlite):
+def test_the_example_runs(rq_sqlite, stage):
     example = StageConfig.read(EXAMPLE)
     try:
         for batch, source in enumerate(example.inputs):
             fill(rq_sqlite, source, [*groups(5, batch=batch), experience(task="unscored")])
-        done = rq_sqlite.cli("pipeline", "run", EXAMPLE)
-        assert done.returncode == 0, done.stderr
+        assert stage.start(rq_sqlite, EXAMPLE).wait() == 0, stage.output
         results = stored(rq_sqlite, example.output.name)
         assert sorted(one.reward for one in results) == pytest.approx([-0.003] * 10 + [0.997] * 10)
         assert all(abs(one.advantages[0].item()) == pytest.approx(0.5**0.5, abs=1e-4) for one in results)
