@@ -19,7 +19,7 @@ def query(
     limit: Annotated[int, Option(min=1, help="List this many matches at most.")] = 20,
     newest_first: Annotated[bool, Option("--newest-first", help="Start from the last position.")] = False,
     count: Annotated[bool, Option("--count", help="Print only the number of matches.")] = False,
-    full: Annotated[bool, Option("--full", help="Print every field of each item.")] = False,
+    full: Annotated[bool, Option("--full", help="Print every field. Tensors need --json too.")] = False,
     as_json: AsJson = False,
     timeout: Timeout = TIMEOUT,
     *,

@@ -2,13 +2,12 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from rich.console import Console
 from rich.text import Text
 
 from rollq.admin.admin import AsyncAdmin
 from rollq.admin.reports import ItemInfo
 from rollq.cli.output import printable
-from rollq.cli.tables import console, facts, print_json, table, text
+from rollq.cli.tables import console, facts, natural_width, print_json, table, text
 from rollq.core.limits import MIB
 from rollq.core.records import Document
 from rollq.ui.contents import as_text, open_items, previews
@@ -93,13 +92,9 @@ async def show_table(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) ->
         }
     terminal = console()
     # The text takes the room that the other columns leave, so that each item stays on one line.
-    room = terminal.width - _width(terminal, columns) - 2
+    room = terminal.width - natural_width(table(list(columns), zip(*columns.values(), strict=True))) - 2
     columns["text"] = [_cut(lines[item.position], max(room, 4)) for item in items]
     terminal.print(table(list(columns), zip(*columns.values(), strict=True), words=("state", "task", "text")))
-
-
-def _width(terminal: Console, columns: dict[str, list[object]]) -> int:
-    return terminal.measure(table(list(columns), zip(*columns.values(), strict=True))).maximum
 
 
 def show_footer(found: int, offset: int, limit: int) -> None:

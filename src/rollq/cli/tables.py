@@ -1,5 +1,6 @@
 """Tables for people and JSON for scripts. Every cell is inert text."""
 
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -16,8 +17,6 @@ Timeout = Annotated[
 ]
 TIMEOUT = 5.0
 
-_ROOMY = 100
-
 
 def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False)
@@ -31,8 +30,7 @@ def text(value: object, style: str = "") -> Text:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, words: Collection[str] = ()) -> Table:
     """The columns named in `words` fold when room is short. The others hold figures, which are never cut."""
-    gap = 2 if console().width >= _ROOMY else 1
-    result = Table(box=None, padding=(0, gap, 0, 0), pad_edge=False)
+    result = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False)
     for header in headers:
         if header in words:
             result.add_column(header, overflow="fold")
@@ -40,7 +38,13 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, words: Co
             result.add_column(header, justify="right", no_wrap=True)
     for row in rows:
         result.add_row(*map(text, row))
+    if natural_width(result) > console().width:
+        result.padding = (0, 1, 0, 0)
     return result
+
+
+def natural_width(of: Table) -> int:
+    return Console(width=sys.maxsize).measure(of).maximum
 
 
 def facts(values: Mapping[str, object]) -> Table:

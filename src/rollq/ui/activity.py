@@ -78,10 +78,14 @@ def plural(count: int, noun: str) -> str:
 
 def explain(stats: Stats) -> list[Note]:
     """Why reads or writes wait, and whatever else deserves a look."""
+    # A hundred explorers that wait for tasks get one line between them.
+    waiting: dict[str, list[str]] = {}
+    for one in sorted(stats.consumer_stats, key=lambda one: (one.name is None, one.name or one.id)):
+        if one.waiting_for:
+            waiting.setdefault(one.waiting_for, []).append(one.name or one.id)
     notes = [
-        Note("waiting", f"{one.name or one.id} waits for batch {one.next_batch}: {one.waiting_for}")
-        for one in stats.consumer_stats
-        if one.waiting_for
+        Note("waiting", f"{first} {f'and {len(others)} more wait' if others else 'waits'}: {reason}")
+        for reason, (first, *others) in waiting.items()
     ]
     config = stats.config
     full = config.capacity is not None and stats.ready >= config.capacity

@@ -33,7 +33,8 @@ async def open_items(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) ->
 
 def as_text(value: Any, *, indent: int | None = 2) -> str:
     """Text as it is, and anything else as JSON with large arrays reduced to their shape."""
-    return value if isinstance(value, str) else to_json(_outline(value), indent=indent, ascii_only=False)
+    outline = _outline(value)
+    return outline if isinstance(outline, str) else to_json(outline, indent=indent, ascii_only=False)
 
 
 def shape_of(array: Any) -> str:
@@ -58,7 +59,8 @@ def split_message(message: Any) -> tuple[str, str]:
         return "", as_text(message)
     rest = {key: value for key, value in message.items() if value is not None}
     role, content = rest.pop("role", ""), rest.pop("content", "")
-    return as_text(role)[:40], "\n".join(as_text(part) for part in (content, rest or "") if as_text(part))
+    lines = as_text(content), as_text(rest or "", indent=None)
+    return as_text(role)[:40], "\n".join(filter(None, lines))
 
 
 def _preview(document: Document | str) -> str:

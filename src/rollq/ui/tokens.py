@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 # A browser lays this many tokens out at once without a pause.
 WINDOW = 2000
-# Enough earlier tokens to know the spaces and the bytes of a character that a window's edge cuts.
-_CONTEXT = 4
+# No character has more bytes than this, so none has more tokens.
+_LONGEST_CHARACTER = 4
 
 
 def load_tokenizer(source: str) -> "Tokenizer":
@@ -70,6 +70,14 @@ def _spell(tokenizer: "Tokenizer", ids: list[Any]) -> Iterator[str | None]:
         yield piece or ""
 
 
+def _run_up(tokenizer: "Tokenizer", ids: Array, start: int) -> int:
+    """An earlier token that begins a character. Spelling from there keeps a window's edge from showing."""
+    for first in reversed(range(max(start - _LONGEST_CHARACTER, 0), start)):
+        if not decode(tokenizer, ids[first : first + _LONGEST_CHARACTER]).startswith("\ufffd"):
+            return first
+    return start
+
+
 def window(document: Document, part: str, start: int, tokenizer: "Tokenizer | None") -> dict[str, Any]:
     """Up to `WINDOW` tokens of one of the item's `sequences`."""
     ids = sequences(document).get(part)
@@ -78,8 +86,8 @@ def window(document: Document, part: str, start: int, tokenizer: "Tokenizer | No
     span = slice(start, start + WINDOW)
     result: dict[str, Any] = {"total": ids.size, "ids": ids[span], "pieces": None, "misfits": []}
     if tokenizer is not None:
-        context = min(start, _CONTEXT)
-        result["pieces"] = list(_spell(tokenizer, ids[start - context : span.stop].tolist()))[context:]
+        first = _run_up(tokenizer, ids, start)
+        result["pieces"] = list(_spell(tokenizer, ids[first : span.stop].tolist()))[start - first :]
     for name in ("action_mask", "logprobs"):
         values = document.get(name) if part == "response" else None
         fits = values is not None and values.size == ids.size

@@ -3,7 +3,7 @@
 import { get, link, poll } from "./api.js";
 import { chartRow } from "./charts.js";
 import { fill, h, refill } from "./dom.js";
-import { ago, bytes, compact, count, since } from "./format.js";
+import { ago, bytes, compact, count, moment } from "./format.js";
 import { itemList } from "./list.js";
 import { STATES, badges, figure, noteList, stateBar, stateLabel } from "./states.js";
 
@@ -21,7 +21,7 @@ function figures({ stats, rates }) {
 
 function setAside(messages) {
   const row = ({ at, write_id, size, reason }) =>
-    h("tr", h("td", since(at)), h("td.wrap", write_id ?? "–"), h("td", bytes(size)), h("td.wrap", reason));
+    h("tr", h("td", moment(at)), h("td.wrap", write_id ?? "–"), h("td", bytes(size)), h("td.wrap", reason));
   const headers = ["Set aside", "Write id", "Size", "Reason"].map((label) => h("th", label));
   return messages.length > 0 && h("div.card.set-aside", h("table", h("tr", headers), messages.map(row)));
 }

@@ -2,7 +2,7 @@
 
 import { get, link, load } from "./api.js";
 import { button, failure, h } from "./dom.js";
-import { bytes, count, plural, real, since, words } from "./format.js";
+import { bytes, count, plural, real, words } from "./format.js";
 import { reward } from "./list.js";
 import { stateLabel } from "./states.js";
 import { tokenLegend, tokenView } from "./tokens.js";
@@ -91,7 +91,7 @@ function record(item) {
     priority: real(item.priority),
     attempts: count(item.attempts),
     size: `${bytes(item.size)}, stored in ${bytes(item.stored)}`,
-    written: `${new Date(item.written_at * 1000).toLocaleString()} (${since(item.written_at)})`,
+    written: new Date(item.written_at * 1000).toLocaleString(),
   };
   return h(
     "dl",
@@ -99,11 +99,14 @@ function record(item) {
   );
 }
 
-function card(name, item, { asTokens, mean, whole, signal }) {
+function card(name, item, { asTokens, mean, whole, promptIsShared, signal }) {
   const tokens = (part) => tokenView(name, item.position, part, signal);
+  // A prompt has no colours, so its tokens are folded away if its text is on the page.
+  const promptIsText = promptIsShared || "prompt" in item.parts;
   const show = (part) => {
     const [text, length] = [item.parts[part], item.lengths[part]];
-    if (asTokens && length && part !== "prompt") return section(part, length, tokens(part));
+    if (asTokens && length && !(part === "prompt" && promptIsText))
+      return section(part, length, tokens(part));
     return text?.blocks.length > 0 && section(part, length, textView(text, whole));
   };
   const conversation = item.parts.messages;
@@ -118,9 +121,7 @@ function card(name, item, { asTokens, mean, whole, signal }) {
     PAIR.some((part) => item.parts[part] || item.lengths[part]) && h("div.pair", PAIR.map(show)),
     h(
       "footer",
-      asTokens &&
-        item.lengths.prompt > 0 &&
-        folded(plural(item.lengths.prompt, "prompt token"), () => tokens("prompt")),
+      asTokens && promptIsText && folded(plural(item.lengths.prompt, "prompt token"), () => tokens("prompt")),
       asTokens && conversation?.blocks.length > 0 && folded("messages", () => textView(conversation, whole)),
       Object.entries(item.extras).map(([title, text]) => folded(words(title), () => textView(text, whole))),
       folded("record", () => record(item)),
@@ -164,7 +165,7 @@ function render(steps, parameters, data, signal) {
   const hasTokens = items.some((item) => "prompt" in item.lengths);
   const hasText = items.some((item) => Object.keys(item.parts).length);
   const asTokens = hasTokens && (parameters.view ? parameters.view === "tokens" : tokenizer || !hasText);
-  const whole = kind === "groups" ? "An item's own page shows more." : "rollq query --full prints all of it.";
+  const whole = kind === "groups" ? "An item's own page shows more." : "rollq query --full prints the rest.";
   const shared = Object.entries(takeShared(items));
   const choice = (label, view) =>
     button(label, link(steps, { ...parameters, view }), {
@@ -197,7 +198,15 @@ function render(steps, parameters, data, signal) {
         ),
       h(
         "div.members",
-        items.map((item) => card(name, item, { asTokens, mean: data.mean_reward, whole, signal })),
+        items.map((item) =>
+          card(name, item, {
+            asTokens,
+            mean: data.mean_reward,
+            whole,
+            promptIsShared: shared.length > 0,
+            signal,
+          }),
+        ),
       ),
     ),
   ];

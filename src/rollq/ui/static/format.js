@@ -30,4 +30,10 @@ export function ago(seconds) {
   return `${Math.round(Math.max(seconds, 0) / length)} ${unit} ago`;
 }
 
-export const since = (timestamp) => ago(Date.now() / 1000 - timestamp);
+/** The time of day, or the date if that is not today. Unlike an age, it stays true on a page left open. */
+export function moment(timestamp) {
+  const date = new Date(timestamp * 1000);
+  return date.toDateString() === new Date().toDateString()
+    ? date.toLocaleTimeString()
+    : date.toLocaleDateString();
+}

@@ -2,7 +2,7 @@
 
 import { get, link, load } from "./api.js";
 import { button, empty, fill, h, refill } from "./dom.js";
-import { bytes, count, plural, real, since, words } from "./format.js";
+import { bytes, count, plural, real, moment, words } from "./format.js";
 import { STATES, stateLabel } from "./states.js";
 
 export function reward(value) {
@@ -37,7 +37,7 @@ function columns(name, kind) {
     ...middle,
     ["Uses", "number", (item) => count(item.uses)],
     [kind === "task" ? "Task" : "Text", "preview", (item) => item.preview],
-    ["Written", "number", (item) => h("span.faint", since(item.written_at))],
+    ["Written", "number", (item) => h("span.faint", moment(item.written_at))],
   ];
 }
 
@@ -100,7 +100,10 @@ export function itemList(name, currentStats) {
   const [matches, clear, news, pages, rows] = ["span.matches", "span", "span", "nav.pager", "div.rows"].map(
     (one) => h(one),
   );
-  let listed, counted, reload;
+  let listed, counted, reload, typingIn;
+  // Leaving one field applies it, which must not wipe what is already being typed into the next.
+  form.addEventListener("input", (event) => (typingIn = event.target));
+  form.addEventListener("change", () => (typingIn = null));
 
   function countMatches(filters, signal) {
     const { written, deleted } = currentStats();
@@ -123,11 +126,9 @@ export function itemList(name, currentStats) {
     const { before, after, ...filters } = parameters;
     const filtered = Object.keys(filters).length > 0;
     for (const field of form.elements) {
-      // The field that has the focus may hold what is being typed.
-      if (field !== document.activeElement || field.localName === "select")
-        field.value = filters[field.name] ?? "";
+      if (field !== typingIn) field.value = filters[field.name] ?? "";
     }
-    fill(clear, filtered && h("a", { href: link([name]), onclick: () => form.reset() }, "Clear filters"));
+    fill(clear, filtered && h("a", { href: link([name]) }, "Clear filters"));
     listed = currentStats().written;
     reload = before || after ? null : () => update(parameters, signal);
     notice();

@@ -22,7 +22,7 @@ function multiples(step, [low, high]) {
 
 /** Scales for both directions, and the axes that show them. The x values are whole numbers. */
 function frame(xRange, [low, high], { yLabel, leastStep = 0, lastTick = Infinity }) {
-  const step = Math.max(roundStep(high - low, 4), leastStep);
+  const step = Math.max(roundStep(high - low, 5), leastStep);
   const yRange = [Math.floor(low / step) * step, Math.ceil(high / step) * step];
   const [x, y] = [scale(xRange, [LEFT, RIGHT]), scale(yRange, [BOTTOM, TOP])];
   const xLabel = xRange[1] < 10_000 || xRange[1] > 100 * (xRange[1] - xRange[0]) ? String : compact;
@@ -49,14 +49,16 @@ const canvas = (...parts) => svg("svg.plot", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`
 
 /** Means with a band of twice their standard error. `describe` gives a point's text and link. */
 export function linePlot(points, describe, show) {
-  const band = ({ mean, error }, sign) => mean + sign * 2 * (Number.isFinite(error) ? error : 0);
-  const low = Math.min(...points.map((point) => band(point, -1)));
-  const high = Math.max(...points.map((point) => band(point, 1)));
+  const means = points.map((point) => point.mean);
+  const [low, high] = [Math.min(...means), Math.max(...means)];
   const margin = high - low > Math.abs(high) * 1e-9 ? 0 : Math.abs(high) / 2 || 1;
   const xRange = [points[0].low - 0.5, points.at(-1).high + 0.5];
   const { x, y, axes } = frame(xRange, [low - margin, high + margin], { yLabel: real });
   const middle = (point) => x((point.low + point.high) / 2);
-  const trace = (sign) => points.map((point) => `${middle(point)},${y(band(point, sign))}`);
+  // The means set the scale and the band is cut at its edges, or one thin version would flatten the line.
+  const band = ({ mean, error }, sign) => y(mean + sign * 2 * (Number.isFinite(error) ? error : 0));
+  const trace = (sign) =>
+    points.map((point) => `${middle(point)},${Math.min(Math.max(band(point, sign), TOP), BOTTOM)}`);
   return canvas(
     axes,
     svg("polygon.band", { points: [...trace(1), ...trace(-1).reverse()].join(" ") }),

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { failure, fill, h } from "./dom.js";
-import { count, real } from "./format.js";
+import { count, plural, real } from "./format.js";
 
 // At this log-probability and below, a token has the strongest colour.
 const UNLIKELIEST = -6;
@@ -26,17 +26,23 @@ function token({ ids, pieces, action_mask, logprobs }, index, start) {
 
 export function tokenView(name, position, part, signal) {
   const [text, footer] = [h("div.text.tokens"), h("div.more")];
+  let next = 0;
   async function extend(start) {
     fill(footer, h("span.faint", "Loading…"));
     try {
-      const window = await get([name, "items", position, "tokens", part], { start }, signal);
-      text.append(...window.ids.map((_, index) => token(window, index, start)));
-      const next = start + window.ids.length;
+      const found = await get([name, "items", position, "tokens", part], { start }, signal);
+      const gap = start > next && h("div.gap", `${plural(start - next, "token")} skipped`);
+      if (gap) text.append(gap);
+      text.append(...found.ids.map((_, index) => token(found, index, start)));
+      if (gap) text.scrollTop = text.scrollHeight;
+      next = start + found.ids.length;
+      const last = found.total - found.ids.length;
+      const go = (label, to) => h("button", { onclick: () => extend(to) }, label);
       fill(
         footer,
-        window.misfits.map((misfit) => h("div.note", `Not coloured: ${misfit}`)),
-        next < window.total &&
-          h("button", { onclick: () => extend(next) }, `Show more (${count(window.total - next)} left)`),
+        found.misfits.map((misfit) => h("div.note", `Not coloured: ${misfit}`)),
+        next < found.total && go(`Show more (${count(found.total - next)} left)`, next),
+        next < last && go("Skip to the end", last),
       );
     } catch (error) {
       fill(footer, failure(error));

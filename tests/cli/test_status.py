@@ -1,0 +1,108 @@
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import nats
+import pytest
+
+from rollq import Unavailable, UnknownBuffer
+from rollq.cli.tables import compact
+from rollq.core import protocol
+from tests.cli.invoke import as_json, invoke, rows, unwrapped
+from tests.support.processes import Process, Worker, rollq_command
+from tests.support.service import Service, eventually, experience, unique
+from tests.ui.support import strict_json
+
+
+@pytest.fixture
+def rq(rq_sqlite):
+    return rq_sqlite
+
+
+def test_counts_consumers_and_a_full_buffer(rq):
+    name = rq.buffer(capacity=2)
+    producer = rq.producer(name, name="[bold]explorer\x1b[2J")
+    producer.acquire()
+    producer.write([experience(3) for _ in range(5)])
+    rq.consumer(name, name="trainer", batch_size=2).read()
+
+    counts = [name, "5", "3", "2", "0", "0", "0", "0", "0"]
+    assert counts in rows(invoke(rq, "status").stdout)
+    detail = invoke(rq, "status", name).stdout
+    assert counts in rows(detail)
+    assert "full: 3 ready of a capacity of 2" in detail
+    assert "No read is waiting." in detail
+    assert "[bold]explorer\\x1b[2J" in detail
+    assert rows(detail)[-1][:2] == ["trainer", "active"]
+
+    report = as_json(rq, "status", name)
+    assert (report["ready"], report["in_flight"], report["config"]["capacity"]) == (3, 2, 2)
+    assert name in [one["name"] for one in as_json(rq, "status")]
+    with pytest.raises(UnknownBuffer):
+        invoke(rq, "status", unique())
+
+
+def test_says_why_a_read_waits(rq):
+    name = rq.buffer()
+    producer, consumer = rq.producer(name), rq.consumer(name, name="trainer", batch_size=2)
+    producer.write([experience(1), experience(1), experience(1), experience(7)])
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(consumer.read, min_model_version=7)
+        eventually(lambda: rq.admin.stats(name).waiting_reads)
+        output = unwrapped(invoke(rq, "status", name).stdout)
+        producer.write([experience(7)])
+        read.result()
+    assert "trainer waits: wanted 2, 1 ready, 3 below model version 7" in output
+    assert "No read is waiting" not in output
+
+
+def test_lists_messages_that_were_set_aside(rq):
+    name = rq.buffer()
+
+    async def publish():
+        client = await nats.connect(rq.options["url"])
+        await client.jetstream().publish(protocol.subject(rq.options["prefix"], name, "publish"), b"\xc1")
+        await client.close()
+
+    asyncio.run(publish())
+    [message] = eventually(lambda: rq.admin.list_set_aside(name))
+    assert as_json(rq, "status", name)["set_aside_messages"] == [vars(message)]
+    output = unwrapped(invoke(rq, "status", name).stdout)
+    assert "1 published message set aside" in output
+    assert unwrapped(message.reason) in output
+
+
+def test_watch_gives_rates_and_outlives_an_outage(nats, tmp_path):
+    prefix = unique()
+    worker = Worker(nats.url, f"sqlite:///{tmp_path}/rollq.db", prefix=prefix)
+    command = rollq_command("status", "--watch", "--interval", "0.1", "--timeout", "0.2")
+    with Service(url=nats.url, prefix=prefix) as rq:
+        with pytest.raises(Unavailable, match="no rollq worker is running"):
+            invoke(rq, "status", "--timeout", "0")
+        terminal = rq.env | {
+            "TTY_COMPATIBLE": "1",
+            "TTY_INTERACTIVE": "1",
+            "FORCE_COLOR": "1",
+            "TERM": "xterm",
+        }
+        with Process(command, env=terminal) as table, Process([*command, "--json"], env=rq.env) as lines:
+            # It starts during one outage, and lives to see another.
+            lines.wait_for('"code": "unavailable"')
+            table.wait_for("Still trying")
+            with worker:
+                name = rq.buffer(kind="task")
+                lines.wait_for('"written": 0')
+                rq.producer(name).write([{}] * 77)
+                look = strict_json(lines.wait_for(r'(?m)^\{.*"ready": 77.*\n')[0])
+                assert look["buffers"][0]["rates"]["written"] > 0
+                table.wait_for(rf"in/s(?s:.*){name}.* 77 ")
+            table.wait_for(rf"Last seen(?s:.*){name}.*77")
+            table.signal(signal.SIGINT)
+            assert table.wait() == 0
+            assert "Traceback" not in table.output + lines.output
+
+
+def test_compact_figures_fit_five_columns():
+    numbers = [None, 0, 0.04, 99.94, 99.96, 9999, 9999.6, 12_345, 999_499, 999_500, 12_345_678_901]
+    texts = ["-", "0", "0.0", "99.9", "100", "9,999", "10k", "12.3k", "999k", "1M", "12.3G"]
+    assert [compact(number).plain for number in numbers] == texts
