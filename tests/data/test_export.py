@@ -27,7 +27,8 @@ DTYPES = [
 def exactly(value):
     """A form in which values are equal only if their types and bits are."""
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, exactly(value.flatten().view(torch.uint8).numpy())
+        data = value.flatten().view(torch.uint8).tolist() if value.numel() else []
+        return value.dtype, value.shape, data
     if isinstance(value, np.ndarray | np.generic):
         return type(value), value.dtype, value.shape, value.tobytes()
     if dataclasses.is_dataclass(value):

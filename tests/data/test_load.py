@@ -201,6 +201,13 @@ configs:
     assert "cannot read quiz.jsonl: No such file" in loads.refusal("quiz.jsonl")
 
 
+def test_other_formats_are_streamed_by_datasets_as_a_hub_name_is(loads, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", loads.folder / "cache")
+    loads.file("lines/train.txt", "a\n")
+    loads.load(str(loads.file("lines/test.txt", "b\n007\n").parent), split="test")
+    assert loads.tasks() == [{"text": "b"}, {"text": "007"}]
+
+
 @pytest.mark.parametrize(
     ("module", "name", "options", "extra"),
     [

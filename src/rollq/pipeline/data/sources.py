@@ -24,6 +24,7 @@ Source = str | os.PathLike[str] | Iterable[Mapping[Any, Any]]
 _TABLES = {".csv", ".tsv", ".tab"}
 _JSON = {".json", ".jsonl", ".ndjson"}
 _FILES = {*_TABLES, *_JSON, ".parquet", ".txt", ".gz", ".bz2", ".xz"}
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -111,7 +112,8 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _as_text(element) for key, element in value.items()}
     if type(value) is list:
-        return [_as_text(element) for element in value]
+        # Lists of tokens are long, and a call for each would be most of a load's time.
+        return value if _PLAIN.issuperset(map(type, value)) else [_as_text(element) for element in value]
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return str(value) if isinstance(value, decimal.Decimal | uuid.UUID) else value
