@@ -40,3 +40,8 @@ lint: dev
 bench: setup $(VENV)/.dev
 	@scripts/get-program postgres $(VENV)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The long run of the fault suite; docs/faults.md describes it. ARGS=--help lists the flags.
+.PHONY: chaos
+chaos: dev
+	$(BIN)/python -m tests.faults $(ARGS)

@@ -1,0 +1,37 @@
+"""`make chaos`: a long schedule on each layout, side by side, and a table of what came of it."""
+
+import argparse
+import multiprocessing
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from tests.faults.deployment import LAYOUTS
+from tests.faults.report import run_and_count, say, table
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
+    parser.add_argument("--faults", type=int, default=108, help="on each layout (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--layout", choices=LAYOUTS, help="default: both")
+    options = parser.parse_args()
+    layouts = [options.layout] if options.layout else list(LAYOUTS)
+    folder, start = Path(tempfile.mkdtemp(prefix="rollq-chaos-")), time.monotonic()
+
+    say(f"journals and logs are in {folder}, and stay there if the run fails")
+    attempt = partial(run_and_count, faults=options.faults, seed=options.seed, folder=folder)
+    with ProcessPoolExecutor(len(layouts), multiprocessing.get_context("spawn")) as processes:
+        columns = dict(zip(map(LAYOUTS.get, layouts), processes.map(attempt, layouts), strict=True))
+    print(f"{table(columns)}\n\nSeed {options.seed}, {(time.monotonic() - start) / 60:.1f} minutes.")
+    if any(column["violations"] for column in columns.values()):
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The servers of a run, with a proxy on every connection to NATS and to PostgreSQL."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from tests.faults.proxy import Proxy
+from tests.support.processes import Nats, Postgres, Worker, free_port
+
+LAYOUTS = {"sqlite": "SQLite, 1 worker, 1 NATS server", "postgres": "PostgreSQL, 3 workers, 3 NATS nodes"}
+
+
+@dataclass
+class Deployment:
+    nodes: list[Nats]
+    workers: list[Worker] = field(default_factory=list)
+    postgres: Postgres | None = None
+    proxies: dict[str, list[Proxy]] = field(default_factory=dict)
+    """By whose connections they carry."""
+    clients: list = field(default_factory=list)
+
+    def url(self, side):
+        return ",".join(f"nats://127.0.0.1:{proxy.port}" for proxy in self.proxies[side])
+
+    @property
+    def direct_url(self):
+        return ",".join(node.url for node in self.nodes)
+
+
+def _cluster(folder):
+    ports = [free_port() for _ in range(3)]
+    routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
+    # A client that was told of the other nodes would go round the proxies.
+    cluster = f"name: faults, no_advertise: true, routes: [{routes}]"
+    return [
+        Nats(folder / f"nats-{n}", f'server_name: n{n}\ncluster {{ listen: "127.0.0.1:{port}", {cluster} }}')
+        for n, port in enumerate(ports)
+    ]
+
+
+@contextlib.contextmanager
+def deploy(layout, folder, seed, worker=Worker):
+    """Start the servers. On the way out, kill them and leave their logs in `folder`."""
+    with contextlib.ExitStack() as stack:
+
+        def launch(name, server):
+            stack.callback(lambda: (folder / f"{name}.log").write_text(server.output))
+            stack.callback(server.start(wait=False).kill)
+            return server
+
+        def proxy(server):
+            return stack.enter_context(Proxy(server.port, seed))
+
+        nodes = _cluster(folder) if layout == "postgres" else [Nats(folder / "nats-0")]
+        site = Deployment([launch(f"nats-{n}", node) for n, node in enumerate(nodes)])
+        site.proxies = {side: [proxy(node) for node in nodes] for side in ("clients", "workers")}
+        database = f"sqlite:///{folder / 'rollq.db'}"
+        if layout == "postgres":
+            site.postgres = stack.enter_context(Postgres())
+            site.proxies["database"] = [proxy(site.postgres)]
+            database = f"postgresql://rollq@127.0.0.1:{site.proxies['database'][0].port}/postgres"
+        site.workers = [
+            launch(f"worker-{n}", worker(site.url("workers"), database, stream_replicas=len(nodes)))
+            for n in range(len(nodes))
+        ]
+        for server in site.nodes + site.workers:
+            server.wait_for(server.ready)
+        yield site

@@ -1,0 +1,85 @@
+"""One run: start everything, strike on schedule, drain the buffers, and gather the evidence."""
+
+import contextlib
+import dataclasses
+import math
+import time
+
+import rollq
+from tests.faults import checker, clients, schedule
+from tests.faults.deployment import deploy
+from tests.faults.journal import Journals
+from tests.support.processes import Worker
+
+# How long the run waits for a step before it calls the service stuck.
+_PATIENCE = 90.0
+_PAGE = 500
+
+
+def run(layout, outages, folder, *, seed=0, worker=Worker, report=lambda line: None):
+    folder.mkdir(parents=True, exist_ok=True)
+    journals, survived = Journals(folder), []
+    with (
+        deploy(layout, folder, seed, worker) as site,
+        rollq.Admin(url=site.direct_url, timeout=_PATIENCE) as admin,
+        contextlib.ExitStack() as stack,
+    ):
+        for config in clients.BUFFERS:
+            admin.create_buffer(config)
+        for client in clients.PRODUCERS + clients.CONSUMERS:
+            site.clients.append(clients.ClientProcess(client, site.url("clients"), folder).start())
+            stack.callback(site.clients[-1].kill)
+
+        # No outage starts until all are at work again, so that each delay has one cause.
+        slowest, delay = _await_work(journals, 0)
+        for faults in outages:
+            if delay == math.inf:
+                break
+            schedule.strike(site, faults)
+            survived.append(checker.Outage([fault.kind for fault in faults], time.time()))
+            slowest, delay = _await_work(journals, survived[-1].ended)
+            what = " + ".join(f"{fault.kind} ({fault.seconds:.1f} s)" for fault in faults)
+            report(f"{layout}: {what}: all at work after {delay:.1f} s, {slowest} last")
+
+        mishaps = [f"{slowest} is stuck"] if delay == math.inf else []
+        (folder / "stop").touch()
+        mishaps += _await_exit(site, clients.Producer)
+        for config in clients.BUFFERS:
+            admin.end(config.name)
+        mishaps += _await_exit(site, clients.Consumer)
+        for process in site.workers:
+            if not process.running or "Traceback" in process.output:
+                mishaps.append(f"a worker failed: {process.output.partition('Traceback')[2][:4000]}")
+        names = [config.name for config in clients.BUFFERS]
+        stats = {name: dataclasses.asdict(admin.stats(name)) for name in names}
+        store = {name: list(_download(admin, name)) for name in names}
+        return checker.Evidence(journals.read(), store, stats, survived, mishaps)
+
+
+def _await_work(journals, since):
+    """The last client to be back at work, and how long it took."""
+    names = [client.name for client in clients.PRODUCERS + clients.CONSUMERS]
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        delays = checker.delays(journals.read(), since, names)
+        slowest = max(delays, key=delays.get)
+        if delays[slowest] < math.inf or time.monotonic() > deadline:
+            return slowest, delays[slowest]
+        time.sleep(0.2)
+
+
+def _await_exit(site, role):
+    deadline = time.monotonic() + _PATIENCE
+    return [
+        f"{process.client.name} did not finish"
+        for process in site.clients
+        if isinstance(process.client, role) and not process.finishes_by(deadline)
+    ]
+
+
+def _download(admin, buffer):
+    start = 1
+    while page := admin.list_items(buffer, position_min=start, limit=_PAGE):
+        for info, item in zip(page, admin.query(buffer, position_min=start, limit=len(page)), strict=True):
+            yield checker.Stored(info.position, item.eid.uid, clients.digest(item), info.state)
+        start = page[-1].position + 1

@@ -1,0 +1,88 @@
+"""What `Connection` guards against in nats-py, shown with a real server behind the proxy."""
+
+import asyncio
+
+import pytest
+
+from rollq.core import connection as connection_module
+from rollq.core import session as session_module
+from rollq.core.connection import Connection
+from rollq.core.limits import MIB
+from rollq.core.protocol import Transient, pack_result
+from rollq.core.session import Session
+from rollq.core.settings import ConnectionSettings
+from tests.faults.proxy import Proxy
+from tests.support.service import unique
+
+# Reached only if something hangs. What the tests rule out would take `FOREVER`.
+PATIENCE, FOREVER = 60, 3600
+
+
+@pytest.fixture
+def proxy(nats):
+    with Proxy(int(nats.url.rpartition(":")[2])) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+async def session(proxy):
+    settings = ConnectionSettings.load(url=f"nats://127.0.0.1:{proxy.port}", prefix=unique())
+    session = Session(settings, "test", FOREVER)
+    yield session
+    await session.connection.close()
+
+
+@pytest.fixture
+async def peer(nats):
+    """A connection that does not go through the proxy."""
+    connection = Connection(ConnectionSettings.load(url=nats.url), "peer")
+    yield connection
+    await connection.close()
+
+
+async def listen(connection, subject):
+    messages = asyncio.Queue()
+    connection.subscribe(subject, messages.put)
+    await connection.barrier()
+    return messages
+
+
+async def test_a_peer_that_stopped_reading_does_not_hang_reconnection(session, proxy, monkeypatch):
+    monkeypatch.setattr(connection_module, "_PING_INTERVAL", 0.25)
+    connection = session.connection
+    client, generation = await connection.ensure(), connection.generation
+    socket = client._transport._io_writer.get_extra_info("socket")
+    proxy.stall()
+    # Far more than the kernel's buffers take, so closing in good order would wait for ever.
+    for _ in range(64):
+        await connection.publish("nowhere", bytes(MIB))
+    async with asyncio.timeout(PATIENCE):
+        while connection.generation == generation:  # noqa: ASYNC110 (nothing asks it to reconnect)
+            await asyncio.sleep(0.05)
+    await connection.barrier()
+    assert socket.fileno() == -1, "the old socket, and all that it had not sent, was never let go"
+
+
+async def test_a_request_fails_as_soon_as_its_connection_dies(session, proxy, peer):
+    subject = unique()
+    requests = await listen(peer, subject)
+    async with asyncio.timeout(PATIENCE):
+        request = asyncio.create_task(session.connection.request(subject, b"", FOREVER))
+        await requests.get()
+        proxy.sever()
+        with pytest.raises(Transient, match="connection to NATS was lost"):
+            await request
+
+
+async def test_a_call_moves_to_the_next_connection_without_waiting_for_its_answer(
+    session, proxy, peer, monkeypatch
+):
+    monkeypatch.setattr(session_module, "_RESEND_AFTER", FOREVER)
+    session.answered = True
+    requests = await listen(peer, f"{session.connection.settings.prefix}.>")
+    async with asyncio.timeout(PATIENCE):
+        call = asyncio.create_task(session.call("buffer", "stats", {}, session.deadline()))
+        await requests.get()
+        proxy.sever()
+        await peer.publish((await requests.get()).reply, pack_result("second"))
+        assert await call == "second"

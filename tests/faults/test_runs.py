@@ -1,0 +1,48 @@
+"""Short runs of the fault suite. `make chaos` is the long one."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.faults import checker, report, schedule
+from tests.faults.deployment import LAYOUTS
+from tests.faults.run import run
+from tests.support.processes import Worker
+
+
+def violations(evidence):
+    # Only `make chaos` holds recovery to its time limit: here, other tests compete for the processors.
+    evidence.resume_seconds = 90
+    return checker.check(evidence)
+
+
+@pytest.mark.timeout(480)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_guarantee_holds_through_each_kind_of_fault(layout, tmp_path):
+    kinds = schedule.kinds_for(layout)
+    evidence = run(layout, schedule.plan(layout, len(kinds), seed=1, at_once=[5], long_share=0), tmp_path)
+    assert violations(evidence) == {}
+    figures = report.figures(evidence, {})
+    assert [figures[f"- {kind}"] for kind in kinds] == [1] * len(kinds)
+    for stats in evidence.stats.values():
+        assert stats["bytes"] > 4e6, "writes in several parts are missing"
+
+
+def test_the_checker_fails_without_deduplication(tmp_path):
+    def forgetful_worker(*arguments, **settings):
+        worker = Worker(*arguments, **settings)
+        worker.command[1:3] = [str(Path(__file__).with_name("forgetful_worker.py"))]
+        return worker
+
+    # It takes no fault: each producer sends its first write twice, as it would after a lost reply.
+    found = violations(run("sqlite", [], tmp_path, worker=forgetful_worker))
+    repeated = "\n".join(found["confirmed_writes_are_stored_once_and_intact"])
+    assert "named-write/0 is stored more than once" in repeated
+    assert "named-publish/0 is stored more than once" in repeated
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_seed_fixes_the_schedule(layout):
+    outages = schedule.plan(layout, 100, seed=7)
+    assert outages == schedule.plan(layout, 100, seed=7) != schedule.plan(layout, 100, seed=8)
+    assert sum(map(len, outages)) == 100
