@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -77,6 +78,8 @@ def parse() -> tuple[list[str], Options, Path | None]:
 
 def main() -> None:
     sections, options, out = parse()
+    # Being terminated then stops the servers and deletes their gigabytes, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Idle torch threads spin, taking cores from the servers. Every system's processes inherit this.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
