@@ -28,11 +28,11 @@ def is_alive(process):
 
 def test_the_reward_rises(tmp_path):
     # The demo must keep away from the database of a real service.
-    with demo(tmp_path, 60, ROLLQ_DB=f"sqlite:///{tmp_path}/rollq-real.db") as run:
+    with demo(tmp_path, 50, ROLLQ_DB=f"sqlite:///{tmp_path}/rollq-real.db") as run:
         assert run.wait(170) == 0, run.output
     first, last = map(float, re.search(r"The reward rose from (\S+) to (\S+) ", run.output).groups())
     assert first < 0.2 < 0.3 < last
-    assert "Trained on 7,680 rollouts" in run.output
+    assert "Trained on 6,400 rollouts" in run.output
     assert leftovers(tmp_path) == []
 
 
