@@ -12,6 +12,7 @@ setup: $(VENV)/.setup
 # The same, with the test tools, PostgreSQL and Chromium.
 dev: setup $(VENV)/.dev
 	@scripts/get-program postgres $(VENV)
+	@scripts/get-deploy-tools render
 	@scripts/get-program chromium $(VENV)
 
 $(VENV)/.setup: pyproject.toml constraints.txt
@@ -35,13 +36,20 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About a quarter of an hour. The first run also installs the peers, in .venv-peers. ARGS=--help lists the flags.
+# The first run also installs the peers, in .venv-peers. ARGS=--help lists the flags.
 .PHONY: bench
 bench: setup $(VENV)/.dev
 	@scripts/get-program postgres $(VENV)
+	@scripts/get-deploy-tools render
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The long run of the fault suite; docs/faults.md describes it. ARGS=--help lists the flags.
 .PHONY: chaos
 chaos: dev
 	$(BIN)/python -m tests.faults $(ARGS)
+
+# Has a real kube-apiserver, Compose, promtool and actionlint check deploy/ and the workflow.
+.PHONY: check-deploy
+check-deploy: setup $(VENV)/.dev
+	@scripts/get-deploy-tools check
+	$(BIN)/pytest tests/deploy/check_with_tools.py
