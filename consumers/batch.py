@@ -60,9 +60,11 @@ class Delivery:
 class BaseBatch(Sequence[Any]):
     """A numbered sequence of experiences or tasks; with ranks, this rank's share of it."""
 
-    def __init__(self, *, deliveries: Sequence[Delivery]) -> None:
+    def __init__(self, *, deliveries: Sequence[Delivery], owner: object) -> None:
         # A mixed sample is made of two. By keyword, because torch tries `type(batch)(items)` to copy one.
         self._deliveries = deliveries
+        # A consumer that is garbage-collected gives its batches back, which must wait until they are too.
+        self._owner = owner
         self._items = [item for delivery in deliveries for item in delivery.items.result()]
         self.number = deliveries[0].number
         self.positions = [entry.position for delivery in deliveries for entry in delivery.entries]

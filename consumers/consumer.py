@@ -98,7 +98,7 @@ class Consumer(BaseConsumer, BlockingClient[Reader]):
         """Return the next batch, waiting until it can be filled. An omitted floor is the last one given."""
         while True:
             delivery = run_blocking(self._engine.prepare(batch_size, groups, min_model_version, timeout))
-            batch = Batch(deliveries=[delivery])
+            batch = Batch(deliveries=[delivery], owner=self)
             if delivery.take():
                 return batch
 
@@ -130,7 +130,7 @@ class AsyncConsumer(BaseConsumer, AsyncClient[Reader]):
         """Return the next batch, waiting until it can be filled. An omitted floor is the last one given."""
         while True:
             delivery = await run_async(self._engine.prepare(batch_size, groups, min_model_version, timeout))
-            batch = AsyncBatch(deliveries=[delivery])
+            batch = AsyncBatch(deliveries=[delivery], owner=self)
             if delivery.take():
                 return batch
 

@@ -292,8 +292,8 @@ class Reader:
             member = await self._join(deadline)
             if cursor.consumer != member.id:
                 raise InvalidInput(
-                    f"this state is not from consumer {self.options.name!r} of {self._buffer!r}: it was saved "
-                    f"by another consumer of {cursor.buffer!r}, or before one of them was deleted"
+                    f"this state is not from consumer {self.options.name!r} of {self._buffer!r}: it was "
+                    f"saved by another consumer of {cursor.buffer!r}, or before one of them was deleted"
                 )
             self._note_taken()
             self._forget_deliveries()

@@ -36,9 +36,8 @@ class _Strategy(Generic[C]):
     async def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         await self.consumer._engine.load_state_dict(state)
 
-    @staticmethod
-    def _finish(kind: type[B], deliveries: list[Delivery], started: float) -> Sample[B]:
-        batch = kind(deliveries=deliveries)
+    def _finish(self, kind: type[B], deliveries: list[Delivery], started: float) -> Sample[B]:
+        batch = kind(deliveries=deliveries, owner=self)
         rollouts = [item for item in batch if not item.info.get("is_expert")]
         metrics = {"time/read_experience": time.perf_counter() - started, **_version_metrics(rollouts)}
         samples = _extremes(rollouts or list(batch))

@@ -23,6 +23,8 @@ VERBS: dict[str, Handler] = {**producing.VERBS, **consuming.VERBS, **administeri
 _QUEUE_GROUP = "workers"
 # What a request costs beyond its bytes: a task, a parsed body, a reply.
 _REQUEST_BYTES = 4 * KIB
+# By then a request may be hanging on a dead database connection, and a copy deserves its chance.
+_STUCK_AFTER = 30.0
 
 
 class Dispatcher:
@@ -31,6 +33,7 @@ class Dispatcher:
         # Writes have a budget of their own, so that a flood of them cannot lock out reads and renewals.
         self._free = {True: budget, False: budget}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._in_hand: dict[str, float] = {}
         self._complaints = Complaints(log)
         prefix = worker.connection.settings.prefix
         for verb in VERBS:
@@ -41,6 +44,10 @@ class Dispatcher:
         # A reply is published with the worker's permissions, so it may only ever go to an inbox.
         if not message.reply.startswith("_"):
             return
+        # A client that hears nothing sends a copy with the same reply subject. Working on that too would
+        # only make a slow worker slower.
+        if time.monotonic() < self._in_hand.get(message.reply, 0):
+            return
         _, buffer, verb = message.subject.rsplit(".", 2)
         cost, pool = len(message.data) + _REQUEST_BYTES, verb == "write"
         if self._free[pool] <= 0:
@@ -48,6 +55,7 @@ class Dispatcher:
             await self._reply(message.reply, protocol.pack_error(Transient("the worker is overloaded")))
             return
         self._free[pool] -= cost
+        self._in_hand[message.reply] = time.monotonic() + _STUCK_AFTER
         task = asyncio.create_task(
             self._answer(Call(self._worker, buffer, message.data), verb, message.reply)
         )
@@ -55,6 +63,7 @@ class Dispatcher:
 
         def done(_: object) -> None:
             self._tasks.discard(task)
+            self._in_hand.pop(reply_to, None)
             self._free[pool] += cost
 
         task.add_done_callback(done)

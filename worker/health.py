@@ -60,6 +60,7 @@ class Health:
             with contextlib.suppress(RollqError, TimeoutError):
                 async with asyncio.timeout(_PROBE_TIMEOUT):
                     await self._database.write(lambda transaction: duties.resign(transaction, self._id))
+                self._reporting = False
 
     async def _alive(self, _: web.Request) -> web.Response:
         # Restarting a worker mends neither NATS nor the database, so an answer is all that counts here.
@@ -85,11 +86,14 @@ class Health:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         stats: list[dict[str, Any]] = []
-        # A worker without NATS cannot see the backlogs, and lets the duty pass to one that can.
-        if all((await self._dependencies()).values()):
+        up = await self._dependencies()
+        if all(up.values()):
             with contextlib.suppress(RollqError, TimeoutError):
                 async with asyncio.timeout(_SCRAPE_TIMEOUT):
                     await self._report(stats)
+        elif up["database"]:
+            # A worker without NATS cannot see the backlogs, and lets the duty pass to one that can.
+            await self.resign()
         return web.Response(
             body=self._worker.metrics.render(stats), headers={"Content-Type": CONTENT_TYPE_LATEST}
         )

@@ -2,7 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, Strict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    Strict,
+    StrictStr,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from rollq.core.checks import Count, Finite, Id, Int64, Positive, Text, check_id, explain
 from rollq.core.config import BufferConfig, Kind
@@ -46,6 +56,9 @@ _Row = Annotated[
     Strict(False),
 ]
 
+# These models are built from keyword arguments, so a map's keys must be known to be text first.
+_TEXT_KEYS = BeforeValidator(TypeAdapter(dict[StrictStr, Any]).validate_python)
+
 
 class Request(BaseModel, strict=True, extra="ignore"):
     """Unknown fields are passed over, so that a newer client can talk to an older worker."""
@@ -63,7 +76,7 @@ class Change(Request):
 
 
 class Declare(Request):
-    config: BufferConfig
+    config: Annotated[BufferConfig, _TEXT_KEYS]
 
 
 class Update(Change):
@@ -193,11 +206,11 @@ class Span(Change):
 
 
 class Discard(Span):
-    filters: Filters
+    filters: Annotated[Filters, _TEXT_KEYS]
 
 
 class CountItems(Request):
-    filters: Filters = Filters()
+    filters: Annotated[Filters, _TEXT_KEYS] = Filters()
 
 
 class Query(CountItems):

@@ -4,6 +4,7 @@ Counters and histograms count what this worker did, so they add up across worker
 which all workers share, so only the worker that holds the reporting duty exports them.
 """
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ class Metrics:
             buckets=_VERSIONS,
             **own,
         )
-        self._buffers: set[str] = set()
+        self._missing: set[str] = set()
 
     def count_commit(self, name: str, before: Buffer, after: Buffer) -> None:
         if after.written > before.written:
@@ -74,12 +75,18 @@ class Metrics:
     def follow(self, buffers: Iterable[str]) -> None:
         """Keep series for exactly these buffers, so that labels stay bounded and rates start from zero."""
         current = set(buffers)
-        for metric in (self._written, self._written_bytes, self._served, self.sent_bytes, self._staleness):
-            for name in current - self._buffers:
+        counters = self._written, self._written_bytes, self._served, self.sent_bytes
+        # A buffer can come, be counted and go between two calls, so ask the series themselves.
+        counted = {s.labels["buffer"] for one in counters for family in one.collect() for s in family.samples}
+        missing = counted - current
+        for metric in (*counters, self._staleness):
+            for name in current:
                 metric.labels(name)
-            for name in self._buffers - current:
-                metric.remove(name)
-        self._buffers = current
+            # Only when missing twice: a buffer may have been created since the list was read.
+            for name in missing & self._missing:
+                with contextlib.suppress(KeyError):
+                    metric.remove(name)
+        self._missing = missing
 
     def render(self, buffers: Sequence[dict[str, Any]]) -> bytes:
         """The exposition text, with gauges for the buffers whose stats are given."""

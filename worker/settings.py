@@ -13,19 +13,12 @@ from rollq.core.settings import ConnectionSettings
 _Port = Annotated[int, Field(ge=0, le=65535)]
 
 
-def _declared(buffer: object) -> object:
-    # TOML has no null, and max_uses is the one field where None is not the default.
-    if isinstance(buffer, dict) and buffer.get("max_uses") == "unlimited":
-        return buffer | {"max_uses": None}
-    return buffer
-
-
 class WorkerSettings(ConnectionSettings):
     db: Annotated[str | None, Field(repr=False)] = None
     db_connections: Annotated[int, Field(ge=2, le=256)] = 8
     max_retry_times: Count = 3
     max_retry_interval: Seconds = 1.0
-    buffers: list[Annotated[BufferConfig, BeforeValidator(_declared)]] = Field(default_factory=list)
+    buffers: list[BufferConfig] = Field(default_factory=list)
     """Declared at start."""
 
     stream_bytes: Annotated[int, Field(ge=2 * MIB)] | None = None

@@ -49,6 +49,12 @@ class Service:
         self._buffers.append(self.admin.create_buffer(rollq.BufferConfig(name=unique(), **config)).name)
         return self._buffers[-1]
 
+    def filled(self, count, **config):
+        """Like `buffer`, with one write of experiences whose model versions count from 0."""
+        buffer = self.buffer(**config)
+        self.producer(buffer).write([experience(version) for version in range(count)])
+        return buffer
+
     def delete_buffers(self):
         """Delete what `buffer` made, so that a shared service does not fill up."""
         while self._buffers:

@@ -93,7 +93,7 @@ def explain(error: ValidationError, model: type[BaseModel], what: str) -> Invali
 class Checked(BaseModel, extra="forbid", frozen=True):
     """A model whose constructor raises `InvalidInput`."""
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from rollq.core.checks import Checked, Count, Finite, Int64, Name, Positive, Seconds, Text
 from rollq.core.errors import ConfigConflict
@@ -24,7 +24,8 @@ class BufferConfig(Checked):
     seed: Int64 = 0
     decay: Annotated[Finite, Field(ge=-1e100, le=1e100)] = 2.0
     noise: Annotated[Finite, Field(ge=0, le=1e100)] = 0.0
-    max_uses: Positive | None = 1
+    # TOML has no null, and this is the one field where None is not the default.
+    max_uses: Annotated[Positive | None, BeforeValidator(lambda n: None if n == "unlimited" else n)] = 1
     reuse_cooldown: Seconds = 0.0
 
     capacity: Positive | None = None
@@ -46,7 +47,7 @@ class BufferConfig(Checked):
 
     if TYPE_CHECKING:
 
-        def __init__(self, **fields: Any) -> None: ...
+        def __init__(self, /, **fields: Any) -> None: ...
 
     @model_validator(mode="after")
     def _refuse_impossible_combinations(self) -> Self:

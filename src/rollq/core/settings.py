@@ -27,10 +27,18 @@ def _check_urls(urls: str) -> str:
         try:
             parts = urlsplit(url.strip() if "://" in url else f"nats://{url.strip()}")
             valid = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0
+            # After a comma or a slash in a password, a piece of it would be looked up and shown as a host.
+            if "@" in url and (
+                url.count("@") > parts.netloc.count("@") or ("," in urls and "://" not in url)
+            ):
+                valid = False
         except ValueError:
             valid = False
         if not valid:
-            raise ValueError(f"{redact(urls)!r} is not like nats://host:4222 or tls://host:4222")
+            hint = (
+                "; give a password or token with punctuation as a setting of its own" if "@" in urls else ""
+            )
+            raise ValueError(f"{redact(urls)!r} is not like nats://host:4222 or tls://host:4222{hint}")
     return urls
 
 
@@ -118,7 +126,8 @@ class ConnectionSettings(BaseSettings, env_prefix="ROLLQ_", env_ignore_empty=Tru
         try:
             context = ssl.create_default_context(cafile=self.tls_ca)
             if self.tls_cert:
-                context.load_cert_chain(self.tls_cert, self.tls_key)
+                # Without a password, an encrypted key makes OpenSSL wait for one on the terminal.
+                context.load_cert_chain(self.tls_cert, self.tls_key, password="")
         except OSError as error:
             raise InvalidInput(f"cannot load tls_ca, tls_cert or tls_key: {error}") from None
         return context

@@ -1,0 +1,163 @@
+"""Bad requests and bad stored data hurt nobody else."""
+
+import asyncio
+import contextlib
+import sqlite3
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import msgpack
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollq import AsyncProducer, CorruptItem, InvalidInput, RollqError, TooLarge
+from rollq.core import codec
+from rollq.core.records import Encoded
+from rollq.producers.parts import Upload
+from rollq.worker.dispatch import VERBS
+from tests.support.fuzzing import mutations
+from tests.support.processes import Worker
+from tests.support.service import Service, eventually, experience, unique, versions
+
+
+def part(*encoded, **changes):
+    return msgpack.unpackb(Upload(unique(), "experience", encoded, 10**6).message(0)) | changes
+
+
+def test_no_request_makes_a_worker_fail(rq, wire):
+    buffer = rq.buffer(order="priority", require_reward=True, max_uses=None, capacity=50, when_full="evict")
+    rq.producer(buffer).write([experience(n, task="t", reward=n) for n in range(9)])
+    me = {
+        "consumer": wire(buffer, "join", name="t")["consumer"],
+        "dp_rank": 0,
+        "dp_size": 1,
+        "ack": [1],
+        "nack": [2],
+    }
+    once = {"request_id": "fresh"}
+    filters = {
+        "reward_min": 0,
+        "model_version_max": 3,
+        "task_id": "t",
+        "positions": [1],
+        "state": "ready",
+        "group": 1,
+    }
+    encoded = codec.encode(experience(task="t"))
+    valid = {
+        "describe": [{}],
+        "declare": [{"config": {"name": buffer, "capacity": 1}}],
+        "write": [
+            part(encoded),
+            part(encoded, parts=2),
+            {"write_id": "w", "items": [{"tokens": [1], "eid": {"run": 1}}]},
+        ],
+        "room": [{"wait": 0}],
+        **{verb: [once | {"writer": "w"}] for verb in ("acquire", "release")},
+        "reward": [{"rewards": {"0/t/0": 1.0}}],
+        "join": [{"name": "n", "lease": 9, "start": 1}],
+        "read": [me | {"number": 1, "size": 2, "unit": "items", "floor": 0, "since": 1, "available": 0}],
+        "fetch": [{"buffer_id": wire(buffer, "describe")["id"], "positions": [1], "start": 0, "stop": 1}],
+        "check": [me | {"number": 1}],
+        **{verb: [me] for verb in ("settle", "give_up", "leave")},
+        "checkpoint": [me | {"number": 1, "keep": 2, "restore": True}],
+        "prioritize": [once | {"priorities": [[1, 2.0]]}],
+        **{verb: [{}] for verb in ("stats", "set_aside")},
+        "list": [{"after": "a"}],
+        **{verb: [{"filters": filters, "offset": 0, "limit": 2}] for verb in ("count", "query")},
+        "update": [once | {"changes": {"hold_timeout": 99}}],
+        "delete": [{"buffer_id": 1}],
+        "end": [once],
+        **{verb: [once | {"after": 0, "until": 3, "filters": filters}] for verb in ("reset", "discard")},
+        "drop_consumer": [once | {"consumer": "n"}],
+    }
+    assert valid.keys() == VERBS.keys()
+    requests = [
+        st.tuples(st.just(verb), mutations(body)) for verb, bodies in valid.items() for body in bodies
+    ]
+
+    @settings(max_examples=600)
+    @given(st.one_of(requests))
+    def send(request):
+        verb, data = request
+        code = None
+        try:
+            wire("$all" if verb == "list" else buffer, verb, data.replace(b"fresh", unique("")[:5].encode()))
+        except RollqError as error:
+            code = error.code
+        assert code in (None, "invalid_input", "too_large", "lease_lost", "config_conflict")
+
+    send()
+    assert rq.counts(buffer)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error"),
+    [
+        ({"stored": -1}, InvalidInput),
+        ({"stored": 10**6}, InvalidInput),
+        ({"size": 2**62}, InvalidInput),
+        ({"size": 2**30}, TooLarge),
+        ({"task": "a\0b"}, InvalidInput),
+        ({"suffix": "é" * 200}, InvalidInput),
+        ({"model_version": 2**63}, InvalidInput),
+    ],
+    ids=str,
+)
+def test_a_bad_write_fails_no_other_write(rq, wire, changes, error):
+    buffer, (row, record) = rq.buffer(), codec.encode(experience())
+    bad, good = part(Encoded(row._replace(**changes), record)), [part(Encoded(row, record)) for _ in range(4)]
+    with ThreadPoolExecutor(5) as clients:
+        writes = [clients.submit(wire, buffer, "write", **body) for body in (*good[:2], bad, *good[2:])]
+    assert [type(write.exception()) for write in writes] == [type(None)] * 2 + [error] + [type(None)] * 2
+    assert rq.counts(buffer) == {"ready": 4}
+
+
+def test_a_stored_item_that_does_not_decode_is_named_and_can_be_discarded(rq, wire):
+    buffer, encoded = rq.buffer(), [codec.encode(experience(n)) for n in range(3)]
+    encoded[1] = Encoded(encoded[1].row, encoded[1].record[:-1] + b"\xff")
+    wire(buffer, "write", **part(*encoded))
+    consumer = rq.consumer(buffer, batch_size=2)
+    for _ in range(2):
+        with pytest.raises(CorruptItem, match=r"position 2 .* checksum does not match") as failure:
+            consumer.read()
+    rq.admin.discard(buffer, positions=[failure.value.position])
+    assert versions(consumer.read()) == [0, 2]
+
+
+def test_a_fetch_cannot_ask_for_more_than_a_message(rq, wire):
+    buffer = rq.buffer()
+    rq.producer(buffer).write([experience(logprobs=torch.rand(400_000))])
+    with pytest.raises(TooLarge):
+        wire(buffer, "fetch", buffer_id=wire(buffer, "describe")["id"], positions=[1])
+
+
+async def test_overload_slows_producers_and_loses_nothing(nats, tmp_path):
+    prefix, rollout = unique(), [experience(logprobs=torch.rand(1_000_000))]
+    worker = Worker(
+        nats.url, f"sqlite:///{tmp_path}/db", prefix=prefix, request_bytes=4 * 1024**2, http_port=0
+    )
+    with (
+        worker,
+        Service(url=nats.url, prefix=prefix) as rq,
+        contextlib.closing(sqlite3.connect(tmp_path / "db")) as lock,
+    ):
+        buffer, address = rq.buffer(), worker.wait_for(r"http://\S+")[0]
+
+        async def write():
+            async with AsyncProducer(buffer, **rq.options) as producer:
+                await producer.write(rollout)
+
+        def turned_away():
+            with urllib.request.urlopen(f"{address}/metrics") as reply:
+                return b"rollq_overloads_total 0.0" not in reply.read()
+
+        # While the database takes nothing in, the worker must stop taking it in too.
+        lock.execute("BEGIN IMMEDIATE")
+        writes = asyncio.gather(*(write() for _ in range(8)))
+        await asyncio.to_thread(eventually, turned_away)
+        lock.rollback()
+        await writes
+        assert rq.counts(buffer) == {"ready": 8}

@@ -1,0 +1,70 @@
+import asyncio
+
+import pytest
+
+from rollq import BufferConfig
+from rollq.core.packing import unpack
+from rollq.core.records import Encoded, Row
+from rollq.producers.parts import Upload
+from rollq.worker import messages
+from rollq.worker.intake import parse_part
+from rollq.worker.store import buffers, consumers, reads
+from rollq.worker.store.facade import Store
+from rollq.worker.store.urls import database_for
+from tests.support.service import unique
+
+
+class Direct:
+    """The store without NATS or upkeep around it, so that nothing happens but what a test asks for."""
+
+    def __init__(self, url, run):
+        self.run = run
+        self.store = Store(database_for(url))
+        self.database = self.store.database
+        run(self.database.open())
+
+    def buffer(self, **fields):
+        config = BufferConfig(name=unique(), **fields)
+        return self.transact(lambda transaction: buffers.declare(transaction, config)).name
+
+    def transact(self, work):
+        return self.run(self.database.write(work))
+
+    def change(self, buffer, operation):
+        return self.run(self.store.change(buffer, operation))
+
+    @staticmethod
+    def parts(rows, write_id=None, room=10**9):
+        """A write of items that have the given row fields, and as many bytes as they say."""
+        rows = [Row(**{"stored": 1, "size": 1} | row) for row in rows]
+        upload = Upload(
+            write_id or unique(), "experience", [Encoded(row, bytes(row.stored)) for row in rows], room
+        )
+        return [parse_part(unpack(upload.message(number))) for number in upload.numbers]
+
+    def write(self, buffer, rows, write_id=None):
+        return self.run(self.store.store_parts(buffer, self.parts(rows, write_id)))[0]
+
+    def join(self, buffer, name=None):
+        return self.change(buffer, lambda ledger: consumers.join(ledger, messages.Join(name=name)))[
+            "consumer"
+        ]
+
+    def read(self, buffer, **fields):
+        request, outcome = messages.Read(**fields), reads.Verdict.AGAIN
+        while outcome is reads.Verdict.AGAIN:
+            outcome = self.change(
+                buffer, lambda ledger: reads.read(ledger, request, first=True, stream_empty=True)
+            )
+        return outcome
+
+    def settle(self, buffer, **fields):
+        self.change(buffer, lambda ledger: consumers.settle(ledger, messages.Settle(**fields)))
+
+
+@pytest.fixture
+def direct(database_url):
+    with asyncio.Runner() as runner:
+        store = Direct(database_url, runner.run)
+        yield store
+        runner.run(store.database.close())

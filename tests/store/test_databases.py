@@ -1,0 +1,101 @@
+"""Migrations, durability settings and retries."""
+
+import asyncio
+
+import asyncpg
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from sqlalchemy import text
+
+from rollq import Unavailable
+from rollq.worker.store import schema
+from rollq.worker.store.database import VERSION_TABLE
+from rollq.worker.store.sqlite import SQLite
+from rollq.worker.store.urls import database_for
+
+
+def ask(sql):
+    return lambda transaction: transaction.connection.scalar(text(sql))
+
+
+def test_the_migrations_make_the_schema_that_the_code_expects(direct):
+    def differences(transaction):
+        context = MigrationContext.configure(transaction.connection, opts={"version_table": VERSION_TABLE})
+        return compare_metadata(context, schema.metadata)
+
+    assert direct.transact(differences) == []
+
+
+def test_a_schema_newer_than_the_code_is_refused_untouched(direct):
+    buffer = direct.buffer()
+    direct.transact(lambda t: t.connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'")))
+    with pytest.raises(Unavailable, match="schema version 9999, which is newer than this rollq"):
+        direct.run(direct.database.open())
+    assert direct.transact(ask("SELECT name FROM rollq_buffers")) == buffer
+
+
+def test_a_failed_transaction_leaves_nothing(direct):
+    buffer = direct.buffer()
+
+    def fail(ledger):
+        ledger.remember({"request": 1})
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        direct.change(buffer, fail)
+    assert direct.transact(ask("SELECT count(*) FROM rollq_requests")) == 0
+
+
+def test_commits_are_synced(direct):
+    if isinstance(direct.database, SQLite):
+        assert [direct.transact(ask(f"PRAGMA {name}")) for name in ("synchronous", "journal_mode")] == [
+            2,
+            "wal",
+        ]
+        assert direct.transact(ask("PRAGMA page_size")) > 4096
+    else:
+        name = direct.transact(ask("SELECT current_database()"))
+        direct.transact(
+            lambda t: t.connection.execute(text(f"ALTER DATABASE {name} SET synchronous_commit = off"))
+        )
+        direct.run(direct.database.close())
+        assert direct.transact(ask("SHOW synchronous_commit")) == "on"
+
+
+async def test_a_lost_connection_is_retried_and_a_bug_is_not(postgres):
+    url = postgres.create_database()
+    database, attempts = database_for(url.replace("postgresql:", "postgres:") + "?sslmode=disable"), []
+    backend = await database.write(ask("SELECT pg_backend_pid()"))
+    admin = await asyncpg.connect(url)
+    await admin.execute(f"SELECT pg_terminate_backend({backend})")
+    await admin.close()
+    assert await database.write(ask("SELECT pg_backend_pid()")) != backend
+
+    with pytest.raises(Exception, match="division by zero"):
+        await database.write(lambda transaction: attempts.append(1) or ask("SELECT 1 / 0")(transaction))
+    assert attempts == [1]
+    await database.close()
+
+
+async def test_a_cancelled_transaction_holds_no_lock(database_url):
+    database, entered = database_for(database_url), asyncio.Event()
+    await database.open()
+    loop = asyncio.get_running_loop()
+
+    def slow(transaction):
+        transaction.connection.execute(
+            text("INSERT INTO rollq_duties (name, worker, held_until) VALUES ('d', 'a', 0)")
+        )
+        loop.call_soon_threadsafe(entered.set)
+        for _ in range(200):
+            ask("SELECT 1")(transaction)
+
+    task = asyncio.create_task(database.write(slow))
+    await entered.wait()
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+    await database.write(lambda transaction: transaction.connection.execute(text("DELETE FROM rollq_duties")))
+    await database.write(slow)
+    assert await database.read(ask("SELECT count(*) FROM rollq_duties")) == 1
+    await database.close()

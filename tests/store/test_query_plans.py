@@ -1,0 +1,139 @@
+"""Cost must not grow with history. Work is counted by the database, so no timing is involved."""
+
+import itertools
+
+import pytest
+from sqlalchemy import text
+from sqlalchemy.util import await_
+
+from rollq.worker import messages
+from rollq.worker.store import consumers, holding, payloads, queries, reads, writes
+from rollq.worker.store.ledger import Ledger
+from rollq.worker.store.sqlite import SQLite
+from rollq.worker.upkeep import tidy_buffer
+from tests.support.service import unique
+
+HISTORY = 3000
+TUPLES_READ = text(
+    "SELECT sum(pg_stat_get_xact_tuples_returned(oid) + pg_stat_get_xact_tuples_fetched(oid)) "
+    "FROM pg_class WHERE relname LIKE 'rollq%'"
+)
+
+
+def work_of(direct, operation):
+    """SQLite's virtual machine steps, or the tuples that PostgreSQL read."""
+
+    def measure(transaction):
+        if not isinstance(direct.database, SQLite):
+            before = transaction.connection.scalar(TUPLES_READ)
+            operation(transaction)
+            return transaction.connection.scalar(TUPLES_READ) - before
+        steps, driver = itertools.count(), transaction.connection.connection.driver_connection
+        await_(driver.set_progress_handler(lambda: next(steps) < 0, 10))
+        operation(transaction)
+        await_(driver.set_progress_handler(None, 0))
+        return next(steps)
+
+    return direct.transact(measure)
+
+
+def rollouts(count, version, **fields):
+    tasks = [unique() for _ in range(count // 4)]
+    return [
+        {"model_version": version, "task": t, "run": run, "reward": 1.0, **fields}
+        for t in tasks
+        for run in range(4)
+    ]
+
+
+class Trainer:
+    def __init__(self, direct, history, unit="items", **config):
+        """A buffer with `history` items each that are consumed, stale, ready and, if it can hold any, held."""
+        self.direct, self.unit = direct, unit
+        self.buffer = direct.buffer(retention_bytes=10**12, **config)
+        self.consumer, self.number = direct.join(self.buffer, "t"), 1
+        direct.write(self.buffer, rollouts(history, 5))
+        direct.read(self.buffer, consumer=self.consumer, number=1, size=history, floor=5)
+        direct.write(self.buffer, rollouts(history, 0) + rollouts(history + 400, 5))
+        if config.get("require_reward"):
+            direct.write(self.buffer, rollouts(history, 5, reward=None))
+
+    def under_lock(self, operation):
+        def work(transaction):
+            ledger = Ledger.open(transaction, self.buffer)
+            operation(ledger)
+            ledger.save()
+
+        return work
+
+    def read(self, ledger):
+        self.number += 1
+        fields = {"number": self.number, "ack": [self.number - 1], "unit": self.unit}
+        request = messages.Read(consumer=self.consumer, size=6, floor=5 - self.number % 2, **fields)
+        served = reads.read(ledger, request, first=True, stream_empty=True)
+        fetch = messages.Fetch(buffer_id=ledger.buffer.id, positions=[line.position for line in served.share])
+        assert None not in payloads.fetch(ledger.transaction, self.buffer, fetch)
+
+    def write(self, transaction):
+        ledger, [receipt] = writes.store_parts(transaction, self.buffer, self.direct.parts(rollouts(8, 5)))
+        ledger.save()
+        assert receipt["count"] == 8
+
+    def costs(self):
+        checkpoint = {"consumer": self.consumer, "keep": 1}
+        operations = {
+            "write": self.write,
+            "read": self.under_lock(self.read),
+            "stats": self.under_lock(queries.stats),
+            "checkpoint": self.under_lock(
+                lambda ledger: consumers.checkpoint(
+                    ledger, messages.Checkpoint(number=self.number, **checkpoint)
+                )
+            ),
+            "upkeep": self.under_lock(tidy_buffer),
+            "page": self.under_lock(
+                lambda ledger: queries.page(ledger, messages.Query(limit=5, newest_first=True), 10**6)
+            ),
+            "group": self.under_lock(
+                lambda ledger: queries.page(ledger, messages.Query(filters={"group": 1}), 10**6)
+            ),
+        }
+        if self.direct.change(self.buffer, lambda ledger: ledger.config.require_reward):
+            operations["reward"] = self.under_lock(
+                lambda ledger: holding.set_rewards(ledger, {unique(): 1.0})
+            )
+        # The first rounds pay once for what the set-up left, such as dead index entries.
+        rounds = [{name: work_of(self.direct, work) for name, work in operations.items()} for _ in range(5)]
+        return {name: min(costs[name] for costs in rounds) for name in operations}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"order": "fifo", "group_size": 4, "require_reward": True, "unit": "groups"},
+        {"order": "newest"},
+        {"order": "shuffle", "unit": "groups"},
+        {"order": "priority"},
+    ],
+    ids=lambda config: config["order"],
+)
+def test_work_does_not_grow_with_history(direct, config):
+    young = Trainer(direct, 8, **config).costs()
+    old = Trainer(direct, HISTORY, **config)
+    for analyzed in (False, True):
+        if analyzed:
+            direct.transact(lambda transaction: transaction.connection.execute(text("ANALYZE")))
+        for name, cost in old.costs().items():
+            assert 0 < cost <= 1.3 * young[name] + 50, f"{name}, {analyzed=}"
+
+
+@pytest.mark.parametrize("order", ["fifo", "priority"])
+def test_eviction_does_not_walk_the_buffer(direct, order):
+    def cost(capacity):
+        buffer = direct.buffer(order=order, capacity=capacity, when_full="evict")
+        direct.write(buffer, rollouts(capacity, 1))
+        parts = (direct.parts(rollouts(8, 1)) for _ in range(3))
+        return min(work_of(direct, lambda t, p=p: writes.store_parts(t, buffer, p)[0].save()) for p in parts)
+
+    small = cost(40)
+    assert cost(HISTORY) <= 1.3 * small + 50
