@@ -56,12 +56,12 @@ def test_pages(rq, name):
 
 
 def test_text_stays_text_on_one_line(rq):
-    name, text = rq.buffer(), "[red]:smile:\x1b[2J\u202e[/x]\n" + "長" * 200
+    name, text = rq.buffer(), "[b]:x:\x1b[2J\u202e[/x]\n" + "長" * 200
     rq.producer(name).write([experience(task="\x1b]0;" + "x" * 200, response_text=text)])
     table, full = (invoke(rq, "query", name, *flags).stdout for flags in ([], ["--full"]))
     assert len(table.splitlines()) == 2
-    assert "[red]:smile:\\x1b[2J" in table
-    assert "[red]:smile:\\x1b[2J\\u202e[/x]" in full
+    assert "[b]:x:\\x1b[2J" in table
+    assert "[b]:x:\\x1b[2J\\u202e[/x]" in full
     assert not {"\x1b", "\u202e"} & set(table + full)
 
 

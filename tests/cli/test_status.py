@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import nats
 import pytest
 
-from rollq import Unavailable, UnknownBuffer
+from rollq import NotAuthorized, Unavailable, UnknownBuffer
 from rollq.cli.tables import compact
 from rollq.core import protocol
 from tests.cli.invoke import as_json, invoke, rows, unwrapped
-from tests.support.processes import Process, Worker, rollq_command
+from tests.support.processes import Nats, Process, Worker, rollq_command
 from tests.support.service import Service, eventually, experience, unique
 from tests.ui.support import strict_json
 
@@ -56,6 +56,36 @@ def test_says_why_a_read_waits(rq):
     assert "No read is waiting" not in output
 
 
+def test_readers_that_wait_for_one_reason_share_a_line(rq):
+    name = rq.buffer(kind="task")
+    consumers = [rq.consumer(name, name=f"explorer-{n}", batch_size=1, wait=True) for n in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        for consumer in consumers:
+            pool.submit(consumer.read)
+        eventually(lambda: rq.admin.stats(name).waiting_reads == 3)
+        output = invoke(rq, "status", name).stdout
+        rq.producer(name).write([{}] * 3)
+    assert "explorer-0 and 2 more wait: wanted 1" in output
+
+
+def test_shows_what_the_credentials_allow(tmp_path):
+    config = """authorization { users = [
+        { user: owner, password: a }
+        { user: guest, password: b, permissions: { publish: ["rollq.v1.*.list", "rollq.v1.open.stats"] } }
+    ] }"""
+    with (
+        Nats(tmp_path, config) as server,
+        Worker(server.url, f"sqlite:///{tmp_path}/rollq.db", user="owner", password="a"),
+        Service(url=server.url, user="owner", password="a") as owner,
+        Service(url=server.url, user="guest", password="b") as guest,
+    ):
+        invoke(owner, "buffers", "create", "closed")
+        with pytest.raises(NotAuthorized, match="closed"):
+            invoke(guest, "status", "--watch")
+        invoke(owner, "buffers", "create", "open")
+        assert [one["name"] for one in as_json(guest, "status")] == ["open"]
+
+
 def test_lists_messages_that_were_set_aside(rq):
     name = rq.buffer()
 
@@ -85,7 +115,11 @@ def test_watch_gives_rates_and_outlives_an_outage(nats, tmp_path):
             "FORCE_COLOR": "1",
             "TERM": "xterm",
         }
-        with Process(command, env=terminal) as table, Process([*command, "--json"], env=rq.env) as lines:
+        # A shell that runs the tests in the background makes them, and their children, ignore SIGINT.
+        table = Process(
+            command, env=terminal, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        )
+        with table, Process([*command, "--json"], env=rq.env) as lines:
             # It starts during one outage, and lives to see another.
             lines.wait_for('"code": "unavailable"')
             table.wait_for("Still trying")

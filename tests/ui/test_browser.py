@@ -193,7 +193,7 @@ def test_pairs_long_rollouts_and_items_that_do_not_decode(rq, viewer, page, roll
 
 def test_an_outage_an_empty_service_and_no_tokenizer(nats, page, tmp_path):
     prefix = unique()
-    with Service(url=nats.url, prefix=prefix) as rq, Viewer(rq, tmp_path, "--timeout", 0) as viewer:
+    with Service(url=nats.url, prefix=prefix) as rq, Viewer(rq, tmp_path) as viewer:
         page.goto(viewer.url)
         expect(page.get_by_role("alert")).to_contain_text("no rollq worker is running")
         with Worker(nats.url, f"sqlite:///{tmp_path}/rollq.db", prefix=prefix):
@@ -202,5 +202,5 @@ def test_an_outage_an_empty_service_and_no_tokenizer(nats, page, tmp_path):
             name = rq.buffer()
             rq.producer(name).write([experience()])
             page.goto(f"{viewer.url}/#/{name}/items/1")
-            expect(page.locator(".tokens .token")).to_have_text(["1", "2", "3"])
+            expect(page.locator(".tokens .token")).to_have_text(["0", "1", "2", "3"])
             expect(page.locator(".note")).to_contain_text("--tokenizer")
