@@ -79,7 +79,8 @@ class Store:
 
     async def make_consumed(self) -> None:
         async def drain(buffer: RollqBuffer) -> None:
-            for count in _bulks((await self.admin.stats(buffer.name)).ready):
+            # Two thirds are enough to show a read that has to step over consumed items.
+            for count in _bulks((await self.admin.stats(buffer.name)).ready * 2 // 3):
                 await buffer.read(count)
             await buffer.finish()
 
