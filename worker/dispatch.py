@@ -56,9 +56,8 @@ class Dispatcher:
             return
         self._free[pool] -= cost
         self._in_hand[message.reply] = time.monotonic() + _STUCK_AFTER
-        task = asyncio.create_task(
-            self._answer(Call(self._worker, buffer, message.data), verb, message.reply)
-        )
+        reply_to = message.reply
+        task = asyncio.create_task(self._answer(Call(self._worker, buffer, message.data), verb, reply_to))
         self._tasks.add(task)
 
         def done(_: object) -> None:

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _NEVER_STORABLE = (InvalidInput, TooLarge)
 _LOOK_FOR_JETSTREAM = 10.0
+_PAUSE_AFTER_FAILURE = 0.25
 
 
 class Feeders:
@@ -59,26 +60,58 @@ class Feeders:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _feed(self, buffer: str) -> None:
-        pauses = backoff(0.1)
-        while True:
+        """Pull, and look after the stream whenever that fails.
+
+        The two run side by side, because a cluster can serve pulls seconds before its API answers again.
+        """
+        trouble = asyncio.Event()
+        with contextlib.suppress(UnknownBuffer):
+            await self._prepare(buffer)
+            puller = asyncio.create_task(self._pull(buffer, trouble))
+            try:
+                while await trouble.wait():
+                    await self._prepare(buffer)
+                    trouble.clear()
+            finally:
+                puller.cancel()
+                await asyncio.wait([puller])
+
+    async def _prepare(self, buffer: str) -> None:
+        for pause in backoff(0.1):
             try:
                 # Checked first, or the stream of a buffer that was just deleted would be created again.
                 await self._store.look(buffer, lambda _: None)
                 await self._streams.ensure(buffer)
-                while True:
-                    if messages := await self._streams.pull(buffer):
-                        async with self._holding(messages):
-                            await self._store_all(buffer, messages)
-                    pauses = backoff(0.1)
-            except UnknownBuffer:
                 return
+            except UnknownBuffer:
+                raise
             except JetStreamOff:
                 await asyncio.sleep(_LOOK_FOR_JETSTREAM)
-            except RollqError as error:
-                self._complaints.note("publishes are waiting", error)
-            except Exception:
-                log.exception("cannot feed %r", buffer)
-            await asyncio.sleep(next(pauses))
+            except Exception as error:
+                self._complain(buffer, error)
+            await asyncio.sleep(pause)
+
+    async def _pull(self, buffer: str, trouble: asyncio.Event) -> None:
+        in_doubt = True
+        while True:
+            try:
+                if messages := await self._streams.pull(buffer, in_doubt=in_doubt):
+                    async with self._holding(messages):
+                        await self._store_all(buffer, messages)
+                in_doubt = False
+            except Exception as error:
+                # One failure is no news: a dropped connection, a change of leader, or a deleted buffer.
+                if in_doubt or not isinstance(error, RollqError):
+                    self._complain(buffer, error)
+                in_doubt = True
+                trouble.set()
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+
+    def _complain(self, buffer: str, error: Exception) -> None:
+        if isinstance(error, RollqError):
+            self._complaints.note("publishes are waiting", error)
+        else:
+            log.error("cannot feed %r", buffer, exc_info=error)
 
     @contextlib.asynccontextmanager
     async def _holding(self, messages: list[Msg]) -> AsyncIterator[None]:

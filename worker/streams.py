@@ -24,6 +24,9 @@ ACK_WAIT = 5.0
 _CONSUMER = "workers"
 _API_TIMEOUT = 2.0
 _PULL_WAIT = 4.0
+# A cluster that is electing a leader drops pulls without a word, so ones in doubt are kept short.
+_PROBE_WAIT = 0.25
+_PULL_GRACE = 1.0
 _PULL_MESSAGES = 16
 _NANOSECONDS = 10**9
 _STREAM_NOT_FOUND = 10059
@@ -121,35 +124,39 @@ class Streams:
             else 0
         )
 
-    async def pull(self, buffer: str) -> list[Msg]:
+    async def pull(self, buffer: str, *, in_doubt: bool = False) -> list[Msg]:
         """Wait a while for a message, and take what is ready behind it. Empty if nothing came."""
-        messages = await self._pull(
-            buffer, {"batch": 1, "expires": int(_PULL_WAIT * _NANOSECONDS)}, _PULL_WAIT + 1
-        )
+        wait = _PROBE_WAIT if in_doubt else _PULL_WAIT
+        messages = await self._pull(buffer, {"batch": 1, "expires": int(wait * _NANOSECONDS)}, wait)
         if messages and (more := min(messages[0].metadata.num_pending, _PULL_MESSAGES - 1)):
             with contextlib.suppress(Transient):
-                messages += await self._pull(buffer, {"batch": more, "no_wait": True}, 1)
+                messages += await self._pull(buffer, {"batch": more, "no_wait": True}, 0)
         return messages
 
-    async def _pull(self, buffer: str, request: dict[str, Any], timeout: float) -> list[Msg]:
+    async def _pull(self, buffer: str, request: dict[str, Any], wait: float) -> list[Msg]:
         client, inbox = await self._connection.ensure(), self._connection.new_inbox()
-        arrivals: asyncio.Queue[Msg] = asyncio.Queue()
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._name(buffer)}.{_CONSUMER}"
+        arrivals: asyncio.Queue[Msg | None] = asyncio.Queue()
         messages: list[Msg] = []
         try:
             subscription = await client.subscribe(inbox, cb=arrivals.put)
             try:
-                subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._name(buffer)}.{_CONSUMER}"
-                await client.publish(subject, json.dumps(request).encode(), inbox)
-                while len(messages) < request["batch"]:
-                    async with asyncio.timeout(timeout):
-                        message = await arrivals.get()
-                    # Only real messages have a subject to acknowledge them on; the rest are status reports.
-                    if message.reply:
-                        messages.append(message)
-                    elif (message.headers or {}).get("Status") in ("404", "408"):
-                        break
-                    else:
-                        raise nats.errors.Error(f"status {message.headers}")
+                # Nothing answers this, but it fails when the connection does.
+                with self._connection.expect(subject) as (_, lost):
+                    lost.add_done_callback(lambda _: arrivals.put_nowait(None))
+                    await client.publish(subject, json.dumps(request).encode(), inbox)
+                    while len(messages) < request["batch"]:
+                        async with asyncio.timeout(wait + _PULL_GRACE):
+                            message = await arrivals.get()
+                        if message is None:
+                            raise nats.errors.Error(lost.exception())
+                        # Only real messages have a subject to acknowledge them on; the rest are reports.
+                        if message.reply:
+                            messages.append(message)
+                        elif (message.headers or {}).get("Status") in ("404", "408"):
+                            break
+                        else:
+                            raise nats.errors.Error(f"status {message.headers}")
             finally:
                 await subscription.unsubscribe()
         except (nats.errors.Error, OSError) as error:

@@ -87,11 +87,13 @@ class Session:
 
         async def attempt(time_left: Callable[[], float]) -> Any:
             await self.connection.ensure()
+            # A poll has had its wait to answer in, so silence after that is a surer sign of loss.
+            resend_after = _LEAST_PATIENCE if wait else _RESEND_AFTER
             # Copies share one reply subject, so an answer that is merely slow still counts.
             with self.connection.expect(subject) as (reply, future):
                 while True:
                     await self.connection.publish(subject, data, reply, headers)
-                    patience = wait + min(max(time_left() - wait, _LEAST_PATIENCE), _RESEND_AFTER)
+                    patience = wait + min(max(time_left() - wait, _LEAST_PATIENCE), resend_after)
                     await asyncio.wait((future,), timeout=patience)
                     if future.done():
                         break
