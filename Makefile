@@ -40,7 +40,6 @@ lint: dev
 .PHONY: bench
 bench: setup $(VENV)/.dev
 	@scripts/get-program postgres $(VENV)
-	@scripts/get-deploy-tools render
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The long run of the fault suite; docs/faults.md describes it. ARGS=--help lists the flags.
