@@ -5,6 +5,7 @@ import random
 import socket
 import threading
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 
 @dataclass(eq=False)
@@ -97,3 +98,11 @@ class Proxy:
         socket.create_connection(("127.0.0.1", self.port)).close()
         self._acceptor.join()
         self.sever()
+
+
+@contextlib.contextmanager
+def proxied(url):
+    """A proxy for a server on loopback, and the URL that goes through it."""
+    port = urlsplit(url).port
+    with Proxy(port) as proxy:
+        yield proxy, url.replace(f":{port}", f":{proxy.port}")

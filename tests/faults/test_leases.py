@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -13,17 +12,10 @@ from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store import cleanup
 from rollq.worker.upkeep import Upkeep
-from tests.faults.proxy import Proxy
+from tests.faults.proxy import proxied
 from tests.support.service import unique
 
 LEASE = 2
-
-
-@contextlib.contextmanager
-def proxied(url):
-    port = urlsplit(url).port
-    with Proxy(port) as proxy:
-        yield proxy, url.replace(f":{port}", f":{proxy.port}")
 
 
 @pytest.mark.parametrize("lost", ["NATS", "the database"])
