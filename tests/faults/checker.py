@@ -33,6 +33,7 @@ class Evidence:
     outages: list[Outage] = field(default_factory=list)
     mishaps: list[str] = field(default_factory=list)
     """What the run itself saw go wrong, such as a traceback in a worker's log."""
+    elections: list[float] = field(default_factory=list)
     resume_seconds: float = RESUME_SECONDS
 
     def of(self, event, buffer=None):

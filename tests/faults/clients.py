@@ -24,7 +24,7 @@ _LARGE_EVERY = 40
 _LARGE_TOKENS = 400_000
 _REPEAT_EVERY = 5
 # How many writes a producer gets ahead of the consumers. Unchecked, publishers would swamp a slow machine.
-_LEAD = 12
+_LEAD = 9
 
 # Forking from a process that has imported torch saves seconds on each restart.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -39,12 +39,12 @@ def digest(experience):
 
 
 def _rollouts(client, number):
-    """A write's content, the same in every life: one run each of two tasks, in one or two steps."""
+    """A write's content, the same in every life: one run each of four tasks, in one or two steps."""
     draw = np.random.default_rng(xxh3_64_intdigest(f"{client}/{number}".encode()))
     round_, run = divmod(number, GROUP_SIZE)
     eids = [
-        rollq.EID(batch=client, task=2 * round_ + task + 1, run=run, step=step, suffix=str(number))
-        for task in range(2)
+        rollq.EID(batch=client, task=4 * round_ + task + 1, run=run, step=step, suffix=str(number))
+        for task in range(4)
         for step in range(draw.integers(1, 3))
     ]
     lengths = draw.integers(2, 500, len(eids))

@@ -1,8 +1,14 @@
 """The servers of a run, with a proxy on every connection to NATS and to PostgreSQL."""
 
+import asyncio
 import contextlib
+import json
+import time
 from dataclasses import dataclass, field
 
+from rollq.core.connection import Connection
+from rollq.core.protocol import Transient
+from rollq.core.settings import ConnectionSettings
 from tests.faults.proxy import Proxy
 from tests.support.processes import Nats, Postgres, Worker, free_port
 
@@ -17,6 +23,8 @@ class Deployment:
     proxies: dict[str, list[Proxy]] = field(default_factory=dict)
     """By whose connections they carry."""
     clients: list = field(default_factory=list)
+    elections: list[float] = field(default_factory=list)
+    """For each fault of a cluster, the seconds from its nodes being up to its streams having leaders."""
 
     def url(self, side):
         return ",".join(f"nats://127.0.0.1:{proxy.port}" for proxy in self.proxies[side])
@@ -24,6 +32,34 @@ class Deployment:
     @property
     def direct_url(self):
         return ",".join(node.url for node in self.nodes)
+
+    def await_leaders(self):
+        """Wait until the cluster says that each buffer's stream, and its consumer, have a leader."""
+        if len(self.nodes) > 1:
+            start, buffers = time.monotonic(), {process.client.buffer for process in self.clients}
+            questions = {f"$JS.API.STREAM.INFO.rollq~{buffer}" for buffer in buffers}
+            questions |= {f"$JS.API.CONSUMER.INFO.rollq~{buffer}.workers" for buffer in buffers}
+            asyncio.run(asyncio.wait_for(_ask_until_led(self.direct_url, questions), 90))
+            self.elections.append(time.monotonic() - start)
+
+
+async def _ask_until_led(url, questions):
+    connection = Connection(ConnectionSettings.load(url=url), "fault suite")
+    inbox = connection.new_inbox()
+
+    async def note(answer):
+        if json.loads(answer.data or "{}").get("cluster", {}).get("leader"):
+            questions.discard(answer.subject.removeprefix(f"{inbox}."))
+
+    connection.subscribe(f"{inbox}.>", note)
+    try:
+        while questions:
+            with contextlib.suppress(Transient):
+                for question in list(questions):
+                    await connection.publish(question, reply=f"{inbox}.{question}")
+            await asyncio.sleep(0.1)
+    finally:
+        await connection.close()
 
 
 def _cluster(folder):

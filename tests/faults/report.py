@@ -38,6 +38,7 @@ def figures(evidence, violations):
         "leases lost by live consumers": len(evidence.of("lease_lost")),
         "seconds to resume, median": f"{statistics.median(delays):.1f}",
         "seconds to resume, longest": f"{max(delays):.1f}",
+        "seconds for NATS to elect leaders, longest": f"{max(evidence.elections, default=0):.1f}",
         "violations": sum(map(len, violations.values())),
     }
 

@@ -53,7 +53,7 @@ def run(layout, outages, folder, *, seed=0, worker=Worker, report=lambda line: N
         names = [config.name for config in clients.BUFFERS]
         stats = {name: dataclasses.asdict(admin.stats(name)) for name in names}
         store = {name: list(_download(admin, name)) for name in names}
-        return checker.Evidence(journals.read(), store, stats, survived, mishaps)
+        return checker.Evidence(journals.read(), store, stats, survived, mishaps, site.elections)
 
 
 def _await_work(journals, since):

@@ -39,10 +39,12 @@ def _freeze_worker(site, fault):
 
 def _restart_nats(site, fault):
     _down(site.nodes, "stop", fault)
+    site.await_leaders()
 
 
 def _kill_node(site, fault):
     _down([fault.choose(site.nodes)], "kill", fault)
+    site.await_leaders()
 
 
 def _crash_postgres(site, fault):
