@@ -1,0 +1,82 @@
+# NATS, PostgreSQL and two workers. First: deploy/make-passwords > deploy/.env
+name: rollq
+
+x-rollq: &rollq
+  image: rollq:0.1.0
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-client-passwords: &client-passwords
+  NATS_PRODUCER_PASSWORD: ${NATS_PRODUCER_PASSWORD:?run deploy/make-passwords > deploy/.env}
+  NATS_CONSUMER_PASSWORD: ${NATS_CONSUMER_PASSWORD:?}
+  NATS_ADMIN_PASSWORD: ${NATS_ADMIN_PASSWORD:?}
+
+services:
+  nats:
+    image: nats:2.14.6-alpine
+    command: [nats-server, --config, /etc/rollq/nats.conf]
+    environment:
+      <<: *client-passwords
+      NATS_VIEWER_PASSWORD: ${NATS_VIEWER_PASSWORD:?}
+      NATS_WORKER_PASSWORD: ${NATS_WORKER_PASSWORD:?}
+    ports: ["${NATS_LISTEN:-127.0.0.1:4222}:4222"]
+    volumes: ["./config:/etc/rollq:ro", "nats:/data"]
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+      interval: 5s
+      start_period: 60s
+    restart: unless-stopped
+
+  postgres:
+    image: postgres:17.7-alpine
+    command: [postgres, -c, shared_buffers=1GB, -c, max_wal_size=4GB]
+    environment:
+      POSTGRES_USER: rollq
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    healthcheck:
+      # Over TCP, because the server that initialises the database listens only on a socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, rollq]
+      interval: 5s
+      start_period: 60s
+    stop_grace_period: 60s
+    restart: unless-stopped
+
+  worker:
+    <<: *rollq
+    build: {context: .., dockerfile: deploy/Dockerfile}
+    command: [worker, --config, /etc/rollq/rollq.toml]
+    environment:
+      ROLLQ_URL: nats://nats:4222
+      ROLLQ_USER: worker
+      ROLLQ_PASSWORD: ${NATS_WORKER_PASSWORD:?}
+      ROLLQ_DB: postgresql://rollq@postgres:5432/rollq
+      PGPASSWORD: ${POSTGRES_PASSWORD:?}
+    volumes: ["./config:/etc/rollq:ro"]
+    deploy: {replicas: 2}
+    depends_on:
+      nats: {condition: service_healthy}
+      postgres: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/readyz')"]
+      interval: 5s
+      start_period: 60s
+    stop_grace_period: 45s
+    restart: unless-stopped
+
+  # docker compose run --rm smoke
+  smoke:
+    <<: *rollq
+    profiles: [smoke]
+    pull_policy: never
+    entrypoint: [python, /smoke.py]
+    environment:
+      <<: *client-passwords
+      ROLLQ_URL: nats://nats:4222
+    volumes: ["./smoke.py:/smoke.py:ro"]
+
+volumes:
+  nats:
+  postgres:
