@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 
-from nats.aio.msg import Msg
 from xxhash import xxh3_128_hexdigest
 
 from rollq.core.checks import check_id
@@ -18,7 +17,7 @@ from rollq.worker.logs import Complaints
 from rollq.worker.store import amendments
 from rollq.worker.store.facade import Store
 from rollq.worker.store.writes import Part
-from rollq.worker.streams import ACK_WAIT, JetStreamOff, Streams
+from rollq.worker.streams import ACK_WAIT, JetStreamOff, Published, Streams
 from rollq.worker.wakeups import Wakeups
 
 log = logging.getLogger(__name__)
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 _NEVER_STORABLE = (InvalidInput, TooLarge)
 _LOOK_FOR_JETSTREAM = 10.0
 _PAUSE_AFTER_FAILURE = 0.25
+_LOOK_FOR_STRAYS = 4.0
 
 
 class Feeders:
@@ -67,14 +67,18 @@ class Feeders:
         trouble = asyncio.Event()
         with contextlib.suppress(UnknownBuffer):
             await self._prepare(buffer)
-            puller = asyncio.create_task(self._pull(buffer, trouble))
+            chores = [
+                asyncio.create_task(self._pull(buffer, trouble)),
+                asyncio.create_task(self._rescue_strays(buffer)),
+            ]
             try:
                 while await trouble.wait():
                     await self._prepare(buffer)
                     trouble.clear()
             finally:
-                puller.cancel()
-                await asyncio.wait([puller])
+                for chore in chores:
+                    chore.cancel()
+                await asyncio.wait(chores)
 
     async def _prepare(self, buffer: str) -> None:
         for pause in backoff(0.1):
@@ -107,6 +111,20 @@ class Feeders:
                 trouble.set()
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE)
 
+    async def _rescue_strays(self, buffer: str) -> None:
+        """A stray may or may not have been stored, and the buffer cannot end while its stream has one."""
+        while True:
+            await asyncio.sleep(_LOOK_FOR_STRAYS)
+            try:
+                while stray := await self._streams.stray(buffer):
+                    await self._store_all(buffer, [stray])
+                    await self._streams.remove(buffer, stray)
+            except RollqError as error:
+                # Most often another worker, or an acknowledgement, removed the message first.
+                log.debug("stopped looking for strays of %r: %s", buffer, error)
+            except Exception as error:
+                self._complain(buffer, error)
+
     def _complain(self, buffer: str, error: Exception) -> None:
         if isinstance(error, RollqError):
             self._complaints.note("publishes are waiting", error)
@@ -114,7 +132,7 @@ class Feeders:
             log.error("cannot feed %r", buffer, exc_info=error)
 
     @contextlib.asynccontextmanager
-    async def _holding(self, messages: list[Msg]) -> AsyncIterator[None]:
+    async def _holding(self, messages: list[Published]) -> AsyncIterator[None]:
         """Keep the messages that are still in the list from being delivered again, then give them back."""
 
         async def keep() -> None:
@@ -129,43 +147,44 @@ class Feeders:
             keeper.cancel()
             await self._tell(messages, b"-NAK")
 
-    async def _tell(self, messages: Sequence[Msg], word: bytes) -> None:
+    async def _tell(self, messages: Sequence[Published], word: bytes) -> None:
         # If this is lost the messages come again, which their write ids make harmless.
         with contextlib.suppress(RollqError):
             for message in list(messages):
-                await self._connection.publish(message.reply, word)
+                if message.reply:
+                    await self._connection.publish(message.reply, word)
 
-    async def _store_all(self, buffer: str, messages: list[Msg]) -> None:
+    async def _store_all(self, buffer: str, messages: list[Published]) -> None:
         """Store or set aside each message, in order, taking it out of the list once that is done."""
 
-        async def finish(message: Msg, refusal: RollqError | None = None) -> None:
+        async def finish(message: Published, refusal: RollqError | None = None) -> None:
             if refusal is not None:
                 await self._set_aside(buffer, message, refusal)
             messages[:] = [other for other in messages if other is not message]
             await self._tell([message], b"+ACK")
 
-        parts: dict[str, Part] = {}
+        parts: dict[Published, Part] = {}
         for message in list(messages):
             try:
-                parts[message.reply] = parse_part(unpack(message.data))
+                parts[message] = parse_part(unpack(message.data))
             except _NEVER_STORABLE as error:
                 await finish(message, error)
         with self._wakeups.listen(buffer) as changed:
             while messages:
-                outcomes = await self._intake.submit(buffer, [parts[message.reply] for message in messages])
+                outcomes = await self._intake.submit(buffer, [parts[message] for message in messages])
                 for message, outcome in list(zip(messages, outcomes, strict=True)):
                     if isinstance(outcome, (dict, *_NEVER_STORABLE)):
                         await finish(message, None if isinstance(outcome, dict) else outcome)
                 if any(isinstance(outcome, BufferFull) for outcome in outcomes):
                     await self._wakeups.wait(changed, 1)
 
-    async def _set_aside(self, buffer: str, message: Msg, refusal: RollqError) -> None:
+    async def _set_aside(self, buffer: str, message: Published, refusal: RollqError) -> None:
         write_id = None
         with contextlib.suppress(InvalidInput, LookupError, TypeError):
             write_id = check_id(unpack(message.data)["write_id"])
         reason = str(refusal)[:1000].encode(errors="backslashreplace").decode().replace("\0", "\\x00")
         # The same message, delivered again, is counted once.
-        key = f"aside:{message.metadata.sequence.stream}:{xxh3_128_hexdigest(message.data)}"
+        key = f"aside:{message.sequence}:{xxh3_128_hexdigest(message.data)}"
         await self._store.change(
             buffer,
             lambda ledger: ledger.once(

@@ -4,9 +4,11 @@ This speaks JetStream's JSON API directly: nats-py's helpers belong to one conne
 """
 
 import asyncio
+import base64
 import contextlib
 import json
 import time
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -35,6 +37,16 @@ _NOT_ENABLED = {10039, 10076}
 
 class JetStreamOff(Unavailable):
     """This NATS has no JetStream, or this user may not use it."""
+
+
+@dataclass(eq=False)
+class Published:
+    """A message in a stream."""
+
+    sequence: int
+    data: bytes
+    reply: str = ""
+    """Where to acknowledge it, if it was pulled."""
 
 
 class Streams:
@@ -124,14 +136,35 @@ class Streams:
             else 0
         )
 
-    async def pull(self, buffer: str, *, in_doubt: bool = False) -> list[Msg]:
+    async def stray(self, buffer: str) -> Published | None:
+        """The oldest message, if the stream still has it although JetStream will never deliver it again.
+
+        A cluster that restarts can leave its stream and its consumer in such disagreement.
+        """
+        name, state = self._name(buffer), await self._state(buffer)
+        if not state["messages"] or not (consumer := await self._api(f"CONSUMER.INFO.{name}.{_CONSUMER}")):
+            return None
+        settled = consumer["ack_floor" if consumer["num_ack_pending"] else "delivered"]["stream_seq"]
+        if state["first_seq"] > settled:
+            return None
+        found = await self._api(f"STREAM.MSG.GET.{name}", {"seq": state["first_seq"]})
+        if found is None:
+            return None
+        return Published(state["first_seq"], base64.b64decode(found["message"].get("data", "")))
+
+    async def remove(self, buffer: str, message: Published) -> None:
+        await self._api(
+            f"STREAM.MSG.DELETE.{self._name(buffer)}", {"seq": message.sequence, "no_erase": True}
+        )
+
+    async def pull(self, buffer: str, *, in_doubt: bool = False) -> list[Published]:
         """Wait a while for a message, and take what is ready behind it. Empty if nothing came."""
         wait = _PROBE_WAIT if in_doubt else _PULL_WAIT
         messages = await self._pull(buffer, {"batch": 1, "expires": int(wait * _NANOSECONDS)}, wait)
         if messages and (more := min(messages[0].metadata.num_pending, _PULL_MESSAGES - 1)):
             with contextlib.suppress(Transient):
                 messages += await self._pull(buffer, {"batch": more, "no_wait": True}, 0)
-        return messages
+        return [Published(one.metadata.sequence.stream, one.data, one.reply) for one in messages]
 
     async def _pull(self, buffer: str, request: dict[str, Any], wait: float) -> list[Msg]:
         client, inbox = await self._connection.ensure(), self._connection.new_inbox()

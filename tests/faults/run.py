@@ -49,7 +49,7 @@ def run(layout, outages, folder, *, seed=0, worker=Worker, report=lambda line: N
         mishaps += _await_exit(site, clients.Consumer)
         for process in site.workers:
             if not process.running or "Traceback" in process.output:
-                mishaps.append(f"a worker failed: {process.output.partition('Traceback')[2][:4000]}")
+                mishaps.append(f"a worker failed: {process.output.partition('Traceback')[2][:1500]}")
         names = [config.name for config in clients.BUFFERS]
         stats = {name: dataclasses.asdict(admin.stats(name)) for name in names}
         store = {name: list(_download(admin, name)) for name in names}

@@ -1,9 +1,12 @@
-"""How a worker gets back to its publish streams after losing NATS."""
+"""How a worker gets back to its publish streams after a fault of NATS."""
 
 import asyncio
+import secrets
+
+import nats as nats_py
 
 from rollq import AsyncConsumer, AsyncProducer, BufferConfig
-from rollq.worker import streams
+from rollq.worker import feeders, streams
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from tests.faults.proxy import proxied
@@ -35,3 +38,31 @@ async def test_feeding_waits_neither_for_a_lost_pull_nor_for_the_api(nats, tmp_p
             link.sever()
             await producer.publish([{"prompt": 1}])
             assert [task.raw_task for task in await consumer.read(1, timeout=60)] == [{"prompt": 1}]
+
+
+async def test_messages_that_jetstream_keeps_but_never_delivers_are_stored_once(nats, tmp_path, monkeypatch):
+    monkeypatch.setattr(feeders, "_LOOK_FOR_STRAYS", 0.05)
+    config, prefix = BufferConfig(name="tasks", kind="task"), unique()
+    stream, subject = f"{prefix}~tasks", f"{prefix}.v1.tasks.publish"
+    tasks = [{"prompt": secrets.token_urlsafe(2_000_000)}, {"prompt": "delivered"}]
+    async with (
+        await nats_py.connect(nats.url) as client,
+        AsyncProducer(config, url=nats.url, prefix=prefix) as producer,
+    ):
+        # Unlike a work queue, this stream keeps what is acknowledged, as a cluster's may after a restart.
+        await client.jetstream().add_stream(name=stream, subjects=[subject])
+        await producer.publish(tasks[:1])
+        settings = WorkerSettings(
+            url=nats.url, db=f"sqlite:///{tmp_path}/db", prefix=prefix, buffers=[config]
+        )
+        thief = await client.jetstream().pull_subscribe(
+            "", "workers", stream, nats_py.js.api.ConsumerConfig(ack_wait=streams.ACK_WAIT)
+        )
+        for _ in range((await client.jetstream().stream_info(stream)).state.messages):
+            await (await thief.fetch(1, timeout=60))[0].ack_sync(timeout=60)
+        await producer.publish(tasks[1:])
+
+        async with running_worker(settings), AsyncConsumer("tasks", url=nats.url, prefix=prefix) as consumer:
+            # A read of tasks comes back short only once the stream is empty.
+            batch = await consumer.read(10, timeout=60)
+    assert sorted((task.raw_task for task in batch), key=lambda task: -len(task["prompt"])) == tasks
