@@ -1,6 +1,6 @@
 """A consumer's place in its sequence of batches. A checkpoint is a copy of it."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ class Cursor(Checked):
     buffer: Name
     consumer: Id
     """The consumer's random id. A name can be dropped and used again; this cannot."""
-    redo: Annotated[list[Positive], Field(default_factory=list)]
+    redo: list[Positive] = Field(default_factory=list)
     """Unacknowledged batches from before a restart, which come first."""
     next: Positive
     batches: Count = 0

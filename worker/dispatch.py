@@ -13,6 +13,7 @@ from rollq.core.errors import InvalidInput, RollqError, TooLarge, Unavailable
 from rollq.core.limits import KIB, MESSAGE_BYTES
 from rollq.core.packing import unpack
 from rollq.core.protocol import Transient
+from rollq.core.tasks import stop
 from rollq.worker.logs import Complaints
 from rollq.worker.verbs import administering, consuming, producing
 from rollq.worker.verbs.call import Call, Facilities, Handler
@@ -33,7 +34,7 @@ class Dispatcher:
         # Writes have a budget of their own, so that a flood of them cannot lock out reads and renewals.
         self._free = {True: budget, False: budget}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._in_hand: dict[str, float] = {}
+        self._in_hand: dict[tuple[str, str], float] = {}
         self._complaints = Complaints(log)
         prefix = worker.connection.settings.prefix
         for verb in VERBS:
@@ -44,9 +45,10 @@ class Dispatcher:
         # A reply is published with the worker's permissions, so it may only ever go to an inbox.
         if not message.reply.startswith("_"):
             return
-        # A client that hears nothing sends a copy with the same reply subject. Working on that too would
-        # only make a slow worker slower.
-        if time.monotonic() < self._in_hand.get(message.reply, 0):
+        # A client that hears nothing sends a copy, and takes the answer to any of them. Working on each
+        # would only make a slow worker slower.
+        key = message.subject, (message.headers or {}).get(protocol.CALL_HEADER, message.reply)
+        if time.monotonic() < self._in_hand.get(key, 0):
             return
         _, buffer, verb = message.subject.rsplit(".", 2)
         cost, pool = len(message.data) + _REQUEST_BYTES, verb == "write"
@@ -55,14 +57,15 @@ class Dispatcher:
             await self._reply(message.reply, protocol.pack_error(Transient("the worker is overloaded")))
             return
         self._free[pool] -= cost
-        self._in_hand[message.reply] = time.monotonic() + _STUCK_AFTER
-        reply_to = message.reply
-        task = asyncio.create_task(self._answer(Call(self._worker, buffer, message.data), verb, reply_to))
+        self._in_hand[key] = time.monotonic() + _STUCK_AFTER
+        task = asyncio.create_task(
+            self._answer(Call(self._worker, buffer, message.data), verb, message.reply)
+        )
         self._tasks.add(task)
 
         def done(_: object) -> None:
             self._tasks.discard(task)
-            self._in_hand.pop(reply_to, None)
+            self._in_hand.pop(key, None)
             self._free[pool] += cost
 
         task.add_done_callback(done)
@@ -110,7 +113,5 @@ class Dispatcher:
     async def drain(self, timeout: float) -> None:
         """Finish the requests in hand. Any that take too long are cut off, and their clients ask again."""
         if self._tasks:
-            _, unfinished = await asyncio.wait(self._tasks, timeout=timeout)
-            for task in unfinished:
-                task.cancel()
-            await asyncio.gather(*unfinished, return_exceptions=True)
+            await asyncio.wait(self._tasks, timeout=timeout)
+        await stop(*self._tasks)

@@ -13,6 +13,7 @@ from rollq.core.errors import InvalidInput, RollqError
 from rollq.core.limits import MAX_ID_BYTES, MIB
 from rollq.core.records import Row, cut, seal_plain
 from rollq.core.session import new_id
+from rollq.core.tasks import stop
 from rollq.worker import messages
 from rollq.worker.store.facade import Store
 from rollq.worker.store.writes import Outcome, Part, check_layout
@@ -121,6 +122,4 @@ class Intake:
                 future.set_result(own)
 
     async def close(self) -> None:
-        for committer in self._committers:
-            committer.cancel()
-        await asyncio.gather(*self._committers, return_exceptions=True)
+        await stop(*self._committers)

@@ -12,6 +12,7 @@ from rollq.core.errors import InvalidInput, RollqError
 from rollq.core.pacing import backoff
 from rollq.core.protocol import Transient
 from rollq.core.settings import redact
+from rollq.core.tasks import stop
 from rollq.worker.dispatch import Dispatcher
 from rollq.worker.feeders import Feeders
 from rollq.worker.health import Health
@@ -60,10 +61,14 @@ async def _until_it_answers(what: str, attempt: Callable[[], Awaitable[object]])
     complaints = Complaints(log)
     for pause in backoff(0.1):
         try:
-            await attempt()
+            # As a task of its own, it cannot swallow the cancellation that a signal sends to this one.
+            await asyncio.wait([task := asyncio.ensure_future(attempt())])
+            task.result()
             return
         except Transient as error:
             complaints.note(f"waiting for {what}", error)
+        finally:
+            await stop(task)
         await asyncio.sleep(pause)
 
 
@@ -99,7 +104,7 @@ async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
         for config in settings.buffers:
             with contextlib.suppress(RollqError):
                 await worker.streams.ensure(config.name)
-        upkeep = asyncio.create_task(Upkeep(worker).run())
+        chores = Upkeep(worker).start()
         health.serving = True
         log.info("worker ready on %s with %s%s", redact(settings.url), database.label, http)
         try:
@@ -108,8 +113,7 @@ async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
             health.serving = False
             await connection.unsubscribe_all()
             worker.wakeups.close()
-            upkeep.cancel()
-            await asyncio.gather(upkeep, return_exceptions=True)
+            await stop(*chores)
             await worker.feeders.close()
             await dispatcher.drain(settings.drain_timeout)
             await health.resign()

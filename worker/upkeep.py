@@ -30,11 +30,9 @@ class Upkeep:
         self._generation = -1
         self._watched_at = self._listening_since = time.monotonic()
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as chores:
-            chores.create_task(self._repeat(self.watch, _WATCH_INTERVAL))
-            chores.create_task(self._repeat(self.tidy, _TIDY_INTERVAL))
-            chores.create_task(self._repeat(self.expire, _EXPIRE_INTERVAL))
+    def start(self) -> list[asyncio.Task[None]]:
+        chores = (self.watch, _WATCH_INTERVAL), (self.tidy, _TIDY_INTERVAL), (self.expire, _EXPIRE_INTERVAL)
+        return [asyncio.create_task(self._repeat(chore, interval)) for chore, interval in chores]
 
     async def _repeat(self, chore: Callable[[], Awaitable[int]], interval: float) -> None:
         """Run a chore on its interval, and again at once for as long as it finds work."""

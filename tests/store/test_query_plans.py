@@ -27,7 +27,7 @@ def work_of(direct, operation):
         if not isinstance(direct.database, SQLite):
             before = transaction.connection.scalar(TUPLES_READ)
             operation(transaction)
-            return transaction.connection.scalar(TUPLES_READ) - before
+            return int(transaction.connection.scalar(TUPLES_READ) - before)
         steps, driver = itertools.count(), transaction.connection.connection.driver_connection
         await_(driver.set_progress_handler(lambda: next(steps) < 0, 10))
         operation(transaction)
@@ -48,7 +48,7 @@ def rollouts(count, version, **fields):
 
 class Trainer:
     def __init__(self, direct, history, unit="items", **config):
-        """A buffer with `history` items each that are consumed, stale, ready and, if it can hold any, held."""
+        """A buffer with `history` items each that are consumed, stale, ready and, if it can, held."""
         self.direct, self.unit = direct, unit
         self.buffer = direct.buffer(retention_bytes=10**12, **config)
         self.consumer, self.number = direct.join(self.buffer, "t"), 1
@@ -104,7 +104,7 @@ class Trainer:
             )
         # The first rounds pay once for what the set-up left, such as dead index entries.
         rounds = [{name: work_of(self.direct, work) for name, work in operations.items()} for _ in range(5)]
-        return {name: min(costs[name] for costs in rounds) for name in operations}
+        return {name: max(costs[name] for costs in rounds[-2:]) for name in operations}
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,7 @@ class Trainer:
     ids=lambda config: config["order"],
 )
 def test_work_does_not_grow_with_history(direct, config):
+    # Plans are made, and cached, while the tables are all but empty.
     young = Trainer(direct, 8, **config).costs()
     old = Trainer(direct, HISTORY, **config)
     for analyzed in (False, True):

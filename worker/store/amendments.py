@@ -8,13 +8,12 @@ from sqlalchemy import bindparam
 from rollq.core.filters import Filters
 from rollq.worker import messages
 from rollq.worker.store import holding, queries, schema
-from rollq.worker.store.ledger import ITEMS, STEP, Ledger
+from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model import Item
 from rollq.worker.store.sql import LIMIT
 
 _items = schema.items.c
-_SPAN = ITEMS.where(_items.position > bindparam("after"), _items.position <= bindparam("until"))
-_NEXT = _SPAN.order_by(_items.position).limit(LIMIT)
+_IN_SPAN = _items.position > bindparam("after"), _items.position <= bindparam("until")
 # How far one step looks for matches, however few it finds.
 _REACH = 100 * STEP
 _SET_ASIDE_COLUMNS = ("buffer_id", "id", "size", "created_at", "write_id", "reason", "data")
@@ -26,8 +25,9 @@ def _step(
     """The next matching items of a span, and the rest of it. Items written meanwhile are not in it."""
     until = ledger.buffer.written if request.until is None else request.until
     stop = min(request.after + _REACH, until)
-    conditions, values = queries.matching(filters)
-    found = ledger.load(_NEXT.where(*conditions), after=request.after, until=stop, limit=STEP, **values)
+    query, values = queries.matching(filters)
+    query = query.where(*_IN_SPAN).order_by(_items.position).limit(LIMIT)
+    found = ledger.load(query, after=request.after, until=stop, limit=STEP, **values)
     reached = found[-1].position if len(found) == STEP else stop
     return found, {"after": reached, "until": until} if reached < until else None
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, bindparam, literal_column, select
+from sqlalchemy import bindparam, literal_column, select
 
 from rollq.core.packing import pack, unpack
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import Consumer, Item, Reward
 from rollq.worker.store.schema import batches
-from rollq.worker.store.sql import BUFFER, Among
+from rollq.worker.store.sql import BUFFER, ZERO, Lookup, Statement
 
 
 class Line(NamedTuple):
@@ -56,19 +56,19 @@ _c = batches.c
 IS_OPEN = _c.status == literal_column("'open'")
 # Adding zero keeps the planner from reaching a consumer's batches through all of the buffer's.
 BATCHES = select(*(_c[name] for name in _FIELDS)).where(
-    _c.consumer_id == bindparam("consumer"), _c.buffer_id + literal_column("0") == BUFFER
+    _c.consumer_id == bindparam("consumer"), _c.buffer_id + ZERO == BUFFER
 )
-_NUMBERED = BATCHES.where(Among(_c.number, "numbers"))
+_NUMBERED = Lookup(BATCHES, _c.number)
 _OPEN = BATCHES.where(IS_OPEN).order_by(_c.number)
 _OPEN_NUMBERS = _OPEN.with_only_columns(_c.number)
 
 
-def load(ledger: Ledger, consumer: Consumer, query: Executable, **parameters: Any) -> list[Batch]:
+def load(ledger: Ledger, consumer: Consumer, query: Statement, **parameters: Any) -> list[Batch]:
     return [Batch(*row) for row in ledger.all(query, consumer=consumer.id, **parameters)]
 
 
 def numbered(ledger: Ledger, consumer: Consumer, numbers: Sequence[int]) -> list[Batch]:
-    return load(ledger, consumer, _NUMBERED, numbers=list(numbers)) if numbers else []
+    return load(ledger, consumer, _NUMBERED, keys=numbers) if numbers else []
 
 
 def unacknowledged(ledger: Ledger, consumer: Consumer) -> list[Batch]:

@@ -13,7 +13,7 @@ _WAITING = (
     .where(consumers.c.buffer_id == BUFFER, consumers.c.waiting_until > bindparam("now"))
     .limit(1)
 )
-_QUEUE = select(items.c.group_id, items.c.sort_key).where(items.c.buffer_id == BUFFER, in_lane(Lane.QUEUE))
+_QUEUE = in_lane(Lane.QUEUE).with_only_columns(items.c.group_id, items.c.sort_key)
 _OLDEST = _QUEUE.order_by(items.c.position).limit(LIMIT)
 _LOWEST = _QUEUE.order_by(items.c.sort_key.desc(), items.c.tie.desc()).limit(LIMIT)
 _OLDEST_AT = _QUEUE.where(items.c.sort_key == bindparam("key")).order_by(items.c.tie).limit(LIMIT)

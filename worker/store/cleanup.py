@@ -7,21 +7,18 @@ from sqlalchemy import Table, bindparam, false, or_, select
 
 from rollq.core.limits import MIB, PART_LIFETIME, REQUEST_LIFETIME
 from rollq.core.records import piece_count
-from rollq.worker.store import schema
-from rollq.worker.store.ledger import CONSUMERS, ITEMS, STEP, Ledger, in_lane
+from rollq.worker.store import payloads, schema
+from rollq.worker.store.ledger import CONSUMERS, STEP, Ledger, in_lane
 from rollq.worker.store.model import Item, Lane
-from rollq.worker.store.sql import BUFFER, LIMIT, Among, Now, Transaction
+from rollq.worker.store.sql import BUFFER, LIMIT, Lookup, Now, Transaction
 
 _STEP_BYTES = 64 * MIB
-_PIECE_KEY = ("buffer_id", "upload", "piece")
 # A process that shares a rank may be a little behind the one that acknowledged a batch.
 _LEAST_RECORD_AGE = 60.0
 
 _items, _batches, _parts = schema.items.c, schema.batches.c, schema.parts.c
 _buffers, _consumers = schema.buffers.c, schema.consumers.c
-_DELETABLE = (
-    ITEMS.where(in_lane(Lane.STALE, Lane.SPENT), _items.pins == 0).order_by(_items.position).limit(LIMIT)
-)
+_DELETABLE = in_lane(Lane.STALE, Lane.SPENT).where(_items.pins == 0).order_by(_items.position).limit(LIMIT)
 _OLD_RECORDS = (
     select(_batches.consumer_id, _batches.number, _batches.status)
     .where(
@@ -29,7 +26,7 @@ _OLD_RECORDS = (
     )
     .limit(LIMIT)
 )
-_OWNERS = CONSUMERS.where(Among(_consumers.id, "ids"))
+_OWNERS = Lookup(CONSUMERS, _consumers.id)
 _OLD_PARTS = (
     select(_parts.upload, _parts.part, _parts.first_piece, _parts.pieces)
     .where(_parts.buffer_id == BUFFER, _parts.created_at < bindparam("cutoff"))
@@ -85,8 +82,7 @@ def apply_retention(ledger: Ledger) -> bool:
         if start - buffer.bytes >= _STEP_BYTES:
             break
     ledger.forget(doomed)
-    pieces = [(buffer.id, i.upload, i.first_piece + n) for i in doomed for n in range(piece_count(i.stored))]
-    ledger.transaction.delete_many(schema.payloads, _PIECE_KEY, pieces)
+    payloads.delete(ledger, [(item.upload, item.first_piece, piece_count(item.stored)) for item in doomed])
     ledger.transaction.delete_many(
         schema.items, ("buffer_id", "position"), [(buffer.id, i.position) for i in doomed]
     )
@@ -98,7 +94,7 @@ def apply_retention(ledger: Ledger) -> bool:
 def _expire_records(ledger: Ledger, cutoff: float) -> bool:
     old = ledger.all(_OLD_RECORDS, cutoff=cutoff, limit=STEP)
     if old:
-        owners = {one.id: one for one in ledger.consumers(_OWNERS, ids=list({row[0] for row in old}))}
+        owners = {one.id: one for one in ledger.consumers(_OWNERS, keys=[row[0] for row in old])}
         for consumer_id, number, status in old:
             if status == "acknowledged":
                 owners[consumer_id].expired_below = max(owners[consumer_id].expired_below, number + 1)
@@ -133,8 +129,7 @@ def expire_parts(ledger: Ledger, lifetime: float = PART_LIFETIME) -> bool:
     """Delete the parts of writes that were never completed."""
     buffer, limit = ledger.buffer, _STEP_BYTES // MIB
     old = ledger.all(_OLD_PARTS, cutoff=ledger.now - lifetime, limit=limit)
-    pieces = [(buffer.id, upload, first + n) for upload, _, first, count in old for n in range(count)]
-    ledger.transaction.delete_many(schema.payloads, _PIECE_KEY, pieces)
+    payloads.delete(ledger, [(upload, first, count) for upload, _, first, count in old])
     ledger.transaction.delete_many(
         schema.parts, ("buffer_id", "upload", "part"), [(buffer.id, *row[:2]) for row in old]
     )

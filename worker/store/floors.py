@@ -1,23 +1,22 @@
 """Staleness. Items are moved across the floor when it moves, so that reads never have to skip them."""
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 
 from rollq.core.limits import MIN_INT
-from rollq.worker.store.ledger import ITEMS, STEP, Ledger, in_lane
+from rollq.worker.store.ledger import STEP, Ledger, in_lane
 from rollq.worker.store.model import Lane
 from rollq.worker.store.schema import consumers, items
-from rollq.worker.store.sql import BUFFER, LIMIT
+from rollq.worker.store.sql import BUFFER, FLOOR, LIMIT
 
-_FLOOR = bindparam("floor")
 _ACTIVE = select(consumers.c.floor, consumers.c.unit).where(
     consumers.c.buffer_id == BUFFER, consumers.c.active, consumers.c.unit.is_not(None)
 )
 # A group's version is never above its members', so these serve items and groups with one index each.
-_SINKING = ITEMS.where(in_lane(Lane.QUEUE), items.c.group_version < _FLOOR).order_by(items.c.group_version)
-_RISING = ITEMS.where(in_lane(Lane.STALE), items.c.version >= _FLOOR).order_by(items.c.version)
+_SINKING = in_lane(Lane.QUEUE).where(items.c.group_version < FLOOR).order_by(items.c.group_version)
+_RISING = in_lane(Lane.STALE).where(items.c.version >= FLOOR).order_by(items.c.version)
 _MISPLACED = {
-    False: (_SINKING.where(items.c.version < _FLOOR).limit(LIMIT), _RISING.limit(LIMIT)),
-    True: (_SINKING.limit(LIMIT), _RISING.where(items.c.group_version >= _FLOOR).limit(LIMIT)),
+    False: (_SINKING.where(items.c.version < FLOOR).limit(LIMIT), _RISING.limit(LIMIT)),
+    True: (_SINKING.limit(LIMIT), _RISING.where(items.c.group_version >= FLOOR).limit(LIMIT)),
 }
 
 

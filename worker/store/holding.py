@@ -3,22 +3,25 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import literal_column, select
 
 from rollq.core.errors import InvalidInput
-from rollq.worker.store.ledger import ITEMS, STEP, Ledger, in_lane
+from rollq.worker.store.ledger import ANY_ITEM, STEP, Ledger, in_lane
 from rollq.worker.store.model import Hold, Item, Lane, Reward
 from rollq.worker.store.schema import items, rewards
-from rollq.worker.store.sql import BUFFER, LIMIT, Among
+from rollq.worker.store.sql import BUFFER, LIMIT, ZERO, Lookup
 
-_HELD = ITEMS.where(in_lane(Lane.HELD))
-_OPEN_GROUPS = _HELD.where(Among(items.c.tid, "tids"), items.c.hold == Hold.ASSEMBLING)
-_NAMED = [_HELD.where(Among(column, "keys")) for column in (items.c.uid, items.c.rid)]
+_HELD = in_lane(Lane.HELD)
+# Adding zero keeps the planner from reaching these through all of the buffer's held items.
+_HELD_BY_KEY = ANY_ITEM.where(items.c.lane == literal_column(str(Lane.HELD)), items.c.scope + ZERO == BUFFER)
+_OPEN_GROUPS = Lookup(_HELD_BY_KEY.where(items.c.hold == Hold.ASSEMBLING), items.c.tid)
+_NAMED = [Lookup(_HELD_BY_KEY, column) for column in (items.c.uid, items.c.rid)]
 OLDEST_HELD = _HELD.order_by(items.c.position).limit(LIMIT)
 _ASSEMBLING = OLDEST_HELD.where(items.c.hold == Hold.ASSEMBLING)
 _HELD_SINCE = OLDEST_HELD.with_only_columns(items.c.group_id, items.c.created_at)
-_REWARDS = select(rewards.c.key, rewards.c.created_at, rewards.c.value).where(
-    rewards.c.buffer_id == BUFFER, Among(rewards.c.key, "keys")
+_REWARDS = Lookup(
+    select(rewards.c.key, rewards.c.created_at, rewards.c.value).where(rewards.c.buffer_id == BUFFER),
+    rewards.c.key,
 )
 
 # The items of one write that share a tid, by run.
@@ -57,7 +60,7 @@ def take_in(ledger: Ledger, tasks: Mapping[str, Runs], loners: Sequence[Item]) -
 
 def _assemble(ledger: Ledger, tasks: Mapping[str, Runs], size: int) -> list[list[Item]]:
     waiting: dict[str | None, list[Item]] = {}
-    for item in ledger.load(_OPEN_GROUPS, tids=list(tasks)):
+    for item in ledger.load(_OPEN_GROUPS, keys=tasks):
         waiting.setdefault(item.tid, []).append(item)
     groups = []
     for tid, runs in tasks.items():
@@ -96,7 +99,7 @@ def _apply_rewards(ledger: Ledger, candidates: Iterable[Item]) -> None:
     needy = [item for item in candidates if item.reward_source == Reward.MISSING]
     if not needy:
         return
-    keys = list({key for item in needy for key in (item.uid, item.rid)})
+    keys = [key for item in needy for key in (item.uid, item.rid)]
     known = {key: (at, value) for key, at, value in ledger.all(_REWARDS, keys=keys)}
     for item in needy:
         if offers := [known[key] for key in (item.uid, item.rid) if key in known]:
@@ -119,7 +122,7 @@ def set_rewards(ledger: Ledger, given: Mapping[str, float]) -> None:
     ledger.transaction.insert_many(
         rewards, ("buffer_id", "key", "value", "created_at"), rows, skip_existing=True
     )
-    held = [item for query in _NAMED for item in ledger.load(query, keys=list(given))]
+    held = [item for query in _NAMED for item in ledger.load(query, keys=given)]
     _apply_rewards(ledger, held)
     review(ledger, {item.group_id for item in held})
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Executable, Select, Table, bindparam, literal_column, select
+from sqlalchemy import ColumnElement, Executable, Table, bindparam, literal_column, select
 
 from rollq.core.errors import LeaseLost, UnknownBuffer
 from rollq.core.packing import pack, unpack
 from rollq.worker.store import schema
 from rollq.worker.store.model import Buffer, Consumer, Item, Lane, place
-from rollq.worker.store.sql import BUFFER, Among, Now, Transaction
+from rollq.worker.store.sql import BUFFER, Lookup, Now, Query, Statement, Transaction
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def _fields(model: type[Any]) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(model))
 
 
-def _select(table: Table, fields: tuple[str, ...]) -> Select[*tuple[Any, ...]]:
+def _select(table: Table, fields: tuple[str, ...]) -> Query:
     return select(*(table.c[name] for name in fields))
 
 
@@ -39,24 +39,30 @@ _buffer_row, _item_row, _consumer_row = (
 _AMENDED, _USED = ITEM_FIELDS.index("reward"), ITEM_FIELDS.index("uses")
 _STATE, _LANE = ITEM_FIELDS.index("state"), ITEM_FIELDS.index("lane")
 
-ITEMS = _select(schema.items, ITEM_FIELDS).where(schema.items.c.buffer_id == BUFFER)
+_items = schema.items.c
+ANY_ITEM = _select(schema.items, ITEM_FIELDS)
+# A buffer's items by way of the primary key, and by way of another index.
+ITEMS = ANY_ITEM.where(_items.buffer_id == BUFFER)
+INDEXED_ITEMS = ANY_ITEM.where(_items.scope == BUFFER)
 CONSUMERS = _select(schema.consumers, CONSUMER_FIELDS).where(schema.consumers.c.buffer_id == BUFFER)
-BUFFERS = _select(schema.buffers, BUFFER_FIELDS).add_columns(Now())
 
-_BY_NAME = BUFFERS.where(schema.buffers.c.name == bindparam("name"))
-_BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True)
-_AT_POSITIONS = ITEMS.where(Among(schema.items.c.position, "positions"))
-_IN_GROUPS = ITEMS.where(Among(schema.items.c.group_id, "groups"))
-_CONSUMER = CONSUMERS.where(schema.consumers.c.id == bindparam("consumer"))
-_RESULTS = select(schema.requests.c.id, schema.requests.c.result).where(
-    schema.requests.c.buffer_id == BUFFER, Among(schema.requests.c.id, "ids")
+_BY_NAME = (
+    _select(schema.buffers, BUFFER_FIELDS)
+    .add_columns(Now())
+    .where(schema.buffers.c.name == bindparam("name"))
 )
+_BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True)
+_AT_POSITIONS = Lookup(ITEMS, _items.position)
+_IN_GROUPS = Lookup(INDEXED_ITEMS, _items.group_id)
+_CONSUMER = CONSUMERS.where(schema.consumers.c.id == bindparam("consumer"))
+_requests = schema.requests.c
+_RESULTS = Lookup(select(_requests.id, _requests.result).where(_requests.buffer_id == BUFFER), _requests.id)
 
 
-def in_lane(*lanes: int) -> ColumnElement[bool]:
-    """Spelled out in the SQL, because a partial index matches constants only."""
-    constants = [literal_column(str(lane)) for lane in lanes]
-    return schema.items.c.lane == constants[0] if len(lanes) == 1 else schema.items.c.lane.in_(constants)
+def in_lane(*lanes: int) -> Query:
+    """A buffer's items in these lanes. They are spelled out, as a partial index matches constants only."""
+    constants: list[ColumnElement[int]] = [literal_column(str(lane)) for lane in lanes]
+    return INDEXED_ITEMS.where(_items.lane == constants[0] if len(lanes) == 1 else _items.lane.in_(constants))
 
 
 class Ledger:
@@ -83,19 +89,19 @@ class Ledger:
             )
         return cls(transaction, row, locked=lock)
 
-    def all(self, statement: Executable, **parameters: Any) -> Sequence[Sequence[Any]]:
+    def all(self, statement: Statement, **parameters: Any) -> Sequence[Sequence[Any]]:
         """Query this buffer's rows, as the changes so far have left them."""
         self.flush()
         return self.transaction.all(statement, buffer=self.buffer.id, **parameters)
 
-    def column(self, statement: Executable, **parameters: Any) -> list[Any]:
+    def column(self, statement: Statement, **parameters: Any) -> list[Any]:
         return [row[0] for row in self.all(statement, **parameters)]
 
     def run(self, statement: Executable, **parameters: Any) -> int:
         return self.transaction.run(statement, buffer=self.buffer.id, **parameters)
 
-    def load(self, statement: Executable, **parameters: Any) -> list[Item]:
-        """Run a refinement of `ITEMS`. Changes to the items are saved."""
+    def load(self, statement: Statement, **parameters: Any) -> list[Item]:
+        """Run a query for items. Changes to the items are saved."""
         known, found = self._items, []
         for row in self.all(statement, **parameters):
             if row[0] not in known:
@@ -105,13 +111,16 @@ class Ledger:
 
     def at(self, positions: Iterable[int]) -> dict[int, Item]:
         """The items that are still stored at these positions."""
-        return {item.position: item for item in self.load(_AT_POSITIONS, positions=list(positions))}
+        positions, known = list(positions), self._items
+        if missing := [position for position in positions if position not in known]:
+            self.load(_AT_POSITIONS, keys=missing)
+        return {position: known[position][0] for position in positions if position in known}
 
     def groups(self, ids: Iterable[int]) -> dict[int, list[Item]]:
         """Each group's stored members by position, whatever their state."""
         groups: dict[int, list[Item]] = {group: [] for group in ids}
         if groups:
-            for item in sorted(self.load(_IN_GROUPS, groups=list(groups)), key=attrgetter("position")):
+            for item in sorted(self.load(_IN_GROUPS, keys=groups), key=attrgetter("position")):
                 groups[item.group_id].append(item)
         return groups
 
@@ -130,7 +139,7 @@ class Ledger:
             )
         return self._consumers[consumer_id][0]
 
-    def consumers(self, statement: Executable, **parameters: Any) -> list[Consumer]:
+    def consumers(self, statement: Statement, **parameters: Any) -> list[Consumer]:
         """Run a refinement of `CONSUMERS`. Changes to the consumers are saved."""
         rows = self.all(statement, **parameters)
         return [self._consumers.setdefault(row[0], (Consumer(*row), tuple(row)))[0] for row in rows]
@@ -144,7 +153,7 @@ class Ledger:
 
     def results(self, request_ids: list[str]) -> dict[str, Any]:
         """The results of those requests that have been applied before."""
-        return {request: unpack(result) for request, result in self.all(_RESULTS, ids=request_ids)}
+        return {request: unpack(result) for request, result in self.all(_RESULTS, keys=request_ids)}
 
     def remember(self, results: dict[str, Any], *, for_good: bool = False) -> None:
         at = None if for_good else self.now
@@ -190,7 +199,7 @@ class Ledger:
             moves[item.state] = moves.get(item.state, 0) + 1
             buffer.readable += item.lane == Lane.QUEUE
             if stored is None:
-                new.append((*row, buffer_id))
+                new.append((*row, buffer_id, buffer_id))
                 continue
             moves[stored[_STATE]] = moves.get(stored[_STATE], 0) - 1
             buffer.readable -= stored[_LANE] == Lane.QUEUE
@@ -202,7 +211,7 @@ class Ledger:
             return
         for state, change in moves.items():
             setattr(buffer, state, getattr(buffer, state) + change)
-        self.transaction.insert_many(schema.items, (*ITEM_FIELDS, "buffer_id"), new)
+        self.transaction.insert_many(schema.items, (*ITEM_FIELDS, "buffer_id", "scope"), new)
         for start, rows in ((_USED, used), (_AMENDED, amended)):
             self.transaction.update_many(schema.items, ("buffer_id", "position"), ITEM_FIELDS[start:], rows)
 

@@ -1,56 +1,78 @@
-"""Reading records back, as the bytes that were written."""
+"""Records, kept as the pieces that they were written in and never opened."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from sqlalchemy import and_, bindparam, select
+from sqlalchemy import bindparam, select
 
 from rollq.core.errors import TooLarge
 from rollq.core.limits import MESSAGE_BYTES, PIECE_BYTES
+from rollq.core.records import piece_count
 from rollq.worker import messages
 from rollq.worker.store import schema
-from rollq.worker.store.sql import BUFFER, Among, Transaction
+from rollq.worker.store.ledger import Ledger
+from rollq.worker.store.sql import BUFFER, Lookup, Transaction
 
-_items, _payloads = schema.items.c, schema.payloads.c
-_OWN_BUFFER = select(schema.buffers.c.id).where(schema.buffers.c.name == bindparam("name")).scalar_subquery()
-_PIECES = (
-    select(_items.position, _payloads.data)
-    .join(
-        schema.payloads,
-        and_(
-            _payloads.buffer_id == _items.buffer_id,
-            _payloads.upload == _items.upload,
-            _payloads.piece >= _items.first_piece + bindparam("start"),
-            _payloads.piece <= _items.first_piece + (_items.stored - 1) // PIECE_BYTES,
-            _payloads.piece < _items.first_piece + bindparam("stop"),
-        ),
-    )
-    .add_columns(_payloads.piece)
-    .where(_items.buffer_id == BUFFER, Among(_items.position, "positions"))
+# An upload, the number of a piece in it, and how many pieces from there on.
+Span = tuple[str, int, int]
+
+_items, _payloads, _buffers = schema.items.c, schema.payloads.c, schema.buffers.c
+_PIECES = Lookup(
+    select(_payloads.piece, _payloads.data).where(_payloads.buffer_id == BUFFER), _payloads.piece
 )
-_SIZES = select(_items.stored).where(
-    _items.buffer_id == BUFFER, BUFFER == _OWN_BUFFER, Among(_items.position, "positions")
+_PLACES = Lookup(
+    select(_items.position, _items.upload, _items.first_piece, _items.stored).where(
+        _items.buffer_id == BUFFER,
+        select(_buffers.id).where(_buffers.name == bindparam("name"), _buffers.id == BUFFER).exists(),
+    ),
+    _items.position,
 )
 
 
-def records(
-    transaction: Transaction, buffer_id: int, positions: Sequence[int], start: int, stop: int
-) -> list[bytes | None]:
-    """The pieces from `start` to `stop` of each item's record, joined. None for an item that is gone."""
-    pieces: dict[int, list[tuple[int, bytes]]] = {}
-    rows = transaction.all(_PIECES, buffer=buffer_id, positions=list(positions), start=start, stop=stop)
-    for position, data, piece in rows:
-        pieces.setdefault(position, []).append((piece, data))
-    return [b"".join(data for _, data in sorted(pieces[p])) if p in pieces else None for p in positions]
+def _keys(upload: str, first: int, count: int) -> list[str]:
+    return [f"{upload}{number:05x}" for number in range(first, first + count)]
+
+
+def store(ledger: Ledger, runs: Iterable[tuple[str, int, Sequence[bytes]]]) -> None:
+    """Insert runs of pieces, each given with its upload and first number. Copies are passed over."""
+    buffer_id = ledger.buffer.id
+    rows = [
+        (buffer_id, key, piece)
+        for upload, first, pieces in runs
+        for key, piece in zip(_keys(upload, first, len(pieces)), pieces, strict=True)
+    ]
+    ledger.transaction.insert_many(schema.payloads, ("buffer_id", "piece", "data"), rows, skip_existing=True)
+
+
+def delete(ledger: Ledger, spans: Iterable[Span]) -> None:
+    rows = [(ledger.buffer.id, key) for span in spans for key in _keys(*span)]
+    ledger.transaction.delete_many(schema.payloads, ("buffer_id", "piece"), rows)
+
+
+def _read(transaction: Transaction, buffer_id: int, spans: Sequence[Span]) -> list[bytes | None]:
+    """Each span's pieces, joined. None for one that is empty or gone."""
+    wanted = [_keys(*span) for span in spans]
+    rows = transaction.all(_PIECES, buffer=buffer_id, keys=[key for keys in wanted for key in keys])
+    found = {row[0]: row[1] for row in rows}
+    return [b"".join([found.get(key, b"") for key in keys]) or None for keys in wanted]
+
+
+def whole_records(ledger: Ledger, positions: Sequence[int]) -> list[bytes | None]:
+    """The records of those items that are still stored."""
+    spans = [
+        (item.upload, item.first_piece, piece_count(item.stored)) for item in ledger.at(positions).values()
+    ]
+    return _read(ledger.transaction, ledger.buffer.id, spans)
 
 
 def fetch(transaction: Transaction, name: str, request: messages.Fetch) -> list[bytes | None]:
-    """Like `records`, for a request that is not trusted to stay within its buffer or within one message."""
-    sizes = transaction.column(_SIZES, name=name, buffer=request.buffer_id, positions=request.positions)
-    if not sizes:
-        return [None] * len(request.positions)
-    size = sum(
-        max(min(stored, request.stop * PIECE_BYTES) - request.start * PIECE_BYTES, 0) for stored in sizes
-    )
+    """The pieces from `start` to `stop` of each item's record. None for an item that is gone."""
+    start, stop, size = request.start, request.stop, 0
+    spans: dict[int, Span] = dict.fromkeys(request.positions, ("", 0, 0))
+    for position, upload, first, stored in transaction.all(
+        _PLACES, name=name, buffer=request.buffer_id, keys=spans
+    ):
+        spans[position] = upload, first + start, min(piece_count(stored), stop) - start
+        size += max(min(stored, stop * PIECE_BYTES) - start * PIECE_BYTES, 0)
     if size > MESSAGE_BYTES:
         raise TooLarge("a fetch must fit one message", size=size, limit=MESSAGE_BYTES)
-    return records(transaction, request.buffer_id, request.positions, request.start, request.stop)
+    return _read(transaction, request.buffer_id, list(spans.values()))

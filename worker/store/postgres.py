@@ -1,22 +1,24 @@
 """PostgreSQL: any number of workers, kept apart by the lock on each buffer's row."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import asyncpg
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Column, Connection, Table, bindparam, func, literal_column, select, true
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.types import NullType
 from sqlalchemy.util import await_
 
 from rollq.core.errors import InvalidInput, Unavailable
 from rollq.core.protocol import Transient
 from rollq.core.settings import redact
 from rollq.worker.store.database import Database, T, Work
-from rollq.worker.store.sql import Among, Now, Rows, Transaction
+from rollq.worker.store.sql import ZERO, Among, Lookup, Now, Query, Rows, Transaction
 
 _SCHEMA_LOCK = int.from_bytes(b"rollq")
 
@@ -55,43 +57,56 @@ def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     return f"{column} = ANY({values})"
 
 
-@functools.cache
-def _unnest(table: Table, columns: tuple[str, ...]) -> str:
-    """Rows from one array for each column: a single statement, however many rows there are."""
+def _array_of(column: Column[Any]) -> str:
     dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
-    arrays = (f"${n}::{table.c[name].type.compile(dialect)}[]" for n, name in enumerate(columns, 1))
-    return f"unnest({', '.join(arrays)}) AS given({_names(columns)})"
+    return column.type.compile(dialect).partition(" COLLATE")[0] + "[]"
 
 
-def _names(columns: tuple[str, ...]) -> str:
+def _names(columns: Sequence[str]) -> str:
     return ", ".join(f'"{name}"' for name in columns)
 
 
-def _matching(table: Table, keys: tuple[str, ...]) -> str:
-    return " AND ".join(f'{table.name}."{key}" = given."{key}"' for key in keys)
+@functools.cache
+def _given(table: Table, columns: tuple[str, ...]) -> str:
+    """Rows from one array for each column: a single statement, however many rows there are."""
+    arrays = (f"${n}::{_array_of(table.c[name])}" for n, name in enumerate(columns, 1))
+    return f"unnest({', '.join(arrays)}) AS given({_names(columns)})"
+
+
+@functools.cache
+def _probe(table: Table, keys: tuple[str, ...]) -> str:
+    # A plain join on the keys would let the planner walk a table that it believes to be small.
+    match = " AND ".join(f'probe."{key}" = given."{key}"' for key in keys)
+    return f"{table.name}.ctid = (SELECT ctid FROM {table.name} AS probe WHERE {match})"
 
 
 class _Transaction(Transaction):
     exclusive = False
 
+    @staticmethod
+    @functools.cache
+    def spell(lookup: Lookup) -> Query:
+        # With `= ANY(keys)` the planner may leave the keys out of the index condition and filter a whole
+        # buffer by them. A lateral subquery, fenced by OFFSET 0, leaves it no such choice.
+        keys = bindparam("keys", type_=NullType()).op("::")(literal_column(_array_of(lookup.column)))
+        wanted = func.unnest(keys).table_valued("key").render_derived("wanted")
+        probe = lookup.query.where(lookup.column == wanted.c.key).correlate(wanted)
+        found = probe.offset(ZERO).lateral("found")
+        return select(found).select_from(wanted.join(found, true()))
+
     def insert_many(
         self, table: Table, columns: tuple[str, ...], rows: Rows, *, skip_existing: bool = False
     ) -> None:
-        conflict = " ON CONFLICT DO NOTHING" if skip_existing else ""
-        self._many(
-            f"INSERT INTO {table.name} ({_names(columns)}) SELECT * FROM {_unnest(table, columns)}{conflict}",
-            rows,
-        )
+        insert = f"INSERT INTO {table.name} ({_names(columns)}) SELECT * FROM {_given(table, columns)}"
+        self._many(insert + " ON CONFLICT DO NOTHING" * skip_existing, rows)
 
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
         values = ", ".join(f'"{name}" = given."{name}"' for name in columns)
-        source = _unnest(table, columns + keys)
-        self._many(f"UPDATE {table.name} SET {values} FROM {source} WHERE {_matching(table, keys)}", rows)
+        source = _given(table, columns + keys)
+        self._many(f"UPDATE {table.name} SET {values} FROM {source} WHERE {_probe(table, keys)}", rows)
 
     def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
-        self._many(
-            f"DELETE FROM {table.name} USING {_unnest(table, keys)} WHERE {_matching(table, keys)}", rows
-        )
+        self._many(f"DELETE FROM {table.name} USING {_given(table, keys)} WHERE {_probe(table, keys)}", rows)
 
     def _many(self, sql: str, rows: Rows) -> None:
         if rows:

@@ -8,9 +8,9 @@ from rollq.core.filters import STATES, Filters
 from rollq.worker import messages
 from rollq.worker.store import batches, reasons, schema
 from rollq.worker.store.consumers import shown_floor
-from rollq.worker.store.ledger import CONSUMERS, ITEMS, Ledger
+from rollq.worker.store.ledger import CONSUMERS, INDEXED_ITEMS, ITEMS, Ledger
 from rollq.worker.store.model import Consumer, Item, Reward
-from rollq.worker.store.sql import BUFFER, LIMIT, Among
+from rollq.worker.store.sql import BUFFER, LIMIT, Among, Query
 
 _items, _consumers, _aside = schema.items.c, schema.consumers.c, schema.set_aside.c
 _CONDITIONS: dict[str, ColumnElement[bool]] = {
@@ -43,17 +43,18 @@ _SET_ASIDE = (
 )
 
 
-def matching(filters: Filters) -> tuple[list[ColumnElement[bool]], dict[str, Any]]:
-    """The filters as conditions on items, and the values to bind."""
+def matching(filters: Filters) -> tuple[Query, dict[str, Any]]:
+    """The items that match, and the values to bind."""
     values = filters.model_dump(exclude_none=True)
-    return [_CONDITIONS[name] for name in values], values
+    source = ITEMS if filters.group is None else INDEXED_ITEMS
+    return source.where(*(_CONDITIONS[name] for name in values)), values
 
 
 def count(ledger: Ledger, filters: Filters) -> int:
-    conditions, values = matching(filters)
-    if not conditions:
+    query, values = matching(filters)
+    if not values:
         return ledger.buffer.written - ledger.buffer.deleted
-    return int(ledger.column(ITEMS.with_only_columns(func.count()).where(*conditions), **values)[0])
+    return int(ledger.column(query.with_only_columns(func.count()), **values)[0])
 
 
 def _summary(item: Item) -> dict[str, Any]:
@@ -79,10 +80,8 @@ def _summary(item: Item) -> dict[str, Any]:
 
 def page(ledger: Ledger, request: messages.Query, room: int) -> dict[str, Any]:
     """As many of the matching items as fit in `room` bytes."""
-    conditions, values = matching(request.filters)
-    # A group's few members are quicker to sort than to find by walking the buffer in order.
-    order = _items.position if request.filters.group is None else _items.position + 0
-    query = ITEMS.where(*conditions).order_by(order.desc() if request.newest_first else order)
+    query, values = matching(request.filters)
+    query = query.order_by(_items.position.desc() if request.newest_first else _items.position)
     rows = ledger.all(
         query.limit(LIMIT).offset(bindparam("skip")), limit=request.limit, skip=request.offset, **values
     )

@@ -28,6 +28,9 @@ from rollq.worker.store.model import Lane
 
 metadata = MetaData()
 
+# Compared byte by byte, which is quicker than by any locale's rules, and the same in both databases.
+_TEXT = Text().with_variant(Text(collation="C"), "postgresql")
+
 
 def _columns(kind: Any, names: str, *, nullable: bool = False) -> list[Column[Any]]:
     return [Column(name, kind, nullable=nullable, autoincrement=False) for name in names.split()]
@@ -47,8 +50,8 @@ buffers = _table(
     "buffers",
     "id",
     *_columns(BigInteger, "id"),
-    *_columns(Text, "name carry", nullable=True),
-    *_columns(Text, "config_json"),
+    *_columns(_TEXT, "name carry", nullable=True),
+    *_columns(_TEXT, "config_json"),
     *_columns(Boolean, "retains closed by_group sweeping unpinning"),
     *_columns(
         BigInteger, "written in_flight dropped consumed held stale ready readable deleted deleted_stale"
@@ -65,7 +68,7 @@ requests = _table(
     "requests",
     "buffer_id id",
     *_columns(BigInteger, "buffer_id"),
-    *_columns(Text, "id"),
+    *_columns(_TEXT, "id"),
     *_columns(Double, "created_at", nullable=True),
     *_columns(LargeBinary, "result"),
     Index("rollq_requests_age", "created_at"),
@@ -74,10 +77,9 @@ requests = _table(
 # Records, in pieces. They are written once, before their items exist, and outside the buffer's lock.
 payloads = _table(
     "payloads",
-    "buffer_id upload piece",
+    "buffer_id piece",
     *_columns(BigInteger, "buffer_id"),
-    *_columns(Integer, "piece"),
-    *_columns(Text, "upload"),
+    *_columns(_TEXT, "piece"),
     *_columns(LargeBinary, "data"),
     blobs=True,
 )
@@ -89,56 +91,56 @@ parts = _table(
     *_columns(BigInteger, "buffer_id"),
     *_columns(Integer, "part first_piece pieces items bytes"),
     *_columns(Double, "created_at"),
-    *_columns(Text, "upload"),
+    *_columns(_TEXT, "upload"),
     *_columns(LargeBinary, "rows"),
     blobs=True,
 )
 
+# `scope` is a copy of `buffer_id`. Only the secondary indexes have it, so a query that names the buffer
+# this way cannot be answered by walking the primary key, whatever the planner's statistics say.
 items = _table(
     "items",
     "buffer_id position",
     *_columns(BigInteger, "buffer_id position stored size tokens write_start version group_id group_version"),
-    *_columns(BigInteger, "uses tie"),
+    *_columns(BigInteger, "scope uses tie"),
     *_columns(Double, "created_at score sort_key"),
     *_columns(Double, "reward used_at", nullable=True),
     *_columns(Integer, "first_piece resets attempts flights pins"),
     *_columns(SmallInteger, "reward_source hold lane"),
-    *_columns(Text, "upload uid task state"),
-    *_columns(Text, "tid rid drop_reason owed", nullable=True),
+    *_columns(_TEXT, "upload uid task state"),
+    *_columns(_TEXT, "tid rid drop_reason owed", nullable=True),
     CheckConstraint("uses >= 0 AND flights >= 0 AND pins >= flights", name="uses_are_counted"),
-    _partial("rollq_items_order", "buffer_id sort_key tie", f"lane = {Lane.QUEUE}"),
-    _partial("rollq_items_oldest", "buffer_id position", f"lane = {Lane.QUEUE}"),
-    _partial("rollq_items_fresh", "buffer_id group_version", f"lane = {Lane.QUEUE}"),
-    _partial("rollq_items_stale", "buffer_id version", f"lane = {Lane.STALE}"),
-    _partial("rollq_items_deletable", "buffer_id position", f"lane IN ({Lane.STALE}, {Lane.SPENT})"),
-    _partial("rollq_items_held", "buffer_id position", f"lane = {Lane.HELD}"),
-    _partial("rollq_items_held_tid", "tid buffer_id", f"lane = {Lane.HELD}"),
-    _partial("rollq_items_held_rid", "rid buffer_id", f"lane = {Lane.HELD}"),
-    _partial("rollq_items_held_uid", "uid buffer_id", f"lane = {Lane.HELD}"),
-    # The buffer comes second in these, so that a planner without statistics cannot mistake one of them
-    # for a quick way to all of a buffer's items.
-    Index("rollq_items_group", "group_id", "buffer_id"),
+    _partial("rollq_items_order", "scope sort_key tie", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_items_oldest", "scope position", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_items_fresh", "scope group_version", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_items_stale", "scope version", f"lane = {Lane.STALE}"),
+    _partial("rollq_items_deletable", "scope position", f"lane IN ({Lane.STALE}, {Lane.SPENT})"),
+    _partial("rollq_items_held", "scope position", f"lane = {Lane.HELD}"),
+    _partial("rollq_items_held_tid", "tid", f"lane = {Lane.HELD}"),
+    _partial("rollq_items_held_rid", "rid", f"lane = {Lane.HELD}"),
+    _partial("rollq_items_held_uid", "uid", f"lane = {Lane.HELD}"),
+    Index("rollq_items_group", "group_id", "scope"),
 )
 
 rewards = _table(
     "rewards",
     "buffer_id key",
     *_columns(BigInteger, "buffer_id"),
-    *_columns(Text, "key"),
+    *_columns(_TEXT, "key"),
     *_columns(Double, "value", nullable=True),
     *_columns(Double, "created_at"),
     Index("rollq_rewards_age", "created_at"),
 )
 
-writers = _table("writers", "buffer_id name", *_columns(BigInteger, "buffer_id"), *_columns(Text, "name"))
+writers = _table("writers", "buffer_id name", *_columns(BigInteger, "buffer_id"), *_columns(_TEXT, "name"))
 
 consumers = _table(
     "consumers",
     "id",
-    *_columns(Text, "id checkpoints"),
+    *_columns(_TEXT, "id checkpoints"),
     *_columns(BigInteger, "buffer_id next_number wanted acknowledged expired_below"),
     *_columns(BigInteger, "floor", nullable=True),
-    *_columns(Text, "name unit", nullable=True),
+    *_columns(_TEXT, "name unit", nullable=True),
     *_columns(Double, "lease lease_until waiting_until"),
     *_columns(Boolean, "active"),
     UniqueConstraint("buffer_id", "name", name="rollq_consumers_name"),
@@ -147,11 +149,11 @@ consumers = _table(
 batches = _table(
     "batches",
     "consumer_id number",
-    *_columns(Text, "consumer_id status unit acks"),
+    *_columns(_TEXT, "consumer_id status unit acks"),
     *_columns(BigInteger, "buffer_id number size discards"),
     *_columns(Boolean, "pinned"),
     *_columns(Double, "created_at"),
-    *_columns(Text, "carry", nullable=True),
+    *_columns(_TEXT, "carry", nullable=True),
     *_columns(LargeBinary, "manifest"),
     CheckConstraint("status IN ('open', 'acknowledged', 'void', 'end')", name="status_is_known"),
     _partial("rollq_batches_open", "consumer_id number", "status = 'open'"),
@@ -166,11 +168,11 @@ set_aside = _table(
     "buffer_id id",
     *_columns(BigInteger, "buffer_id id size"),
     *_columns(Double, "created_at"),
-    *_columns(Text, "write_id", nullable=True),
-    *_columns(Text, "reason"),
+    *_columns(_TEXT, "write_id", nullable=True),
+    *_columns(_TEXT, "reason"),
     *_columns(LargeBinary, "data"),
     blobs=True,
 )
 
 # Duties that one worker does for all.
-duties = _table("duties", "name", *_columns(Text, "name worker"), *_columns(Double, "held_until"))
+duties = _table("duties", "name", *_columns(_TEXT, "name worker"), *_columns(Double, "held_until"))

@@ -7,21 +7,19 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from sqlalchemy import Select, bindparam, case, func, literal_column, or_, select
+from sqlalchemy import bindparam, case, func, or_, select
 
 from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MAX_BATCH_ITEMS
-from rollq.worker.store.ledger import ITEMS, Ledger, in_lane
+from rollq.worker.store.ledger import Ledger, in_lane
 from rollq.worker.store.model import Item, Lane
 from rollq.worker.store.schema import items
-from rollq.worker.store.sql import BUFFER, LIMIT
+from rollq.worker.store.sql import BUFFER, FLOOR, LIMIT, ZERO, Query
 
-Query = Select[*tuple[Any, ...]]
 # What a batch is counted in: single items, or the members of a group.
 Unit = list[Item]
 
 _c = items.c
-_ZERO = literal_column("0")
 _SERVED_BEFORE = (
     select(_c.position)
     .where(
@@ -30,6 +28,7 @@ _SERVED_BEFORE = (
         _c.score == bindparam("score"),
         _c.uses > bindparam("uses"),
     )
+    .order_by(_c.position.desc())
     .limit(1)
 )
 
@@ -48,9 +47,9 @@ class Want:
 @functools.cache
 def _eligible(groups: bool, unread_only: bool) -> Query:
     # Adding zero keeps SQLite from trading the order's index for the version's, and sorting.
-    version = _c.group_version + _ZERO if groups else _c.version
-    query = ITEMS.where(in_lane(Lane.QUEUE), version >= bindparam("floor"))
-    return query.where(_c.uses == _ZERO) if unread_only else query
+    version = _c.group_version + ZERO if groups else _c.version
+    query = in_lane(Lane.QUEUE).where(version >= FLOOR)
+    return query.where(_c.uses == ZERO) if unread_only else query
 
 
 @functools.cache
@@ -62,7 +61,7 @@ def _rested(groups: bool, unread_only: bool) -> Query:
 @functools.cache
 def _in_order(groups: bool, unread_only: bool, waited: bool) -> Query:
     # This sorts, but only the few items that were too few, and what has arrived since.
-    arrival = [case((_c.position < bindparam("since"), _ZERO), else_=_c.write_start)] if waited else []
+    arrival = [case((_c.position < bindparam("since"), ZERO), else_=_c.write_start)] if waited else []
     return _rested(groups, unread_only).order_by(*arrival, _c.sort_key, _c.tie)
 
 

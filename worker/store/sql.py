@@ -2,15 +2,31 @@
 
 import abc
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from sqlalchemy import Boolean, ColumnElement, Connection, Double, Executable, Table, bindparam
+from sqlalchemy import literal_column, (
+    BindParameter,
+    Boolean,
+    Column,
+    ColumnElement,
+    Connection,
+    Double,
+    Executable,
+    Select,
+    Table,
+    bindparam,
+)
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import NullType
 
 Rows = Sequence[Sequence[Any]]
 
-BUFFER = bindparam("buffer")
+Query = Select[*tuple[Any, ...]]
+
+BUFFER: BindParameter[int] = bindparam("buffer")
+FLOOR: BindParameter[int] = bindparam("floor")
+ZERO: ColumnElement[int] = literal_column("0")
 LIMIT = bindparam("limit", type_=NullType())
 
 
@@ -37,6 +53,17 @@ class Among(FunctionElement[bool]):
         super().__init__(column, bindparam(parameter, type_=NullType()))
 
 
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """A query that is run for each value of `column` in the list `keys`, as one index probe apiece."""
+
+    query: Query
+    column: Column[Any]
+
+
+Statement = Executable | Lookup
+
+
 class Transaction(abc.ABC):
     exclusive: ClassVar[bool]
     """Whether nothing else can write while a writing transaction is open."""
@@ -48,23 +75,31 @@ class Transaction(abc.ABC):
         """Execute, and return how many rows were changed."""
         return self.connection.execute(statement, self.bind(parameters)).rowcount
 
-    def all(self, statement: Executable, **parameters: Any) -> Rows:
+    def all(self, statement: Statement, **parameters: Any) -> Rows:
+        if isinstance(statement, Lookup):
+            if not (keys := list(dict.fromkeys(parameters["keys"]))):
+                return []
+            statement, parameters["keys"] = self.spell(statement), keys
         return self.connection.execute(statement, self.bind(parameters)).all()
 
-    def first(self, statement: Executable, **parameters: Any) -> Sequence[Any] | None:
+    def first(self, statement: Statement, **parameters: Any) -> Sequence[Any] | None:
         rows = self.all(statement, **parameters)
         return rows[0] if rows else None
 
-    def scalar(self, statement: Executable, **parameters: Any) -> Any:
+    def scalar(self, statement: Statement, **parameters: Any) -> Any:
         row = self.first(statement, **parameters)
         return None if row is None else row[0]
 
-    def column(self, statement: Executable, **parameters: Any) -> list[Any]:
+    def column(self, statement: Statement, **parameters: Any) -> list[Any]:
         return [row[0] for row in self.all(statement, **parameters)]
 
     def bind(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Prepare the lists of `Among` for the driver."""
+        """Prepare lists for the driver."""
         return parameters
+
+    @staticmethod
+    @abc.abstractmethod
+    def spell(lookup: Lookup) -> Query: ...
 
     @abc.abstractmethod
     def insert_many(

@@ -17,7 +17,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from rollq.core.errors import Unavailable
 from rollq.core.protocol import Transient
 from rollq.worker.store.database import Database, T, Work
-from rollq.worker.store.sql import Among, Now, Rows, Transaction
+from rollq.worker.store.sql import Among, Lookup, Now, Query, Rows, Transaction
 
 _SETUP = (
     # The page size is ignored unless it is set before the journal mode.
@@ -51,6 +51,11 @@ def _assign(columns: tuple[str, ...], separator: str) -> str:
 
 class _Transaction(Transaction):
     exclusive = True
+
+    @staticmethod
+    @functools.cache
+    def spell(lookup: Lookup) -> Query:
+        return lookup.query.where(Among(lookup.column, "keys"))
 
     def bind(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return {

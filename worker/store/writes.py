@@ -12,10 +12,10 @@ from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
 from rollq.core.packing import pack, unpack
 from rollq.core.protocol import Transient
 from rollq.core.records import Row, piece_count
-from rollq.worker.store import capacity, holding, schema
+from rollq.worker.store import capacity, holding, payloads, schema
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import Item, Reward
-from rollq.worker.store.sql import BUFFER, Among, Conflict, Transaction
+from rollq.worker.store.sql import BUFFER, Conflict, Lookup, Transaction
 
 _parts = schema.parts.c
 _PART_COLUMNS = (
@@ -30,10 +30,11 @@ _PART_COLUMNS = (
     "rows",
 )
 _OF_UPLOAD = (_parts.buffer_id == BUFFER, _parts.upload == bindparam("upload"))
-_PROGRESS = (
+_PROGRESS = Lookup(
     select(_parts.upload, func.count(), func.sum(_parts["items"]))
-    .where(_parts.buffer_id == BUFFER, Among(_parts.upload, "uploads"))
-    .group_by(_parts.upload)
+    .where(_parts.buffer_id == BUFFER)
+    .group_by(_parts.upload),
+    _parts.upload,
 )
 _STAGED = (
     select(_parts.first_piece, _parts.pieces, _parts.bytes, _parts.rows)
@@ -105,14 +106,7 @@ def store_parts(transaction: Transaction, name: str, parts: Sequence[Part]) -> t
 
     ledger = seen
     if accepted:
-        pieces = [
-            (seen.buffer.id, part.upload, number, piece)
-            for part in accepted
-            for number, piece in enumerate(part.pieces, part.first_piece)
-        ]
-        transaction.insert_many(
-            schema.payloads, ("buffer_id", "upload", "piece", "data"), pieces, skip_existing=True
-        )
+        payloads.store(seen, [(part.upload, part.first_piece, part.pieces) for part in accepted])
         if not seen.locked:
             ledger = _lock(seen, accepted)
         receipts |= _commit_complete(ledger, accepted, refusals)
@@ -205,8 +199,8 @@ def _stage(ledger: Ledger, parts: Sequence[Part]) -> dict[str, tuple[int, int]]:
         for p in parts
     ]
     ledger.transaction.insert_many(schema.parts, _PART_COLUMNS, rows, skip_existing=True)
-    uploads = list({part.upload for part in parts})
-    return {upload: (staged, count) for upload, staged, count in ledger.all(_PROGRESS, uploads=uploads)}
+    uploads = [part.upload for part in parts]
+    return {upload: (staged, count) for upload, staged, count in ledger.all(_PROGRESS, keys=uploads)}
 
 
 def _unstage(ledger: Ledger, upload: str, count: int) -> list[Row]:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from rollq.core.limits import PIECE_BYTES
 from rollq.core.protocol import Entry
 from rollq.worker import messages
 from rollq.worker.store import (
@@ -75,9 +74,7 @@ async def _attempt_read(
         # A batch that fits the reply comes with it, which saves a waiting trainer a round trip.
         if isinstance(outcome, Served) and sum(line.stored + _ENTRY_BYTES for line in outcome.share) <= room:
             positions = [line.position for line in outcome.share]
-            return outcome, payloads.records(
-                ledger.transaction, ledger.buffer.id, positions, 0, room // PIECE_BYTES + 1
-            )
+            return outcome, payloads.whole_records(ledger, positions)
         return outcome, []
 
     return await call.change(attempt)
@@ -91,7 +88,7 @@ def _batch(call: Call, served: Served, records: list[bytes | None]) -> Reply:
         "buffer_id": served.buffer_id,
         "lowest_version": served.lowest_version,
         "items": [line[: len(Entry._fields)] for line in served.share],
-        "records": [] if None in records else records,
+        "records": records if len(records) == len(served.share) and all(records) else [],
     }
 
 

@@ -1,18 +1,18 @@
 """Flags that every command shares, and the order of settings: flags, `ROLLQ_*` variables, a TOML file."""
 
 import functools
-import inspect
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Container
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
+from rollq.cli.flags import Command, with_flags
 from rollq.core.checks import suggest
 from rollq.core.errors import InvalidInput
-from rollq.core.settings import DEFAULT_URL, ConnectionOptions, ConnectionSettings
+from rollq.core.settings import DEFAULT_URL, ConnectionSettings
 from rollq.worker.settings import ServeSettings
 
 _FLAGS = {
@@ -28,7 +28,6 @@ _FLAGS = {
     "tls_key": "Key of the client certificate.",
     "inbox_prefix": "Where replies arrive. Default: _INBOX.<user>",
 }
-_PANEL = "Connection"
 
 
 def read_settings_file(path: Path | None) -> dict[str, Any]:
@@ -44,39 +43,28 @@ def read_settings_file(path: Path | None) -> dict[str, Any]:
     return {key: value for key, value in values.items() if not os.environ.get(f"ROLLQ_{key.upper()}")}
 
 
-def _flag(name: str, kind: Any, **option: Any) -> inspect.Parameter:
-    annotation = Annotated[kind, typer.Option(rich_help_panel=_PANEL, show_default=False, **option)]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+def _flag(kind: Any, **option: Any) -> Any:
+    return Annotated[kind, typer.Option(rich_help_panel="Connection", show_default=False, **option)]
 
 
-def _with_shared_flags(
-    command: Callable[..., None], parameter: str, convert: Callable[[dict[str, Any]], Any]
-) -> Callable[..., None]:
+def _with_shared_flags(command: Command, parameter: str, keys: Container[str]) -> Command:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        from_file = read_settings_file(arguments.pop("config"))
-        given = {name: value for name in _FLAGS if (value := arguments.pop(name)) is not None}
-        command(**arguments, **{parameter: convert(from_file | given)})
+        given = arguments.pop(parameter)
+        settings = read_settings_file(given.pop("config", None)) | given
+        command(**arguments, **{parameter: {key: value for key, value in settings.items() if key in keys}})
 
-    parameters = [one for one in inspect.signature(command).parameters.values() if one.name != parameter]
-    parameters.append(_flag("config", Path | None, envvar="ROLLQ_CONFIG", help="TOML file of settings."))
-    parameters += [_flag(name, str | None, help=text) for name, text in _FLAGS.items()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {one.name: one.annotation for one in parameters}
-    return run
+    flags = {"config": _flag(Path | None, envvar="ROLLQ_CONFIG", help="TOML file of settings.")}
+    return with_flags(
+        run, parameter, flags | {name: _flag(str | None, help=text) for name, text in _FLAGS.items()}
+    )
 
 
-def client_command(command: Callable[..., None]) -> Callable[..., None]:
+def client_command(command: Command) -> Command:
     """Give a command the shared flags. It receives them as `connection`, to pass on to clients."""
-
-    def convert(settings: dict[str, Any]) -> ConnectionOptions:
-        return cast(
-            ConnectionOptions, {k: v for k, v in settings.items() if k in ConnectionSettings.model_fields}
-        )
-
-    return _with_shared_flags(command, "connection", convert)
+    return _with_shared_flags(command, "connection", ConnectionSettings.model_fields)
 
 
-def service_command(command: Callable[..., None]) -> Callable[..., None]:
+def service_command(command: Command) -> Command:
     """Give a command the shared flags. It receives them, over the whole settings file, as `shared`."""
-    return _with_shared_flags(command, "shared", dict)
+    return _with_shared_flags(command, "shared", ServeSettings.model_fields)

@@ -147,7 +147,8 @@ def _from_narrow(data: bytes, high: bytes, dtype: np.dtype[Any]) -> Array:
 def as_numpy(array: Array, dtype: str) -> Array:
     """A `Wrap` for callers without torch. bfloat16 is widened exactly; 8-bit floats stay raw bytes."""
     if dtype == "bfloat16":
-        return (array.view("<u2").astype("<u4") << 16).view("<f4")
+        widened: Array = np.asarray(array.view("<u2").astype("<u4") << 16)
+        return widened.view("<f4")
     return array
 
 

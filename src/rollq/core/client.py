@@ -12,7 +12,9 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from types import TracebackType
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, Self, TypeVar
+
+from rollq.core.errors import InvalidInput
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -96,6 +98,9 @@ class Client(Generic[E]):
         self._current, self._pid = self._build(), os.getpid()
         # Without this, a client that was dropped unclosed would renew its lease forever.
         weakref.finalize(self, _abandon, self._current, self._pid).atexit = False
+
+    def __getstate__(self) -> NoReturn:
+        raise InvalidInput(f"a {type(self).__name__} cannot be sent to another process; create one there")
 
     @property
     def _engine(self) -> E:

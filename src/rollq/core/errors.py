@@ -94,7 +94,8 @@ class LeaseLost(RollqError):
     code = "lease_lost"
 
 
-_BY_CODE = {error.code: error for error in (*RollqError.__subclasses__(), CorruptItem)}
+_KNOWN: list[type[RollqError]] = [*RollqError.__subclasses__(), CorruptItem]
+_BY_CODE = {error.code: error for error in _KNOWN}
 
 
 def to_wire(error: RollqError) -> dict[str, Any]:

@@ -12,6 +12,8 @@ ALL = "$all"
 # Nobody answers on these two: a stream captures the first, and workers tell each other on the second.
 PUBLISH = "publish"
 CHANGED = "changed"
+# A header that is the same on every copy of one request.
+CALL_HEADER = "Rollq-Call"
 # The longest that a worker holds a request open. It bounds what a killed worker costs a waiting client.
 MAX_WAIT = 4.0
 

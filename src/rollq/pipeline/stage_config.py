@@ -16,8 +16,7 @@ from rollq.core.session import name_of
 def _buffer(value: object) -> str | BufferConfig:
     if not isinstance(value, dict):
         return check_name(value)
-    # TOML has no null.
-    return BufferConfig(**value | ({"max_uses": None} if value.get("max_uses") == "unlimited" else {}))
+    return BufferConfig(**value)
 
 
 def _operator(value: object) -> str | dict[str, Any]:

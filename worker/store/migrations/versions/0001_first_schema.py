@@ -6,6 +6,8 @@ from alembic import op
 revision = "0001"
 down_revision = None
 
+_TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
 
 def upgrade() -> None:
     _create_tables()
@@ -20,17 +22,17 @@ def _create_partial_index(name: str, table: str, columns: list[str], where: str)
 def _create_tables() -> None:
     op.create_table(
         "rollq_batches",
-        sa.Column("consumer_id", sa.Text(), nullable=False),
-        sa.Column("status", sa.Text(), nullable=False),
-        sa.Column("unit", sa.Text(), nullable=False),
-        sa.Column("acks", sa.Text(), nullable=False),
+        sa.Column("consumer_id", _TEXT, nullable=False),
+        sa.Column("status", _TEXT, nullable=False),
+        sa.Column("unit", _TEXT, nullable=False),
+        sa.Column("acks", _TEXT, nullable=False),
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
         sa.Column("number", sa.BigInteger(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("discards", sa.BigInteger(), nullable=False),
         sa.Column("pinned", sa.Boolean(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
-        sa.Column("carry", sa.Text(), nullable=True),
+        sa.Column("carry", _TEXT, nullable=True),
         sa.Column("manifest", sa.LargeBinary(), nullable=False),
         sa.CheckConstraint("status IN ('open', 'acknowledged', 'void', 'end')", name="status_is_known"),
         sa.PrimaryKeyConstraint("consumer_id", "number", name="rollq_batches_key"),
@@ -41,9 +43,9 @@ def _create_tables() -> None:
     op.create_table(
         "rollq_buffers",
         sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
-        sa.Column("name", sa.Text(), nullable=True),
-        sa.Column("carry", sa.Text(), nullable=True),
-        sa.Column("config_json", sa.Text(), nullable=False),
+        sa.Column("name", _TEXT, nullable=True),
+        sa.Column("carry", _TEXT, nullable=True),
+        sa.Column("config_json", _TEXT, nullable=False),
         sa.Column("retains", sa.Boolean(), nullable=False),
         sa.Column("closed", sa.Boolean(), nullable=False),
         sa.Column("by_group", sa.Boolean(), nullable=False),
@@ -78,16 +80,16 @@ def _create_tables() -> None:
     )
     op.create_table(
         "rollq_consumers",
-        sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("checkpoints", sa.Text(), nullable=False),
+        sa.Column("id", _TEXT, nullable=False),
+        sa.Column("checkpoints", _TEXT, nullable=False),
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
         sa.Column("next_number", sa.BigInteger(), nullable=False),
         sa.Column("wanted", sa.BigInteger(), nullable=False),
         sa.Column("acknowledged", sa.BigInteger(), nullable=False),
         sa.Column("expired_below", sa.BigInteger(), nullable=False),
         sa.Column("floor", sa.BigInteger(), nullable=True),
-        sa.Column("name", sa.Text(), nullable=True),
-        sa.Column("unit", sa.Text(), nullable=True),
+        sa.Column("name", _TEXT, nullable=True),
+        sa.Column("unit", _TEXT, nullable=True),
         sa.Column("lease", sa.Double(), nullable=False),
         sa.Column("lease_until", sa.Double(), nullable=False),
         sa.Column("waiting_until", sa.Double(), nullable=False),
@@ -98,8 +100,8 @@ def _create_tables() -> None:
     )
     op.create_table(
         "rollq_duties",
-        sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("worker", sa.Text(), nullable=False),
+        sa.Column("name", _TEXT, nullable=False),
+        sa.Column("worker", _TEXT, nullable=False),
         sa.Column("held_until", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("name", name="rollq_duties_key"),
         sqlite_with_rowid=False,
@@ -115,6 +117,7 @@ def _create_tables() -> None:
         sa.Column("version", sa.BigInteger(), nullable=False),
         sa.Column("group_id", sa.BigInteger(), nullable=False),
         sa.Column("group_version", sa.BigInteger(), nullable=False),
+        sa.Column("scope", sa.BigInteger(), nullable=False),
         sa.Column("uses", sa.BigInteger(), nullable=False),
         sa.Column("tie", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -130,28 +133,28 @@ def _create_tables() -> None:
         sa.Column("reward_source", sa.SmallInteger(), nullable=False),
         sa.Column("hold", sa.SmallInteger(), nullable=False),
         sa.Column("lane", sa.SmallInteger(), nullable=False),
-        sa.Column("upload", sa.Text(), nullable=False),
-        sa.Column("uid", sa.Text(), nullable=False),
-        sa.Column("task", sa.Text(), nullable=False),
-        sa.Column("state", sa.Text(), nullable=False),
-        sa.Column("tid", sa.Text(), nullable=True),
-        sa.Column("rid", sa.Text(), nullable=True),
-        sa.Column("drop_reason", sa.Text(), nullable=True),
-        sa.Column("owed", sa.Text(), nullable=True),
+        sa.Column("upload", _TEXT, nullable=False),
+        sa.Column("uid", _TEXT, nullable=False),
+        sa.Column("task", _TEXT, nullable=False),
+        sa.Column("state", _TEXT, nullable=False),
+        sa.Column("tid", _TEXT, nullable=True),
+        sa.Column("rid", _TEXT, nullable=True),
+        sa.Column("drop_reason", _TEXT, nullable=True),
+        sa.Column("owed", _TEXT, nullable=True),
         sa.CheckConstraint("uses >= 0 AND flights >= 0 AND pins >= flights", name="uses_are_counted"),
         sa.PrimaryKeyConstraint("buffer_id", "position", name="rollq_items_key"),
         sqlite_with_rowid=False,
     )
-    _create_partial_index("rollq_items_deletable", "rollq_items", ["buffer_id", "position"], "lane IN (2, 4)")
-    _create_partial_index("rollq_items_fresh", "rollq_items", ["buffer_id", "group_version"], "lane = 0")
-    op.create_index("rollq_items_group", "rollq_items", ["group_id", "buffer_id"])
-    _create_partial_index("rollq_items_held", "rollq_items", ["buffer_id", "position"], "lane = 1")
-    _create_partial_index("rollq_items_held_rid", "rollq_items", ["rid", "buffer_id"], "lane = 1")
-    _create_partial_index("rollq_items_held_tid", "rollq_items", ["tid", "buffer_id"], "lane = 1")
-    _create_partial_index("rollq_items_held_uid", "rollq_items", ["uid", "buffer_id"], "lane = 1")
-    _create_partial_index("rollq_items_oldest", "rollq_items", ["buffer_id", "position"], "lane = 0")
-    _create_partial_index("rollq_items_order", "rollq_items", ["buffer_id", "sort_key", "tie"], "lane = 0")
-    _create_partial_index("rollq_items_stale", "rollq_items", ["buffer_id", "version"], "lane = 2")
+    _create_partial_index("rollq_items_deletable", "rollq_items", ["scope", "position"], "lane IN (2, 4)")
+    _create_partial_index("rollq_items_fresh", "rollq_items", ["scope", "group_version"], "lane = 0")
+    op.create_index("rollq_items_group", "rollq_items", ["group_id", "scope"])
+    _create_partial_index("rollq_items_held", "rollq_items", ["scope", "position"], "lane = 1")
+    _create_partial_index("rollq_items_held_rid", "rollq_items", ["rid"], "lane = 1")
+    _create_partial_index("rollq_items_held_tid", "rollq_items", ["tid"], "lane = 1")
+    _create_partial_index("rollq_items_held_uid", "rollq_items", ["uid"], "lane = 1")
+    _create_partial_index("rollq_items_oldest", "rollq_items", ["scope", "position"], "lane = 0")
+    _create_partial_index("rollq_items_order", "rollq_items", ["scope", "sort_key", "tie"], "lane = 0")
+    _create_partial_index("rollq_items_stale", "rollq_items", ["scope", "version"], "lane = 2")
     op.create_table(
         "rollq_parts",
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
@@ -161,22 +164,21 @@ def _create_tables() -> None:
         sa.Column("items", sa.Integer(), nullable=False),
         sa.Column("bytes", sa.Integer(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
-        sa.Column("upload", sa.Text(), nullable=False),
+        sa.Column("upload", _TEXT, nullable=False),
         sa.Column("rows", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("buffer_id", "upload", "part", name="rollq_parts_key"),
     )
     op.create_table(
         "rollq_payloads",
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
-        sa.Column("piece", sa.Integer(), nullable=False),
-        sa.Column("upload", sa.Text(), nullable=False),
+        sa.Column("piece", _TEXT, nullable=False),
         sa.Column("data", sa.LargeBinary(), nullable=False),
-        sa.PrimaryKeyConstraint("buffer_id", "upload", "piece", name="rollq_payloads_key"),
+        sa.PrimaryKeyConstraint("buffer_id", "piece", name="rollq_payloads_key"),
     )
     op.create_table(
         "rollq_requests",
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
-        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("id", _TEXT, nullable=False),
         sa.Column("created_at", sa.Double(), nullable=True),
         sa.Column("result", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("buffer_id", "id", name="rollq_requests_key"),
@@ -186,7 +188,7 @@ def _create_tables() -> None:
     op.create_table(
         "rollq_rewards",
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
-        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("key", _TEXT, nullable=False),
         sa.Column("value", sa.Double(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("buffer_id", "key", name="rollq_rewards_key"),
@@ -199,15 +201,15 @@ def _create_tables() -> None:
         sa.Column("id", sa.BigInteger(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
-        sa.Column("write_id", sa.Text(), nullable=True),
-        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("write_id", _TEXT, nullable=True),
+        sa.Column("reason", _TEXT, nullable=False),
         sa.Column("data", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("buffer_id", "id", name="rollq_set_aside_key"),
     )
     op.create_table(
         "rollq_writers",
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
-        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("name", _TEXT, nullable=False),
         sa.PrimaryKeyConstraint("buffer_id", "name", name="rollq_writers_key"),
         sqlite_with_rowid=False,
     )
