@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from sqlalchemy import literal_column, (
+from sqlalchemy import (
     BindParameter,
     Boolean,
     Column,
@@ -16,6 +16,7 @@ from sqlalchemy import literal_column, (
     Select,
     Table,
     bindparam,
+    literal_column,
 )
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import NullType
