@@ -123,13 +123,13 @@ async def test_not_by_the_reply_subject(secured, plain, team, other):
     client, stream = await plain(OWN), f"rollq~{other.name}"
     targets = [protocol.subject("rollq", other.name, verb) for verb in ("publish", "write", "end")]
     targets += [f"$JS.API.STREAM.{method}.{stream}" for method in ("MSG.DELETE", "PURGE", "DELETE")]
-    sent = 0
-    for verb in ("describe", "publish"):
-        for target in targets * 2:
+    # One at a time, or a message added and a message purged would hide each other.
+    for sent, target in enumerate(targets, 1):
+        for verb in ("describe", "publish"):
             await client.nats.publish(protocol.subject("rollq", OWN, verb), reply=target)
-            sent += verb == "publish"
-    await team("describe", {})
-    eventually(lambda: secured.admin.stats(OWN).set_aside == sent)
-
-    stats = secured.admin.stats(other.name)
-    assert (stats.publish_backlog, stats.set_aside, stats.written, stats.ended) == (1, 0, 1, False)
+        await client.nats.request(protocol.subject("rollq", OWN, "describe"), timeout=30)
+        eventually(lambda sent=sent: secured.admin.stats(OWN).set_aside == sent)
+        stats = secured.admin.stats(other.name)
+        assert (stats.publish_backlog, stats.set_aside, stats.written, stats.ended) == (1, 0, 1, False), (
+            target
+        )

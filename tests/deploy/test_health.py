@@ -2,12 +2,16 @@
 
 import json
 import logging
-import signal
 import socket
 import subprocess
 import sys
 
+import pytest
+
+from rollq import Unavailable
 from rollq.worker.logs import Complaints
+from rollq.worker.service import running_worker
+from rollq.worker.settings import WorkerSettings
 from tests.deploy.support import WatchedWorker, get, values
 from tests.support.processes import Nats, Postgres, Worker, free_port
 from tests.support.service import Service, eventually, unique
@@ -68,8 +72,7 @@ def test_json_logs_are_quiet_until_something_is_wrong(tmp_path, nats):
             404,
         ]
         assert values(worker.scrape(), "rollq_dependency_up") == [1, 1]
-        worker.signal(signal.SIGTERM)
-        assert worker.wait() == 0
+        assert worker.stop() == 0
     entries = [json.loads(line) for line in worker.lines]
     assert [(one["level"], one["message"].split(" on ")[0]) for one in entries] == [
         ("info", "worker ready"),
@@ -104,9 +107,9 @@ def test_each_kind_of_trouble_is_logged_once(caplog):
     assert logged == ["reads fail: down", "writes fail: down"]
 
 
-def test_a_taken_http_port_is_explained(tmp_path, nats):
+async def test_a_taken_http_port_is_explained(tmp_path, nats):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        worker = Worker(nats.url, f"sqlite:///{tmp_path}/rollq.db", http_port=taken.getsockname()[1])
-        worker.ready = "choose another --http-port"
-        with worker:
-            assert worker.wait() == 1
+        db, port = f"sqlite:///{tmp_path}/rollq.db", taken.getsockname()[1]
+        with pytest.raises(Unavailable, match="choose another --http-port"):
+            async with running_worker(WorkerSettings.load(url=nats.url, db=db, http_port=port)):
+                pass

@@ -13,7 +13,7 @@ import yaml
 from rollq import Admin
 from rollq.worker.settings import WorkerSettings
 from tests.deploy.pods import Cluster, of_kind, workloads
-from tests.deploy.support import DEPLOY, OVERLAYS, ROLES, get, login, make_passwords, render
+from tests.deploy.support import DEPLOY, OVERLAYS, ROLES, code_block, get, login, make_passwords, render
 from tests.support.processes import ROOT, Process
 from tests.support.service import eventually
 
@@ -141,3 +141,8 @@ def test_the_build_context_holds_what_the_links_point_to():
     included = set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     linked = {path.resolve().name for path in (ROOT / "src/rollq").iterdir() if path.is_symlink()}
     assert included == {"pyproject.toml", "README.md", "LICENSE", "src", *linked}
+
+
+def test_the_docs_declare_a_valid_buffer():
+    [config] = WorkerSettings.load(**tomllib.loads(code_block("deploy.md", "toml"))).buffers
+    assert (config.name, config.max_uses) == ("replay", None)

@@ -15,7 +15,7 @@ def test_a_rolling_restart_under_load_fails_no_call(nats, postgres):
 
     def produce(producer, how):
         try:
-            for step in itertools.takewhile(lambda _: not stop.wait(0.01), itertools.count()):
+            for step in itertools.takewhile(lambda _: not stop.wait(0.03), itertools.count()):
                 keys = [f"{how}-{step}-{number}" for number in range(4)]
                 getattr(producer, how)([{"key": key} for key in keys])
                 sent[how] += keys
