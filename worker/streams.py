@@ -144,8 +144,8 @@ class Streams:
         name, state = self._name(buffer), await self._state(buffer)
         if not state["messages"] or not (consumer := await self._api(f"CONSUMER.INFO.{name}.{_CONSUMER}")):
             return None
-        settled = consumer["ack_floor" if consumer["num_ack_pending"] else "delivered"]["stream_seq"]
-        if state["first_seq"] > settled:
+        busy = consumer["num_pending"] or consumer["num_ack_pending"]
+        if busy and state["first_seq"] > consumer["ack_floor"]["stream_seq"]:
             return None
         found = await self._api(f"STREAM.MSG.GET.{name}", {"seq": state["first_seq"]})
         if found is None:

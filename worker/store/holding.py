@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from sqlalchemy import literal_column, select
+from sqlalchemy import select
 
 from rollq.core.errors import InvalidInput
 from rollq.worker.store.ledger import ANY_ITEM, STEP, Ledger, in_lane
@@ -13,9 +13,9 @@ from rollq.worker.store.sql import BUFFER, LIMIT, ZERO, Lookup
 
 _HELD = in_lane(Lane.HELD)
 # Adding zero keeps the planner from reaching these through all of the buffer's held items.
-_HELD_BY_KEY = ANY_ITEM.where(items.c.lane == literal_column(str(Lane.HELD)), items.c.scope + ZERO == BUFFER)
-_OPEN_GROUPS = Lookup(_HELD_BY_KEY.where(items.c.hold == Hold.ASSEMBLING), items.c.tid)
-_NAMED = [Lookup(_HELD_BY_KEY, column) for column in (items.c.uid, items.c.rid)]
+_HELD_BY_KEY = ANY_ITEM.where(items.c.lane + ZERO == Lane.HELD, items.c.scope + ZERO == BUFFER)
+_OPEN_GROUPS = Lookup(_HELD_BY_KEY.where(items.c.hold + ZERO == Hold.ASSEMBLING), items.c.tid)
+_NAMED = Lookup(_HELD_BY_KEY.where(items.c.hold > ZERO), items.c.uid), Lookup(_HELD_BY_KEY, items.c.rid)
 OLDEST_HELD = _HELD.order_by(items.c.position).limit(LIMIT)
 _ASSEMBLING = OLDEST_HELD.where(items.c.hold == Hold.ASSEMBLING)
 _HELD_SINCE = OLDEST_HELD.with_only_columns(items.c.group_id, items.c.created_at)
@@ -92,6 +92,8 @@ def _release_if_ready(ledger: Ledger, members: Sequence[Item]) -> None:
     for item in live:
         item.hold = Hold.AWAITING_REWARDS if awaiting else Hold.NONE
         item.group_version = oldest
+        if not awaiting:
+            item.tid = item.rid = None
     ledger.wake |= not awaiting
 
 

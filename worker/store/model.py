@@ -108,6 +108,7 @@ class Item:
     group_version: int
     tid: str | None = None
     rid: str | None = None
+    """These two are kept only while the item is held."""
     hold: int = Hold.NONE
     resets: int = 0
     drop_reason: str | None = None

@@ -116,9 +116,10 @@ items = _table(
     _partial("rollq_items_stale", "scope version", f"lane = {Lane.STALE}"),
     _partial("rollq_items_deletable", "scope position", f"lane IN ({Lane.STALE}, {Lane.SPENT})"),
     _partial("rollq_items_held", "scope position", f"lane = {Lane.HELD}"),
-    _partial("rollq_items_held_tid", "tid", f"lane = {Lane.HELD}"),
-    _partial("rollq_items_held_rid", "rid", f"lane = {Lane.HELD}"),
-    _partial("rollq_items_held_uid", "uid", f"lane = {Lane.HELD}"),
+    # No two of these share a condition, or a planner could scan one whole instead of probing another.
+    _partial("rollq_items_held_tid", "tid", "tid IS NOT NULL"),
+    _partial("rollq_items_held_rid", "rid", "rid IS NOT NULL"),
+    _partial("rollq_items_held_uid", "uid", "hold > 0"),
     Index("rollq_items_group", "group_id", "scope"),
 )
 
