@@ -139,7 +139,8 @@ class Streams:
     async def stray(self, buffer: str) -> Published | None:
         """The oldest message, if the stream still has it although JetStream will never deliver it again.
 
-        A cluster that restarts can leave its stream and its consumer in such disagreement.
+        A NATS server that is killed can bring back messages that were acknowledged, and the replicas of a
+        stream can fall out of step.
         """
         name, state = self._name(buffer), await self._state(buffer)
         if not state["messages"] or not (consumer := await self._api(f"CONSUMER.INFO.{name}.{_CONSUMER}")):
