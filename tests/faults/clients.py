@@ -132,6 +132,7 @@ class Producer(Client):
 
 class Consumer(Client):
     def work(self, url, folder, journal):
+        journals = Journals(folder, self.buffer)
         with rollq.Consumer(self.buffer, url=url, drop_last=False, **self.options) as consumer:
             for count in itertools.count():
                 try:
@@ -147,6 +148,7 @@ class Consumer(Client):
                 journal.add(
                     "batch",
                     key=batch.key,
+                    number=batch.number,
                     rank=self.options.get("dp_rank", 0),
                     items=[
                         [position, one.eid.uid, digest(one)]
@@ -154,7 +156,21 @@ class Consumer(Client):
                     ],
                     groups=[[one.eid.uid for one in group] for group in batch.groups],
                 )
-                time.sleep(random.uniform(0, 0.2))
+                self.train(batch, journals)
+
+    def train(self, batch, journals):
+        time.sleep(random.uniform(0, 0.2))
+
+
+class Rank(Consumer):
+    def train(self, batch, journals):
+        """Stay within a step of the other rank, as ranks that exchange gradients do."""
+        super().train(batch, journals)
+        while batch.number > 1 and not any(
+            event["event"] == "batch" and event["client"] != self.name and event["number"] >= batch.number - 1
+            for event in reversed(journals.read())
+        ):
+            time.sleep(0.1)
 
 
 PRODUCERS = [
@@ -168,9 +184,7 @@ CONSUMERS = [
     Consumer("unnamed-plain", "unnamed", {"lease": 6, "batch_size": 8}),
     Consumer("unnamed-prefetch", "unnamed", {"lease": 6, "batch_size": 8, "prefetch": 2}),
     *(
-        Consumer(
-            f"rank-{rank}", "groups", {"name": "trainer", "groups": 4, "dp_rank": rank, "dp_size": RANKS}
-        )
+        Rank(f"rank-{rank}", "groups", {"name": "trainer", "groups": 4, "dp_rank": rank, "dp_size": RANKS})
         for rank in range(RANKS)
     ),
 ]
