@@ -87,8 +87,8 @@ class Upload:
 
     def __init__(self, write_id: str, kind: Kind, items: Sequence[Encoded], room: int) -> None:
         # The time in front keeps the index of stored pieces growing at one end.
-        self.id = f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(8)}"
-        self._header = {"write_id": write_id, "upload": self.id, "kind": kind}
+        upload = f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(8)}"
+        self._header = {"write_id": write_id, "upload": upload, "kind": kind}
         self._parts = [part := _Part(0)]
         for row, record in items:
             row_size = _ROW_OVERHEAD + 4 * (len(row.batch) + len(row.task) + len(row.suffix))

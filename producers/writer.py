@@ -217,7 +217,9 @@ class Writer:
                 return {}
 
     async def _enqueue_part(self, upload: Upload, deadline: Deadline, number: int) -> None:
-        data, headers = upload.message(number), {"Nats-Msg-Id": f"{upload.id}.{number}"}
+        # No Nats-Msg-Id: the write id in SQL is what deduplicates, and on NATS 2.9 a repeated id can make
+        # the replicas of a stream disagree and lose a message.
+        data = upload.message(number)
         for pause in backoff():
             try:
                 await self._session.send(
@@ -226,7 +228,6 @@ class Writer:
                     data,
                     deadline,
                     parse=self._check_stream_reply,
-                    headers=headers,
                     hopeless=NoResponders,
                 )
                 return
