@@ -20,7 +20,7 @@ BUFFERS = [
     rollq.BufferConfig(name="unnamed"),
     rollq.BufferConfig(name="groups", group_size=GROUP_SIZE),
 ]
-_LARGE_EVERY = 40
+_LARGE_EVERY = 31
 _LARGE_TOKENS = 400_000
 _REPEAT_EVERY = 5
 # How many writes a producer gets ahead of the consumers. Unchecked, publishers would swamp a slow machine.
@@ -48,7 +48,7 @@ def _rollouts(client, number):
         for step in range(draw.integers(1, 3))
     ]
     lengths = draw.integers(2, 500, len(eids))
-    if number % _LARGE_EVERY == 1:
+    if number % _LARGE_EVERY == 0:
         lengths[draw.integers(len(eids))] = _LARGE_TOKENS
     return [
         rollq.Experience(

@@ -215,14 +215,12 @@ class Connection:
     def new_inbox(self, separator: str = "-") -> str:
         return f"{self._inbox}{separator}{next(self._tokens)}"
 
-    async def publish(
-        self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None
-    ) -> None:
+    async def publish(self, subject: str, data: bytes = b"", reply: str = "") -> None:
         client = await self.ensure()
         if self._refusal:
             raise NotAuthorized(self._refusal.message)
         try:
-            await client.publish(subject, data, reply, headers)
+            await client.publish(subject, data, reply)
         except nats.errors.MaxPayloadError:
             raise TooLarge(
                 f"a message of {len(data)} bytes is over NATS's limit of {client.max_payload}",

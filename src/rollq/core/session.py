@@ -79,7 +79,6 @@ class Session:
         *,
         wait: float = 0,
         parse: Callable[[bytes], Any] = protocol.unpack_reply,
-        headers: dict[str, str] | None = None,
         hopeless: type[Transient] | None = None,
     ) -> Any:
         """Send packed bytes, which the worker may hold for `wait` seconds. `hopeless` is not retried."""
@@ -92,7 +91,7 @@ class Session:
             # Copies share one reply subject, so an answer that is merely slow still counts.
             with self.connection.expect(subject) as (reply, future):
                 while True:
-                    await self.connection.publish(subject, data, reply, headers)
+                    await self.connection.publish(subject, data, reply)
                     patience = wait + min(max(time_left() - wait, _LEAST_PATIENCE), resend_after)
                     await asyncio.wait((future,), timeout=patience)
                     if future.done():
