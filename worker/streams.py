@@ -192,7 +192,9 @@ class Streams:
                         else:
                             raise nats.errors.Error(f"status {message.headers}")
             finally:
-                await subscription.unsubscribe()
+                # An error from here would take the place of a cancellation, and the worker would never stop.
+                with contextlib.suppress(nats.errors.Error, OSError):
+                    await subscription.unsubscribe()
         except (nats.errors.Error, OSError) as error:
             if not messages:
                 raise Transient(f"the stream of {buffer!r} does not answer ({error!r})") from None

@@ -4,8 +4,10 @@ import asyncio
 import secrets
 
 import nats as nats_py
+import pytest
 
 from rollq import AsyncConsumer, AsyncProducer, BufferConfig
+from rollq.core.connection import Connection
 from rollq.worker import feeders, streams
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
@@ -66,3 +68,18 @@ async def test_messages_that_jetstream_keeps_but_never_delivers_are_stored_once(
             # A read of tasks comes back short only once the stream is empty.
             batch = await consumer.read(10, timeout=60)
     assert sorted((task.raw_task for task in batch), key=lambda task: -len(task["prompt"])) == tasks
+
+
+async def test_a_pull_stays_cancelled_when_its_connection_is_gone(nats, monkeypatch):
+    monkeypatch.setattr(streams, "_PULL_WAIT", 3600)
+    settings = WorkerSettings(url=nats.url, prefix=unique())
+    connection = Connection(settings, "worker")
+    source = streams.Streams(connection, settings)
+    await source.ensure("idle")
+    client, pull = await connection.ensure(), asyncio.create_task(source.pull("idle"))
+    await connection.barrier()
+    pull.cancel()
+    await client.close()
+    with pytest.raises(asyncio.CancelledError):
+        await pull
+    await connection.close()
