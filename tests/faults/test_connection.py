@@ -51,6 +51,7 @@ async def test_a_peer_that_stopped_reading_does_not_hang_reconnection(session, p
     monkeypatch.setattr(connection_module, "_PING_INTERVAL", 0.25)
     connection = session.connection
     client, generation = await connection.ensure(), connection.generation
+    monkeypatch.undo()
     socket = client._transport._io_writer.get_extra_info("socket")
     proxy.stall()
     # Far more than the kernel's buffers take, so closing in good order would wait for ever.

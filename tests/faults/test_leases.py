@@ -21,7 +21,7 @@ LEASE = 2
 @pytest.mark.parametrize("lost", ["NATS", "the database"])
 async def test_an_outage_expires_no_healthy_lease(lost, nats, postgres, monkeypatch):
     # The test does the rounds itself, so that one surely comes between the outage and the next renewal.
-    monkeypatch.setattr(Upkeep, "run", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr(Upkeep, "_repeat", lambda *_: asyncio.Event().wait())
     config, prefix = BufferConfig(name="tasks", kind="task"), unique()
     with (
         proxied(nats.url) as (consumer_link, consumer_url),

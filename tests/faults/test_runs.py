@@ -20,7 +20,8 @@ def violations(evidence):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_guarantee_holds_through_each_kind_of_fault(layout, tmp_path):
     kinds = schedule.kinds_for(layout)
-    evidence = run(layout, schedule.plan(layout, len(kinds), seed=1, at_once=[5], long_share=0), tmp_path)
+    one_outage = schedule.plan(layout, len(kinds), seed=1, at_once=[len(kinds)], long_share=0)
+    evidence = run(layout, one_outage, tmp_path)
     assert violations(evidence) == {}
     figures = report.figures(evidence, {})
     assert [figures[f"- {kind}"] for kind in kinds] == [1] * len(kinds)
@@ -37,8 +38,8 @@ def test_the_checker_fails_without_deduplication(tmp_path):
     # It takes no fault: each producer sends its first write twice, as it would after a lost reply.
     found = violations(run("sqlite", [], tmp_path, worker=forgetful_worker))
     repeated = "\n".join(found["confirmed_writes_are_stored_once_and_intact"])
-    assert "named-write/0 is stored more than once" in repeated
-    assert "named-publish/0 is stored more than once" in repeated
+    for buffer in ("named", "unnamed", "groups"):
+        assert f"{buffer}-write/0 is stored more than once" in repeated
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
