@@ -4,24 +4,23 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Literal
 
 from rollq.core import protocol
 from rollq.core.checks import brief, check_id, check_number
-from rollq.core.config import BufferConfig, Kind
+from rollq.core.config import BufferConfig
 from rollq.core.connection import NoResponders
 from rollq.core.errors import BufferFull, InvalidInput, TooLarge, Unavailable
 from rollq.core.limits import MAX_UID_BYTES, PART_LIFETIME
 from rollq.core.pacing import Deadline, Default, Timeout, backoff
 from rollq.core.protocol import Transient
-from rollq.core.records import Encoded
 from rollq.core.session import Description, Session, name_of, new_id
 from rollq.core.task import Task
-from rollq.producers.parts import Upload, encode_all, kind_of
+from rollq.producers.parts import Encoding, Part, encoder_for, kind_of, split
 
 # JetStream's codes for a stream, an account, or a server that is out of room.
 _STREAM_FULL = {10002, 10023, 10047, 10077}
@@ -43,7 +42,7 @@ class Receipt:
     """The indexes of the items left out by `on_oversize="skip"`."""
 
 
-Deliver = Callable[[str, Kind, list[Encoded], Deadline], Awaitable[dict[str, Any]]]
+Deliver = Callable[[str, Encoding, Deadline], Awaitable[dict[str, Any]]]
 
 
 class Writer:
@@ -156,46 +155,42 @@ class Writer:
             kind, limit = config.kind, config.max_experience_bytes
         else:
             kind, limit = kind_of(items[0]), 0
-        encoded, skipped = await encode_all(items, kind, limit, skip_oversize=self._skip_oversize)
-        if skipped and known:
+        encoding = Encoding(items, kind, await encoder_for(kind), limit, skip=self._skip_oversize)
+        if self._skip_oversize:
+            await encoding.finish()
+        if encoding.skipped and known:
             # Nothing is left out on the word of a limit that has since been raised.
             with contextlib.suppress(Unavailable):
                 self._description = await self._session.describe(self._buffer, Deadline(0))
             if self._description and self._description != known:
                 return await self._encode_and_deliver(items, write_id, self._description, deliver, deadline)
-        stored = await deliver(write_id, kind, encoded, deadline) if encoded else {}
-        count, first = stored.get("count", len(encoded)), stored.get("first")
+        stored = await deliver(write_id, encoding, deadline) if len(encoding.skipped) < len(items) else {}
+        count, first = stored.get("count", len(encoding.done)), stored.get("first")
         positions = range(first, first + count) if first else range(0)
-        return Receipt(write_id, count, positions, stored.get("duplicate", False), tuple(skipped))
+        return Receipt(write_id, count, positions, stored.get("duplicate", False), tuple(encoding.skipped))
 
-    def _upload(self, write_id: str, kind: Kind, items: list[Encoded]) -> Upload:
-        return Upload(write_id, kind, items, self._session.connection.message_bytes)
+    def _split(self, write_id: str, encoding: Encoding) -> Iterator[Part]:
+        return split(write_id, encoding.kind, encoding, self._session.connection.message_bytes)
 
-    async def _store(
-        self, write_id: str, kind: Kind, items: list[Encoded], deadline: Deadline
-    ) -> dict[str, Any]:
-        upload = self._upload(write_id, kind, items)
+    async def _store(self, write_id: str, encoding: Encoding, deadline: Deadline) -> dict[str, Any]:
         stored: dict[str, Any] = {}
-        refused: dict[int, BufferFull] = {}
+        refused: list[tuple[Part, BufferFull]] = []
 
-        async def send(number: int) -> None:
-            if not stored:
-                try:
-                    stored.update(
-                        await self._session.send(self._buffer, "write", upload.message(number), deadline)
-                    )
-                except BufferFull as error:
-                    refused[number] = error
+        async def send(part: Part) -> None:
+            try:
+                stored.update(await self._session.send(self._buffer, "write", part.message(), deadline))
+            except BufferFull as error:
+                refused.append((part, error))
 
         while True:
             # Only the part that completes a write is refused for want of room, so only it is sent again.
-            # If every part was staged and still none completed it, some have expired: send them all.
-            numbers = sorted(refused)[:1] or upload.numbers
+            # If every part was staged and still none completed it, some have expired: start over.
+            parts = [refused[0][0]] if refused else self._split(write_id, encoding)
             refused.clear()
-            await self._session.window.each(send, numbers)
+            await self._session.window.each(send, takewhile(lambda _: not stored, parts))
             if stored:
                 return stored
-            await self._wait_for_room(next(iter(refused.values()), None), deadline)
+            await self._wait_for_room(refused[0][1] if refused else None, deadline)
 
     async def _wait_for_room(self, refusal: BufferFull | None, deadline: Deadline) -> None:
         while deadline.remaining:
@@ -206,20 +201,20 @@ class Writer:
             f"the parts of a write to {self._buffer!r} expired before it was complete"
         )
 
-    async def _enqueue(
-        self, write_id: str, kind: Kind, items: list[Encoded], deadline: Deadline
-    ) -> dict[str, Any]:
+    async def _enqueue(self, write_id: str, encoding: Encoding, deadline: Deadline) -> dict[str, Any]:
+        # An invalid item must not leave half a write in the stream.
+        await encoding.finish()
         while True:
-            upload, started = self._upload(write_id, kind, items), time.time()
-            await self._session.window.each(partial(self._enqueue_part, upload, deadline), upload.numbers)
+            parts, started = list(self._split(write_id, encoding)), time.time()
+            await self._session.window.each(partial(self._enqueue_part, deadline), parts)
             # After a long outage the first parts may have been taken for abandoned.
-            if len(upload.numbers) == 1 or time.time() - started < PART_LIFETIME / 2:
+            if len(parts) == 1 or time.time() - started < PART_LIFETIME / 2:
                 return {}
 
-    async def _enqueue_part(self, upload: Upload, deadline: Deadline, number: int) -> None:
+    async def _enqueue_part(self, deadline: Deadline, part: Part) -> None:
         # No Nats-Msg-Id: the write id in SQL is what deduplicates, and on NATS 2.9 a repeated id can make
         # the replicas of a stream disagree and lose a message.
-        data = upload.message(number)
+        data = part.message()
         for pause in backoff():
             try:
                 await self._session.send(

@@ -12,6 +12,7 @@ from rollq.core.connection import Connection
 from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge, UnknownBuffer
 from rollq.core.pacing import backoff
 from rollq.core.packing import unpack
+from rollq.core.tasks import stop
 from rollq.worker.intake import Intake, parse_part
 from rollq.worker.logs import Complaints
 from rollq.worker.store import amendments
@@ -57,7 +58,7 @@ class Feeders:
     async def close(self) -> None:
         tasks = list(self._tasks.values())
         self.follow({})
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await stop(*tasks)
 
     async def _feed(self, buffer: str) -> None:
         """Pull, and look after the stream whenever that fails.
@@ -76,9 +77,7 @@ class Feeders:
                     await self._prepare(buffer)
                     trouble.clear()
             finally:
-                for chore in chores:
-                    chore.cancel()
-                await asyncio.wait(chores)
+                await stop(*chores)
 
     async def _prepare(self, buffer: str) -> None:
         for pause in backoff(0.1):

@@ -1,7 +1,6 @@
 """From messages to stored writes. Whatever arrives during one commit goes together into the next."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, cast
@@ -11,8 +10,8 @@ from xxhash import xxh3_128_hexdigest
 from rollq.core.checks import check_text
 from rollq.core.errors import InvalidInput, RollqError
 from rollq.core.limits import MAX_ID_BYTES, MIB
+from rollq.core.protocol import new_upload_id
 from rollq.core.records import Row, cut, seal_plain
-from rollq.core.session import new_id
 from rollq.core.tasks import stop
 from rollq.worker import messages
 from rollq.worker.store.facade import Store
@@ -29,23 +28,23 @@ def parse_part(body: Any) -> Part:
         return _from_plain(messages.PlainWrite.parse(body))
     message = messages.WritePart.parse(body)
     rows = cast(list[Row], message.rows)
-    if message.part >= message.parts or (message.part == 0) != (message.first_piece == 0):
-        raise InvalidInput("the part's number disagrees with parts or first_piece")
+    if (message.part == 0) != (message.first_piece == 0):
+        raise InvalidInput("the part's number disagrees with first_piece")
     for text in {text for row in rows for text in (row[6], row[7], row[10])}:
         if not text.isascii() or "\0" in text or len(text) > MAX_ID_BYTES:
             check_text(text, "a part of an eid")
     size = sum(map(len, message.pieces))
-    if message.parts == 1:
+    if message.last and message.part == 0:
         check_layout(rows, len(message.pieces), size)
-    # Tied to the write and its shape, so that reusing an upload's id cannot touch another write's bytes.
-    tie = xxh3_128_hexdigest(f"{message.upload}:{message.parts}:{message.write_id}".encode())
+    # Tied to the write, so that reusing an upload's id cannot touch another write's bytes.
+    tie = xxh3_128_hexdigest(f"{message.upload}:{message.write_id}".encode())
     upload = message.upload[:12] + tie[:16]
     return Part(
         message.write_id,
         upload,
         message.kind,
         message.part,
-        message.parts,
+        message.last,
         message.first_piece,
         rows,
         message.pieces,
@@ -65,8 +64,8 @@ def _from_plain(message: messages.PlainWrite) -> Part:
         pieces += [bytes(piece) for piece in cut(record)]
     if len(kinds) > 1:
         raise InvalidInput("a write holds experiences or tasks, not both")
-    upload = f"{time.time_ns() // 1_000_000:012x}{new_id()[:16]}"
-    return Part(message.write_id, upload, kinds.pop(), 0, 1, 0, rows, pieces, sum(map(len, pieces)))
+    upload = new_upload_id()
+    return Part(message.write_id, upload, kinds.pop(), 0, True, 0, rows, pieces, sum(map(len, pieces)))
 
 
 _Waiting = tuple[Sequence[Part], asyncio.Future[list[Outcome]]]

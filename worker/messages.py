@@ -115,8 +115,8 @@ class WritePart(Request):
     write_id: Id
     upload: Annotated[str, Field(pattern=r"^[0-9a-f]{16,64}$")]
     kind: Kind
-    part: Annotated[int, Field(ge=0)]
-    parts: Annotated[int, Field(ge=1, le=MAX_WRITE_PARTS)]
+    part: Annotated[int, Field(ge=0, lt=MAX_WRITE_PARTS)]
+    last: bool
     first_piece: _Piece
     rows: Annotated[list[_Row], Field(fail_fast=True)]
     pieces: Annotated[

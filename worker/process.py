@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
+import platform
 import signal
 from collections.abc import Coroutine
 from typing import Any
 
 import uvloop
 
+from rollq.core.limits import MIB
 from rollq.worker import broker, logs
 from rollq.worker.service import running_worker
 from rollq.worker.settings import ServeSettings, WorkerSettings
@@ -35,6 +38,14 @@ def run_serve(settings: ServeSettings) -> None:
     _run(settings, serve())
 
 
+def _keep_freed_memory() -> None:
+    """Have glibc reuse message-sized blocks. By default it frees each, and faults in the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, 64 * MIB), (mmap_threshold, 16 * MIB), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def _run(settings: WorkerSettings, service: Coroutine[Any, Any, None]) -> None:
     """Run until a signal cancels the service, which then drains. A second signal ends it at once."""
 
@@ -53,6 +64,7 @@ def _run(settings: WorkerSettings, service: Coroutine[Any, Any, None]) -> None:
             await task
 
     logs.configure(settings.log_format, settings.log_level)
+    _keep_freed_memory()
     # Rows are many, short-lived and free of cycles. Left alone, the collector keeps rescanning them and
     # everything that was imported.
     gc.freeze()

@@ -9,7 +9,7 @@ from rollq import Admin, BufferConfig, ConfigConflict, InvalidInput, LeaseLost, 
 from rollq.core import protocol
 from rollq.core.packing import pack
 from rollq.core.records import seal_task
-from rollq.producers.parts import Upload
+from rollq.producers.parts import split
 from tests.conftest import DATABASES
 from tests.support.service import eventually, unique
 
@@ -99,19 +99,17 @@ async def test_not_by_a_write_id_or_an_upload_id(secured, team, other):
 
     def upload(owner):
         tasks = [{"owner": owner, "number": number} for number in range(2)]
-        return tasks, Upload("shared", "task", [seal_task(task) for task in tasks], 200)
+        first, last = split("shared", "task", [seal_task(task) for task in tasks], 200)
+        first.header["upload"] = "0123456789abcdef"
+        return tasks, (first.message(), last.message())
 
     (their_tasks, theirs), (own_tasks, own) = upload("other"), upload("team")
-    assert len(theirs.numbers) == len(own.numbers) == 2
-
-    def own_part(number):
-        return own.message(number).replace(own.id.encode(), theirs.id.encode())
 
     # Neither half completes, or takes the place of, a half that was sent to the other buffer.
-    assert await other.request("write", theirs.message(0)) == {}
-    assert await team("write", own_part(1)) == {}
-    assert (await other.request("write", theirs.message(1)))["count"] == 2
-    assert (await team("write", own_part(0)))["count"] == 2
+    assert await other.request("write", theirs[0]) == {}
+    assert await team("write", own[1]) == {}
+    assert (await other.request("write", theirs[1]))["count"] == 2
+    assert (await team("write", own[0]))["count"] == 2
     assert stored(secured, other.name) == [SECRET, *their_tasks]
     assert stored(secured, OWN)[2:] == own_tasks
 

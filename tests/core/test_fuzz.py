@@ -15,7 +15,7 @@ from rollq import Experience, InvalidInput, RollqError
 from rollq.core import codec, protocol
 from rollq.core.packing import unpack
 from rollq.core.records import open_record, seal_plain
-from rollq.producers.parts import Upload
+from rollq.producers.parts import split
 from rollq.worker.intake import parse_part
 from tests.support.fuzzing import ANYTHING, mutations
 
@@ -25,7 +25,7 @@ ENCODED = codec.encode(
     )
 )
 DOCUMENT = msgpack.unpackb(ENCODED.record[9:])
-PART = msgpack.unpackb(Upload("w", "experience", [ENCODED], 10**6).message(0))
+PART = msgpack.unpackb(next(split("w", "experience", [ENCODED], 10**6)).message())
 
 
 def sealed(body):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from rollq import AsyncProducer, CorruptItem, InvalidInput, RollqError, TooLarge
 from rollq.core import codec
 from rollq.core.records import Encoded
-from rollq.producers.parts import Upload
+from rollq.producers.parts import split
 from rollq.worker.dispatch import VERBS
 from tests.support.fuzzing import mutations
 from tests.support.processes import Worker
@@ -23,7 +23,7 @@ from tests.support.service import Service, eventually, experience, unique, versi
 
 
 def part(*encoded, **changes):
-    return msgpack.unpackb(Upload(unique(), "experience", encoded, 10**6).message(0)) | changes
+    return msgpack.unpackb(next(split(unique(), "experience", encoded, 10**6)).message()) | changes
 
 
 def test_no_request_makes_a_worker_fail(rq, wire):
@@ -51,7 +51,7 @@ def test_no_request_makes_a_worker_fail(rq, wire):
         "declare": [{"config": {"name": buffer, "capacity": 1}}],
         "write": [
             part(encoded),
-            part(encoded, parts=2),
+            part(encoded, last=False),
             {"write_id": "w", "items": [{"tokens": [1], "eid": {"run": 1}}]},
         ],
         "room": [{"wait": 0}],

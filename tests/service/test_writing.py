@@ -20,7 +20,7 @@ from rollq import (
 )
 from rollq.core import codec
 from rollq.core.limits import MIB, PIECE_BYTES
-from rollq.producers.parts import Upload
+from rollq.producers.parts import split
 from tests.support.processes import free_port
 from tests.support.service import eventually, experience, unique, versions
 
@@ -77,15 +77,12 @@ def test_records_on_every_side_of_a_piece_boundary(rq):
 def test_a_write_in_parts_is_invisible_until_its_last_part(rq, wire):
     buffer = rq.buffer()
     written = [experience(n, logprobs=torch.rand(60_000)) for n in range(4)]
-    upload = Upload("w", "experience", [codec.encode(one) for one in written], 300_000)
-    _, *rest = upload.numbers
-    for number in [*reversed(rest), rest[0]]:
-        assert wire(buffer, "write", upload.message(number)) == {}
+    parts = [part.message() for part in split("w", "experience", map(codec.encode, written), 300_000)]
+    for part in [*reversed(parts[1:]), parts[1]]:
+        assert wire(buffer, "write", part) == {}
     assert rq.counts(buffer) == {}
     receipt = {"first": 1, "count": 4, "duplicate": False}
-    assert [wire(buffer, "write", upload.message(n)) for n in upload.numbers] == [receipt] * len(
-        upload.numbers
-    )
+    assert [wire(buffer, "write", part) for part in parts] == [receipt] * len(parts)
     for got, wanted in zip(rq.consumer(buffer).read(4), written, strict=True):
         assert torch.equal(got.logprobs, wanted.logprobs)
 
@@ -95,6 +92,8 @@ def test_one_invalid_experience_refuses_the_whole_write(rq_sqlite):
     producer = rq_sqlite.producer(buffer)
     with pytest.raises(InvalidInput, match=r"experience 1 \('0/t/.*info\['x'\] is of type object"):
         producer.write([experience(), experience(task="t", info={"x": object()})])
+    with pytest.raises(InvalidInput, match=r"experience 1 .* reward must be a number"):
+        producer.write([experience(logprobs=torch.rand(900_000)), experience(reward="late in a large write")])
     with pytest.raises(InvalidInput, match="takes Experience objects, not dict"):
         producer.write([{"question": "?"}])
     with pytest.raises(InvalidInput, match="takes a list of items"):

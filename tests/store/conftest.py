@@ -5,7 +5,7 @@ import pytest
 from rollq import BufferConfig
 from rollq.core.packing import unpack
 from rollq.core.records import Encoded, Row
-from rollq.producers.parts import Upload
+from rollq.producers.parts import split
 from rollq.worker import messages
 from rollq.worker.intake import parse_part
 from rollq.worker.store import buffers, consumers, reads
@@ -37,10 +37,11 @@ class Direct:
     def parts(rows, write_id=None, room=10**9):
         """A write of items that have the given row fields, and as many bytes as they say."""
         rows = [Row(**{"stored": 1, "size": 1} | row) for row in rows]
-        upload = Upload(
-            write_id or unique(), "experience", [Encoded(row, bytes(row.stored)) for row in rows], room
-        )
-        return [parse_part(unpack(upload.message(number))) for number in upload.numbers]
+        items = [Encoded(row, bytes(row.stored)) for row in rows]
+        return [
+            parse_part(unpack(part.message()))
+            for part in split(write_id or unique(), "experience", items, room)
+        ]
 
     def write(self, buffer, rows, write_id=None):
         return self.run(self.store.store_parts(buffer, self.parts(rows, write_id)))[0]

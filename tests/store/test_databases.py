@@ -40,6 +40,7 @@ def test_a_failed_transaction_leaves_nothing(direct):
 
     def fail(ledger):
         ledger.remember({"request": 1})
+        assert ledger.results(["request"]) == {"request": 1}
         raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):

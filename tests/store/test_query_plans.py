@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 from sqlalchemy import text
-from sqlalchemy.util import await_
 
 from rollq.worker import messages
 from rollq.worker.store import consumers, holding, payloads, queries, reads, writes
@@ -25,13 +24,13 @@ def work_of(direct, operation):
 
     def measure(transaction):
         if not isinstance(direct.database, SQLite):
-            before = transaction.connection.scalar(TUPLES_READ)
+            before = transaction.scalar(TUPLES_READ)
             operation(transaction)
-            return int(transaction.connection.scalar(TUPLES_READ) - before)
-        steps, driver = itertools.count(), transaction.connection.connection.driver_connection
-        await_(driver.set_progress_handler(lambda: next(steps) < 0, 10))
+            return int(transaction.scalar(TUPLES_READ) - before)
+        steps, driver = itertools.count(), transaction.driver
+        driver.set_progress_handler(lambda: next(steps) < 0, 10)
         operation(transaction)
-        await_(driver.set_progress_handler(None, 0))
+        driver.set_progress_handler(None, 0)
         return next(steps)
 
     return direct.transact(measure)

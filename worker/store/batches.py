@@ -3,7 +3,8 @@
 import heapq
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, literal_column, select
@@ -48,10 +49,11 @@ class Batch:
 
     @property
     def lines(self) -> list[Line]:
-        return [Line(*line) for line in unpack(self.manifest)]
+        return list(map(Line._make, unpack(self.manifest)))
 
 
 _FIELDS = tuple(field.name for field in fields(Batch))
+_row = attrgetter(*_FIELDS)
 _c = batches.c
 IS_OPEN = _c.status == literal_column("'open'")
 # Adding zero keeps the planner from reaching a consumer's batches through all of the buffer's.
@@ -87,9 +89,9 @@ def _save(ledger: Ledger, changed: Iterable[Batch]) -> None:
 def _contents(ledger: Ledger, chosen: Sequence[Batch]) -> list[tuple[Batch, list[tuple[Line, Item]]]]:
     """Each batch with those of its items that are still stored."""
     lines = [batch.lines for batch in chosen]
-    found = ledger.at({line.position for some in lines for line in some}) if chosen else {}
+    found = ledger.at([line[0] for some in lines for line in some])
     return [
-        (batch, [(line, found[line.position]) for line in some if line.position in found])
+        (batch, [(line, found[line[0]]) for line in some if line[0] in found])
         for batch, some in zip(chosen, lines, strict=True)
     ]
 
@@ -121,7 +123,7 @@ def record(ledger: Ledger, consumer: Consumer, unit: str, size: int, chosen: Seq
         *(consumer.id, consumer.next_number, status, bool(chosen), "[]", unit, size),
         *(buffer.discards, buffer.carry, ledger.now, pack(lines)),
     )
-    ledger.transaction.insert_many(batches, (*_FIELDS, "buffer_id"), [(*astuple(batch), buffer.id)])
+    ledger.transaction.insert_many(batches, (*_FIELDS, "buffer_id"), [(*_row(batch), buffer.id)])
     consumer.next_number += 1
     buffer.served += len(chosen)
     return lines

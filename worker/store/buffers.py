@@ -23,7 +23,7 @@ _PAGE = (
     .limit(LIMIT)
 )
 _RELEASE_ALL = delete(schema.writers).where(_writers.buffer_id == BUFFER)
-_RELEASE = _RELEASE_ALL.where(_writers.name == bindparam("writer"))
+_RELEASE = _RELEASE_ALL.where(_writers.name == bindparam("writer")).returning(_writers.name)
 _FLAGS = ("closed", "by_group", "sweeping", "unpinning")
 
 
@@ -78,7 +78,7 @@ def acquire(ledger: Ledger, writer: str) -> int:
 
 
 def release(ledger: Ledger, writer: str) -> int:
-    released = ledger.run(_RELEASE, writer=writer)
+    released = ledger.all(_RELEASE, writer=writer)
     left = int(ledger.column(OPEN_WRITERS)[0])
     if released and not left:
         ledger.buffer.closed = ledger.wake = True
@@ -86,5 +86,5 @@ def release(ledger: Ledger, writer: str) -> int:
 
 
 def end(ledger: Ledger) -> None:
-    ledger.run(_RELEASE_ALL)
+    ledger.all(_RELEASE_ALL)
     ledger.buffer.closed = ledger.wake = True

@@ -99,7 +99,7 @@ def drop(ledger: Ledger, name: str) -> None:
 def _remove(ledger: Ledger, consumer: Consumer, *, failed: bool) -> None:
     batches.void(ledger, consumer, batches.unacknowledged(ledger, consumer), failed=failed)
     batches.set_pinned(ledger, batches.load(ledger, consumer, _PINNED), False)
-    ledger.transaction.run(_FORGET_BATCHES, consumer=consumer.id)
+    ledger.transaction.all(_FORGET_BATCHES, consumer=consumer.id)
     ledger.delete_consumer(consumer)
     floors.review(ledger)
     ledger.wake = True

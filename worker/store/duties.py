@@ -10,6 +10,7 @@ _TAKE = (
     update(duties)
     .where(duties.c.name == bindparam("duty"), or_(_MINE, duties.c.held_until < Now()))
     .values(worker=bindparam("me"), held_until=Now() + bindparam("lease"))
+    .returning(duties.c.name)
 )
 _RESIGN = delete(duties).where(_MINE)
 
@@ -19,8 +20,8 @@ def take(transaction: Transaction, duty: str, worker: str, lease: float) -> bool
     transaction.insert_many(
         duties, ("name", "worker", "held_until"), [(duty, worker, 0.0)], skip_existing=True
     )
-    return bool(transaction.run(_TAKE, duty=duty, me=worker, lease=lease))
+    return bool(transaction.all(_TAKE, duty=duty, me=worker, lease=lease))
 
 
 def resign(transaction: Transaction, worker: str) -> None:
-    transaction.run(_RESIGN, me=worker)
+    transaction.all(_RESIGN, me=worker)

@@ -5,11 +5,13 @@ and writes back what changed in bulk. So no operation can get the counts wrong.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Executable, Table, bindparam, literal_column, select
+from sqlalchemy import ColumnElement, Table, bindparam, literal_column, select, tuple_
+from sqlalchemy.sql.util import find_tables
 
 from rollq.core.errors import LeaseLost, UnknownBuffer
 from rollq.core.packing import pack, unpack
@@ -62,7 +64,16 @@ _RESULTS = Lookup(select(_requests.id, _requests.result).where(_requests.buffer_
 def in_lane(*lanes: int) -> Query:
     """A buffer's items in these lanes. They are spelled out, as a partial index matches constants only."""
     constants: list[ColumnElement[int]] = [literal_column(str(lane)) for lane in lanes]
-    return INDEXED_ITEMS.where(_items.lane == constants[0] if len(lanes) == 1 else _items.lane.in_(constants))
+    return INDEXED_ITEMS.where(
+        _items.lane == constants[0]
+        if len(lanes) == 1
+        else _items.lane.op("IN", is_comparison=True)(tuple_(*constants))
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def _tables_in(statement: Any) -> set[Any]:
+    return set(find_tables(statement.query if isinstance(statement, Lookup) else statement))
 
 
 class Ledger:
@@ -91,14 +102,15 @@ class Ledger:
 
     def all(self, statement: Statement, **parameters: Any) -> Sequence[Sequence[Any]]:
         """Query this buffer's rows, as the changes so far have left them."""
-        self.flush()
+        tables = _tables_in(statement)
+        if self.locked and schema.items in tables and statement is not _AT_POSITIONS:
+            self._flush_items()
+        if self.locked and schema.consumers in tables:
+            self._flush_consumers()
         return self.transaction.all(statement, buffer=self.buffer.id, **parameters)
 
     def column(self, statement: Statement, **parameters: Any) -> list[Any]:
         return [row[0] for row in self.all(statement, **parameters)]
-
-    def run(self, statement: Executable, **parameters: Any) -> int:
-        return self.transaction.run(statement, buffer=self.buffer.id, **parameters)
 
     def load(self, statement: Statement, **parameters: Any) -> list[Item]:
         """Run a query for items. Changes to the items are saved."""
@@ -171,9 +183,11 @@ class Ledger:
 
     def flush(self) -> None:
         """Write changed items and consumers, and bring the counts up to date."""
-        if not self.locked:
-            return
-        self._flush_items()
+        if self.locked:
+            self._flush_items()
+            self._flush_consumers()
+
+    def _flush_consumers(self) -> None:
         for consumer, stored in self._consumers.values():
             row = _consumer_row(consumer)
             if stored is None:

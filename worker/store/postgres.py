@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
 
 import asyncpg
 from sqlalchemy import Column, Connection, Table, bindparam, func, literal_column, select, true
@@ -36,6 +37,8 @@ SET LOCAL enable_sort = off;
 SET LOCAL enable_hashjoin = off;
 SET LOCAL enable_mergejoin = off;
 SET LOCAL jit = off;
+-- The arrays of a bulk insert would otherwise spill to disk.
+SET LOCAL work_mem = '64MB';
 -- Confirmed means synced, whatever the server's default. A stricter setting stays.
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
 """
@@ -57,60 +60,106 @@ def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     return f"{column} = ANY({values})"
 
 
-def _array_of(column: Column[Any]) -> str:
+def _type_of(column: Column[Any]) -> str:
     dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
-    return column.type.compile(dialect).partition(" COLLATE")[0] + "[]"
+    return column.type.compile(dialect).partition(" COLLATE")[0]
 
 
 def _names(columns: Sequence[str]) -> str:
     return ", ".join(f'"{name}"' for name in columns)
 
 
-@functools.cache
-def _given(table: Table, columns: tuple[str, ...]) -> str:
-    """Rows from one array for each column: a single statement, however many rows there are."""
-    arrays = (f"${n}::{_array_of(table.c[name])}" for n, name in enumerate(columns, 1))
-    return f"unnest({', '.join(arrays)}) AS given({_names(columns)})"
+class _Change(NamedTuple):
+    """The shape of a change to one table. Its rows come from a relation named `given`."""
+
+    table: Table
+    columns: tuple[str, ...]
+    keys: tuple[str, ...]
+    action: Literal["insert", "insert new", "update", "delete"]
+    one_row: bool
+
+    def sql(self, first_parameter: int) -> str:
+        table, columns = self.table.name, self.columns + self.keys
+        # With an array for each column, the statement is the same however many rows there are.
+        values = ", ".join(
+            f"${number}::{_type_of(self.table.c[name])}{'' if self.one_row else '[]'}"
+            for number, name in enumerate(columns, first_parameter)
+        )
+        given = (
+            f"{f'(VALUES ({values}))' if self.one_row else f'unnest({values})'} AS given({_names(columns)})"
+        )
+        # A plain join on the keys would let the planner walk a table that it believes to be small.
+        match = " AND ".join(f'probe."{key}" = given."{key}"' for key in self.keys)
+        probe = f"{table}.ctid = (SELECT ctid FROM {table} AS probe WHERE {match})"
+        if self.action == "update":
+            assignments = ", ".join(f'"{name}" = given."{name}"' for name in self.columns)
+            return f"UPDATE {table} SET {assignments} FROM {given} WHERE {probe}"
+        if self.action == "delete":
+            return f"DELETE FROM {table} USING {given} WHERE {probe}"
+        conflict = " ON CONFLICT DO NOTHING" if self.action == "insert new" else ""
+        return f"INSERT INTO {table} ({_names(columns)}) SELECT * FROM {given}{conflict}"
 
 
-@functools.cache
-def _probe(table: Table, keys: tuple[str, ...]) -> str:
-    # A plain join on the keys would let the planner walk a table that it believes to be small.
-    match = " AND ".join(f'probe."{key}" = given."{key}"' for key in keys)
-    return f"{table.name}.ctid = (SELECT ctid FROM {table.name} AS probe WHERE {match})"
+@functools.lru_cache(maxsize=512)
+def _together(changes: tuple[_Change, ...]) -> str:
+    starts = accumulate((len(change.columns + change.keys) for change in changes), initial=1)
+    steps = (f"step{start} AS ({change.sql(start)})" for change, start in zip(changes, starts, strict=False))
+    return f"WITH {', '.join(steps)} SELECT"
 
 
 class _Transaction(Transaction):
+    """Holds changes back until the next query or the commit, and sends them in one round trip."""
+
     exclusive = False
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._changes: list[_Change] = []
+        self._values: list[Any] = []
 
     @staticmethod
     @functools.cache
     def spell(lookup: Lookup) -> Query:
         # With `= ANY(keys)` the planner may leave the keys out of the index condition and filter a whole
         # buffer by them. A lateral subquery, fenced by OFFSET 0, leaves it no such choice.
-        keys = bindparam("keys", type_=NullType()).op("::")(literal_column(_array_of(lookup.column)))
+        keys = bindparam("keys", type_=NullType()).op("::")(literal_column(f"{_type_of(lookup.column)}[]"))
         wanted = func.unnest(keys).table_valued("key").render_derived("wanted")
         probe = lookup.query.where(lookup.column == wanted.c.key).correlate(wanted)
         found = probe.offset(ZERO).lateral("found")
         return select(found).select_from(wanted.join(found, true()))
 
+    def fetch(self, sql: str, values: list[Any]) -> Rows:
+        self.send_changes()
+        rows: Rows = await_(self.driver.fetch(sql, *values))
+        return rows
+
     def insert_many(
         self, table: Table, columns: tuple[str, ...], rows: Rows, *, skip_existing: bool = False
     ) -> None:
-        insert = f"INSERT INTO {table.name} ({_names(columns)}) SELECT * FROM {_given(table, columns)}"
-        self._many(insert + " ON CONFLICT DO NOTHING" * skip_existing, rows)
+        self._hold(
+            _Change(table, columns, (), "insert new" if skip_existing else "insert", len(rows) == 1), rows
+        )
 
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
-        values = ", ".join(f'"{name}" = given."{name}"' for name in columns)
-        source = _given(table, columns + keys)
-        self._many(f"UPDATE {table.name} SET {values} FROM {source} WHERE {_probe(table, keys)}", rows)
+        self._hold(_Change(table, columns, keys, "update", len(rows) == 1), rows)
 
     def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
-        self._many(f"DELETE FROM {table.name} USING {_given(table, keys)} WHERE {_probe(table, keys)}", rows)
+        self._hold(_Change(table, (), keys, "delete", len(rows) == 1), rows)
 
-    def _many(self, sql: str, rows: Rows) -> None:
-        if rows:
-            self.connection.exec_driver_sql(sql, tuple(zip(*rows, strict=True)))
+    def _hold(self, change: _Change, rows: Rows) -> None:
+        if not rows:
+            return
+        # The steps of one statement cannot see each other's work.
+        if any(earlier.table is change.table for earlier in self._changes):
+            self.send_changes()
+        self._changes.append(change)
+        self._values += rows[0] if change.one_row else zip(*rows, strict=True)
+
+    def send_changes(self) -> None:
+        if self._changes:
+            sql, values = _together(tuple(self._changes)), self._values
+            self._changes, self._values = [], []
+            await_(self.driver.execute(sql, *values))
 
 
 class Postgres(Database):
@@ -141,7 +190,8 @@ class Postgres(Database):
             driver: Any = connection.connection.driver_connection
             try:
                 await_(driver.execute(_BEGIN))
-                result = work(_Transaction(connection))
+                result = work(transaction := _Transaction(connection))
+                transaction.send_changes()
                 await_(driver.execute("COMMIT"))
             except BaseException as error:
                 if isinstance(error, Exception) and self._diagnose(error) is None:

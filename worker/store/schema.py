@@ -84,12 +84,12 @@ payloads = _table(
     blobs=True,
 )
 
-# The parts that have arrived of writes that are not complete.
+# The parts that have arrived of writes that are not complete. Only the last one knows the total.
 parts = _table(
     "parts",
     "buffer_id upload part",
     *_columns(BigInteger, "buffer_id"),
-    *_columns(Integer, "part first_piece pieces items bytes"),
+    *_columns(Integer, "part total first_piece pieces items bytes"),
     *_columns(Double, "created_at"),
     *_columns(_TEXT, "upload"),
     *_columns(LargeBinary, "rows"),

@@ -1,9 +1,10 @@
 """What store operations need of a database, beyond SQLAlchemy Core. Each dialect's module supplies it."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from sqlalchemy import (
     BindParameter,
@@ -11,6 +12,7 @@ from sqlalchemy import (
     Column,
     ColumnElement,
     Connection,
+    Dialect,
     Double,
     Executable,
     Select,
@@ -65,23 +67,40 @@ class Lookup:
 Statement = Executable | Lookup
 
 
+class Compiled(NamedTuple):
+    sql: str
+    names: Sequence[str]
+    constants: dict[str, Any]
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(statement: Any, dialect: Dialect) -> Compiled:
+    compiled = statement.compile(dialect=dialect)
+    constants = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+    return Compiled(str(compiled), compiled.positiontup, constants)
+
+
 class Transaction(abc.ABC):
+    """Runs Core statements. Each is compiled once and then goes straight to the driver: for statements
+    this small, SQLAlchemy's execution and result layers cost several times what the database does.
+    """
+
     exclusive: ClassVar[bool]
     """Whether nothing else can write while a writing transaction is open."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-
-    def run(self, statement: Executable, **parameters: Any) -> int:
-        """Execute, and return how many rows were changed."""
-        return self.connection.execute(statement, self.bind(parameters)).rowcount
+        self.driver: Any = connection.connection.driver_connection
 
     def all(self, statement: Statement, **parameters: Any) -> Rows:
         if isinstance(statement, Lookup):
             if not (keys := list(dict.fromkeys(parameters["keys"]))):
                 return []
             statement, parameters["keys"] = self.spell(statement), keys
-        return self.connection.execute(statement, self.bind(parameters)).all()
+        sql, names, constants = _compile(statement, self.connection.dialect)
+        return self.fetch(
+            sql, [parameters[name] if name in parameters else constants[name] for name in names]
+        )
 
     def first(self, statement: Statement, **parameters: Any) -> Sequence[Any] | None:
         rows = self.all(statement, **parameters)
@@ -94,9 +113,8 @@ class Transaction(abc.ABC):
     def column(self, statement: Statement, **parameters: Any) -> list[Any]:
         return [row[0] for row in self.all(statement, **parameters)]
 
-    def bind(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Prepare lists for the driver."""
-        return parameters
+    @abc.abstractmethod
+    def fetch(self, sql: str, values: list[Any]) -> Rows: ...
 
     @staticmethod
     @abc.abstractmethod

@@ -1,24 +1,29 @@
 """SQLite: one worker, one writing connection, and a few that read."""
 
 import asyncio
+import contextlib
 import fcntl
 import functools
 import json
 import os
 import sqlite3
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Table, event
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, event
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from rollq.core.errors import Unavailable
 from rollq.core.protocol import Transient
+from rollq.core.tasks import stop
 from rollq.worker.store.database import Database, T, Work
 from rollq.worker.store.sql import Among, Lookup, Now, Query, Rows, Transaction
 
+_CHECKPOINT_DELAY = 0.1
 _SETUP = (
     # The page size is ignored unless it is set before the journal mode.
     "page_size = 32768",
@@ -28,7 +33,7 @@ _SETUP = (
     "fullfsync = ON",
     # Debian turns this on, and then deleting a payload costs as much as writing it.
     "secure_delete = OFF",
-    "cache_size = -32768",
+    "cache_size = -16384",
     "journal_size_limit = 268435456",
 )
 
@@ -57,10 +62,10 @@ class _Transaction(Transaction):
     def spell(lookup: Lookup) -> Query:
         return lookup.query.where(Among(lookup.column, "keys"))
 
-    def bind(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: json.dumps(value) if type(value) is list else value for name, value in parameters.items()
-        }
+    def fetch(self, sql: str, values: list[Any]) -> Rows:
+        bound = [json.dumps(value) if type(value) is list else value for value in values]
+        rows: Rows = self.driver.execute(sql, bound).fetchall()
+        return rows
 
     def insert_many(
         self, table: Table, columns: tuple[str, ...], rows: Rows, *, skip_existing: bool = False
@@ -77,35 +82,57 @@ class _Transaction(Transaction):
 
     def _many(self, sql: str, rows: Any) -> None:
         if rows:
-            self.connection.exec_driver_sql(sql, rows)
+            self.driver.executemany(sql, rows)
+
+
+class _Threads:
+    """Threads that each own a connection, and run a whole transaction at a time.
+
+    An async driver would cross between threads several times for each statement, holding the write lock.
+    """
+
+    def __init__(self, engine: Engine, threads: int) -> None:
+        self._engine = engine
+        self._executor = ThreadPoolExecutor(threads, "sqlite")
+        self._local = threading.local()
+        self._connections: list[Connection] = []
+
+    def connection(self) -> Connection:
+        if not hasattr(self._local, "connection"):
+            self._local.connection = self._engine.connect()
+            self._connections.append(self._local.connection)
+        connection: Connection = self._local.connection
+        return connection
+
+    async def run(self, job: Callable[[Connection], T]) -> T:
+        return await asyncio.wrap_future(self._executor.submit(lambda: job(self.connection())))
+
+    def close(self) -> None:
+        self._executor.shutdown(cancel_futures=True)
+        while self._connections:
+            self._connections.pop().close()
 
 
 class SQLite(Database):
     def __init__(self, path: Path, retries: int, retry_interval: float) -> None:
         super().__init__(f"the SQLite file {path}", retries, retry_interval)
         self._path = path
-        self._writer = self._engine(connections=1)
-        self._readers = self._engine(connections=3)
-        self._writing = asyncio.Lock()
-        self._claim: int | None = None
-
-    def _engine(self, connections: int) -> AsyncEngine:
-        engine = create_async_engine(
-            URL.create("sqlite+aiosqlite", database=str(self._path)),
-            pool_size=connections,
-            max_overflow=0,
-            pool_timeout=None,
-            pool_reset_on_return=None,
+        engine = create_engine(
+            URL.create("sqlite", database=str(path)),
+            poolclass=NullPool,
             hide_parameters=True,
-            connect_args={"timeout": 1, "isolation_level": None},
+            connect_args={"timeout": 1, "isolation_level": None, "check_same_thread": False},
         )
 
-        @event.listens_for(engine.sync_engine, "connect")
+        @event.listens_for(engine, "connect")
         def set_up(connection: Any, _: object) -> None:
             for pragma in _SETUP:
                 connection.execute(f"PRAGMA {pragma}")
 
-        return engine
+        self._writer = _Threads(engine, 1)
+        self._readers = _Threads(engine, 4)
+        self._checkpointing: asyncio.Task[None] | None = None
+        self._claim: int | None = None
 
     async def open(self) -> None:
         if self._claim is None:
@@ -135,8 +162,18 @@ class SQLite(Database):
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 return work(_Transaction(connection))
 
-        async with (self._writer if writing else self._readers).connect() as connection:
-            return await connection.run_sync(run)
+        if not writing:
+            return await self._readers.run(run)
+        if self._checkpointing is None or self._checkpointing.done():
+            self._checkpointing = asyncio.create_task(self._checkpoint_soon())
+        return await self._writer.run(run)
+
+    async def _checkpoint_soon(self) -> None:
+        """Copy the log into the database beside the writer, which is then left with only the last of it."""
+        await asyncio.sleep(_CHECKPOINT_DELAY)
+        # The writer meets the same trouble in its own checkpoint, or reports it at its next commit.
+        with contextlib.suppress(Unavailable):
+            await self.read(lambda transaction: transaction.fetch("PRAGMA wal_checkpoint(PASSIVE)", []))
 
     def _diagnose(self, error: Exception) -> Unavailable | None:
         cause = getattr(error, "orig", error)
@@ -160,8 +197,10 @@ class SQLite(Database):
         """A writing transaction already excludes all others."""
 
     async def close(self) -> None:
-        await self._readers.dispose()
-        await self._writer.dispose()
+        if self._checkpointing is not None:
+            await stop(self._checkpointing)
+        for threads in (self._readers, self._writer):
+            await asyncio.to_thread(threads.close)
         if self._claim is not None:
             os.close(self._claim)
             self._claim = None

@@ -22,6 +22,7 @@ _PART_COLUMNS = (
     "buffer_id",
     "upload",
     "part",
+    "total",
     "first_piece",
     "pieces",
     "items",
@@ -31,7 +32,7 @@ _PART_COLUMNS = (
 )
 _OF_UPLOAD = (_parts.buffer_id == BUFFER, _parts.upload == bindparam("upload"))
 _PROGRESS = Lookup(
-    select(_parts.upload, func.count(), func.sum(_parts["items"]))
+    select(_parts.upload, func.count(), func.max(_parts.total), func.sum(_parts["items"]))
     .where(_parts.buffer_id == BUFFER)
     .group_by(_parts.upload),
     _parts.upload,
@@ -52,11 +53,15 @@ class Part:
     upload: str
     kind: Kind
     number: int
-    total: int
+    last: bool
     first_piece: int
     rows: Sequence[Row]
     pieces: Sequence[bytes]
     size: int
+
+    @property
+    def whole(self) -> bool:
+        return self.last and self.number == 0
 
     @property
     def request_id(self) -> str:
@@ -132,7 +137,7 @@ def _screen(seen: Ledger, parts: Sequence[Part], refusals: dict[str, RollqError]
             refusals[part.upload] = objection
         elif uploads.get(part.write_id, part.upload) != part.upload:
             refusals[part.upload] = Transient("another write with this id is being stored")
-        elif part.total == 1 and not capacity.has_room(seen, admitted):
+        elif part.whole and not capacity.has_room(seen, admitted):
             refusals[part.upload] = capacity.refusal(seen)
         else:
             accepted[part.upload, part.number] = part
@@ -155,15 +160,15 @@ def _lock(seen: Ledger, parts: Sequence[Part]) -> Ledger:
 def _commit_complete(
     ledger: Ledger, parts: Sequence[Part], refusals: dict[str, RollqError]
 ) -> dict[str, Any]:
-    progress = _stage(ledger, [part for part in parts if part.total > 1])
+    progress = _stage(ledger, [part for part in parts if not part.whole])
     receipts = {}
     start = ledger.buffer.written
     # A write takes its turn where its last part stands, which keeps published writes in order.
     for part in reversed({part.upload: part for part in reversed(parts)}.values()):
         rows = part.rows
-        if part.total > 1:
-            staged, count = progress[part.upload]
-            if staged < part.total:
+        if not part.whole:
+            staged, total, count = progress[part.upload]
+            if staged != total:
                 continue
             try:
                 if not capacity.has_room(ledger, ledger.buffer.written - start):
@@ -180,8 +185,8 @@ def _commit_complete(
     return receipts
 
 
-def _stage(ledger: Ledger, parts: Sequence[Part]) -> dict[str, tuple[int, int]]:
-    """Record the parts, and return how many parts and items each of their uploads has now."""
+def _stage(ledger: Ledger, parts: Sequence[Part]) -> dict[str, Sequence[int]]:
+    """Record the parts, and return how many parts each upload has, needs (0 if unknown), and its items."""
     if not parts:
         return {}
     rows = [
@@ -189,6 +194,7 @@ def _stage(ledger: Ledger, parts: Sequence[Part]) -> dict[str, tuple[int, int]]:
             ledger.buffer.id,
             p.upload,
             p.number,
+            p.number + 1 if p.last else 0,
             p.first_piece,
             len(p.pieces),
             len(p.rows),
@@ -200,7 +206,7 @@ def _stage(ledger: Ledger, parts: Sequence[Part]) -> dict[str, tuple[int, int]]:
     ]
     ledger.transaction.insert_many(schema.parts, _PART_COLUMNS, rows, skip_existing=True)
     uploads = [part.upload for part in parts]
-    return {upload: (staged, count) for upload, staged, count in ledger.all(_PROGRESS, keys=uploads)}
+    return {row[0]: tuple(row)[1:] for row in ledger.all(_PROGRESS, keys=uploads)}
 
 
 def _unstage(ledger: Ledger, upload: str, count: int) -> list[Row]:
@@ -214,7 +220,7 @@ def _unstage(ledger: Ledger, upload: str, count: int) -> list[Row]:
         pieces, size = pieces + part_pieces, size + part_size
         rows += unpack(part_rows)
     check_layout(rows, pieces, size)
-    ledger.run(_UNSTAGE, upload=upload)
+    ledger.all(_UNSTAGE, upload=upload)
     return rows
 
 

@@ -65,14 +65,17 @@ class ArrayWriter:
 
 def _as_runs(bits: Array) -> dict[str, memoryview] | None:
     changes = bits[1:] != bits[:-1]
-    if np.count_nonzero(changes) > bits.size // 16:
+    count = np.count_nonzero(changes)
+    if count == 0:
+        return {"data": bits[:1].data, "runs": memoryview(bits.size.to_bytes(4, "little"))}
+    if count > bits.size // 16:
         return None
     edges = np.concatenate(((0,), changes.nonzero()[0] + 1, (bits.size,)))
     return {"data": bits[edges[:-1]].data, "runs": (edges[1:] - edges[:-1]).astype("<u4").data}
 
 
 def _as_narrow(bits: Array) -> dict[str, memoryview] | None:
-    top = int(bits.max())
+    top = int(bits[bits.argmax()])
     if top >= 1 << 24:
         return None
     high = (bits >> 16).astype("u1").data if top >= 1 << 16 else memoryview(b"")
@@ -125,10 +128,10 @@ def _element_count(shape: Any) -> int:
 
 def _from_runs(data: bytes, runs: bytes, dtype: np.dtype[Any], count: int) -> Array:
     values, lengths = np.frombuffer(data, dtype), np.frombuffer(runs, "<u4")
+    if values.size == lengths.size == 1 and lengths[0] == count:
+        return np.frombuffer(bytearray(data) * count, dtype)
     if values.size != lengths.size or int(lengths.sum(dtype="u8")) != count:
         raise ValueError
-    if values.size == 1:
-        return np.full(count, values[0], dtype)
     return values.repeat(lengths)
 
 

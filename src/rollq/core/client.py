@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
@@ -15,6 +16,11 @@ from types import TracebackType
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 from rollq.core.errors import InvalidInput
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop as _new_event_loop
+else:
+    from uvloop import new_event_loop as _new_event_loop
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +40,7 @@ class _Background:
     def loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
+                self._loop = _new_event_loop()
                 self._thread = threading.Thread(target=self._loop.run_forever, name="rollq", daemon=True)
                 self._thread.start()
             return self._loop

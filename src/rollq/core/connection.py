@@ -15,6 +15,7 @@ import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+import nats.aio.client
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -28,6 +29,10 @@ from rollq.core.settings import ConnectionSettings, redact
 log = logging.getLogger(__name__)
 
 Callback = Callable[[Msg], Awaitable[None]]
+
+# nats-py reads 32 KiB at a time and pauses the socket at twice that, which triples the cost of a large
+# message. It has no option for this.
+nats.aio.client.DEFAULT_BUFFER_SIZE = max(nats.aio.client.DEFAULT_BUFFER_SIZE, 4 * MIB)
 
 _PING_INTERVAL = 2
 _CONNECT_TIMEOUT = 2
@@ -215,12 +220,14 @@ class Connection:
     def new_inbox(self, separator: str = "-") -> str:
         return f"{self._inbox}{separator}{next(self._tokens)}"
 
-    async def publish(self, subject: str, data: bytes = b"", reply: str = "") -> None:
+    async def publish(
+        self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None
+    ) -> None:
         client = await self.ensure()
         if self._refusal:
             raise NotAuthorized(self._refusal.message)
         try:
-            await client.publish(subject, data, reply)
+            await client.publish(subject, data, reply, headers)
         except nats.errors.MaxPayloadError:
             raise TooLarge(
                 f"a message of {len(data)} bytes is over NATS's limit of {client.max_payload}",

@@ -90,7 +90,7 @@ async def download(
 
     for entry, record in zip(entries, in_hand, strict=False):
         accept(entry, record)
-    await session.window.each(fetch, list(_plan(entries[len(in_hand) :], session.connection.message_bytes)))
+    await session.window.each(fetch, _plan(entries[len(in_hand) :], session.connection.message_bytes))
     return items
 
 

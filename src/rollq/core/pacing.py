@@ -5,7 +5,7 @@ import enum
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rollq.core.checks import check_number
@@ -70,29 +70,33 @@ class Window:
     def shrink(self) -> None:
         self._size = max(self._size // 2, 1)
 
-    async def each(self, send: Callable[[T], Awaitable[None]], jobs: Sequence[T]) -> None:
-        """Run `send` on every job, starting them in order. The first error cancels the rest."""
-        queue = iter(jobs)
+    async def each(self, send: Callable[[T], Awaitable[None]], jobs: Iterable[T]) -> None:
+        """Run `send` on every job, taking the next only when there is room. An error cancels the rest."""
+        running: set[asyncio.Future[None]] = set()
 
-        async def work() -> None:
-            for job in queue:
+        def release(task: asyncio.Future[None]) -> None:
+            self._in_flight -= 1
+            self._freed.set()
+            if not task.cancelled() and task.exception() is None:
+                self._size = min(self._size + 1, self.LARGEST)
+                running.discard(task)
+
+        try:
+            for job in jobs:
                 while self._in_flight >= self._size:
                     self._freed.clear()
                     await self._freed.wait()
+                for task in running:
+                    if task.done():
+                        task.result()
                 self._in_flight += 1
-                try:
-                    await send(job)
-                    self._size = min(self._size + 1, self.LARGEST)
-                finally:
-                    self._in_flight -= 1
-                    self._freed.set()
-
-        if len(jobs) <= 1:
-            return await work()
-        workers = [asyncio.create_task(work()) for _ in range(min(len(jobs), self.LARGEST))]
-        try:
-            await asyncio.gather(*workers)
+                running.add(task := asyncio.ensure_future(send(job)))
+                task.add_done_callback(release)
+                # Making the next job may take a while, and this one should be on the wire by then. That
+                # takes a turn of the loop each for the task, nats-py's flusher and the transport.
+                for _ in range(3):
+                    await asyncio.sleep(0)
+            await asyncio.gather(*running)
         finally:
-            for worker in workers:
-                worker.cancel()
-        return None
+            for task in running:
+                task.cancel()

@@ -1,5 +1,7 @@
 """Subjects and the reply envelope of wire protocol version 1. docs/protocol.md is the specification."""
 
+import secrets
+import time
 from typing import Any, NamedTuple
 
 from rollq.core import errors
@@ -12,7 +14,7 @@ ALL = "$all"
 # Nobody answers on these two: a stream captures the first, and workers tell each other on the second.
 PUBLISH = "publish"
 CHANGED = "changed"
-# A header that is the same on every copy of one request.
+# A header that is the same on the repeated copies of one request.
 CALL_HEADER = "Rollq-Call"
 # The longest that a worker holds a request open. It bounds what a killed worker costs a waiting client.
 MAX_WAIT = 4.0
@@ -36,6 +38,11 @@ class Entry(NamedTuple):
 
 def subject(prefix: str, buffer: str, verb: str) -> str:
     return f"{prefix}.{VERSION}.{buffer}.{verb}"
+
+
+def new_upload_id() -> str:
+    # The time in front keeps the index of stored pieces growing at one end.
+    return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(8)}"
 
 
 def pack_result(result: Any, size_hint: int = 0) -> bytes:

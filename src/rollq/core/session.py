@@ -90,8 +90,11 @@ class Session:
             resend_after = _LEAST_PATIENCE if wait else _RESEND_AFTER
             # Copies share one reply subject, so an answer that is merely slow still counts.
             with self.connection.expect(subject) as (reply, future):
+                headers = None
                 while True:
-                    await self.connection.publish(subject, data, reply)
+                    await self.connection.publish(subject, data, reply, headers)
+                    # Between NATS accounts each copy gets a new reply subject, so copies name the call too.
+                    headers = {protocol.CALL_HEADER: reply}
                     patience = wait + min(max(time_left() - wait, _LEAST_PATIENCE), resend_after)
                     await asyncio.wait((future,), timeout=patience)
                     if future.done():

@@ -159,6 +159,7 @@ def _create_tables() -> None:
         "rollq_parts",
         sa.Column("buffer_id", sa.BigInteger(), nullable=False),
         sa.Column("part", sa.Integer(), nullable=False),
+        sa.Column("total", sa.Integer(), nullable=False),
         sa.Column("first_piece", sa.Integer(), nullable=False),
         sa.Column("pieces", sa.Integer(), nullable=False),
         sa.Column("items", sa.Integer(), nullable=False),
