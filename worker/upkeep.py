@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 _WATCH_INTERVAL = 1.0
 _TIDY_INTERVAL = 1.0
 _EXPIRE_INTERVAL = 60.0
+_HOLD_GRACE = 60.0
 # A longer silence means that this process or the database stood still, and consumers could not be heard.
 _STALL = 3 * _WATCH_INTERVAL
 
@@ -54,6 +56,8 @@ class Upkeep:
         self._worker.feeders.follow(names)
         self._worker.metrics.follow(names)
         listening = self._listening_for()
+        self._watched_at, self._generation = time.monotonic(), self._worker.connection.generation
+        self._listening_since = self._watched_at - listening
         expired = 0
         for buffer, consumer, lease in lapsed:
             # Silence means death only if this worker could have heard the consumer for a whole lease.
@@ -73,8 +77,7 @@ class Upkeep:
             or not connection.connected
             or connection.generation != self._generation
         ):
-            self._listening_since = now
-        self._watched_at, self._generation = now, connection.generation
+            return 0
         return now - max(self._listening_since, self._database.failed_at)
 
     async def tidy(self) -> int:
@@ -84,7 +87,9 @@ class Upkeep:
             if name is None:
                 unfinished += await self._database.write(partial(cleanup.remove_deleted, buffer_id=buffer_id))
             else:
-                unfinished += await self._store.change(name, tidy_buffer)
+                unfinished += await self._store.change(
+                    name, partial(tidy_buffer, listening=self._listening_for())
+                )
         return unfinished
 
     async def expire(
@@ -105,15 +110,17 @@ class Upkeep:
         return unfinished
 
 
-def tidy_buffer(ledger: Ledger) -> bool:
+def tidy_buffer(ledger: Ledger, listening: float = math.inf) -> bool:
     """One step of each chore that a buffer has. Returns whether more is left."""
     buffer = ledger.buffer
+    # After an outage, the runs and rewards that it held up get a chance to arrive.
+    may_give_up = listening >= min(ledger.config.hold_timeout, _HOLD_GRACE)
     if buffer.sweeping:
         floors.sweep(ledger)
     more = [
         buffer.sweeping,
         buffer.unpinning and consumers.unpin(ledger),
-        buffer.held > 0 and holding.expire(ledger),
+        buffer.held > 0 and may_give_up and holding.expire(ledger),
         buffer.retains and cleanup.apply_retention(ledger),
     ]
     return any(more)

@@ -1,15 +1,19 @@
 """What expires, what never does, and that nothing is left behind."""
 
+import asyncio
 from functools import partial
 
 import pytest
 from sqlalchemy import func, select
 
-from rollq import InvalidInput
+from rollq import AsyncConsumer, AsyncProducer, BufferConfig, InvalidInput
 from rollq.core.limits import PIECE_BYTES
 from rollq.worker import messages
+from rollq.worker.service import running_worker
+from rollq.worker.settings import WorkerSettings
 from rollq.worker.store import amendments, buffers, cleanup, consumers, holding, schema
-from rollq.worker.upkeep import tidy_buffer
+from rollq.worker.upkeep import Upkeep, tidy_buffer
+from tests.support.service import eventually, unique
 
 PAST = -1
 """A lifetime that everything has outlived."""
@@ -122,3 +126,34 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
     while direct.transact(partial(cleanup.remove_deleted, buffer_id=buffer_id)):
         pass
     assert rows(direct) == before
+
+
+def test_held_items_outlast_an_outage(direct):
+    buffer = direct.buffer(require_reward=True, hold_timeout=1e-9)
+    direct.write(buffer, [{}])
+
+    def held_after_tidying(listening):
+        direct.change(buffer, partial(tidy_buffer, listening=listening))
+        return direct.change(buffer, lambda ledger: ledger.buffer.held)
+
+    assert held_after_tidying(0) == 1
+    eventually(lambda: held_after_tidying(1) == 0)
+
+
+async def test_parts_do_not_expire_while_the_rest_waits_in_the_stream(nats, database_url):
+    options, config = {"url": nats.url, "prefix": unique()}, BufferConfig(name="b", kind="task", capacity=1)
+    large = {"text": "x" * 1_500_000}
+    async with (
+        running_worker(WorkerSettings(db=database_url, **options)) as worker,
+        AsyncProducer(config, **options) as producer,
+        AsyncConsumer("b", batch_size=1, **options) as consumer,
+    ):
+        await producer.write([{}])
+        await producer.publish([large])
+        staged = select(func.count()).select_from(schema.parts)
+        while await worker.store.database.read(lambda transaction: transaction.scalar(staged)) < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        # Both parts are staged, but the buffer is full, so one of them is still in the stream.
+        await asyncio.sleep(0.5)
+        await Upkeep(worker).expire(part_lifetime=0.4)
+        assert [batch[0].raw_task async for batch in consumer] == [{}, large]
