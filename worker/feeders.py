@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _NEVER_STORABLE = (InvalidInput, TooLarge)
 _LOOK_FOR_JETSTREAM = 10.0
 _PAUSE_AFTER_FAILURE = 0.25
-_LOOK_FOR_STRAYS = 4.0
+_LOOK_FOR_STRAYS = 3.0
 
 
 class Feeders:
@@ -111,15 +111,23 @@ class Feeders:
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE)
 
     async def _rescue_strays(self, buffer: str) -> None:
-        """A stray may or may not have been stored, and the buffer cannot end while its stream has one."""
+        """Take messages straight from the stream when its head stops moving.
+
+        A NATS server that is killed can bring back acknowledged messages and never deliver them, and a
+        cluster's consumer can stall. Storing a message twice is harmless, so the cause does not matter.
+        """
+        earlier = None
         while True:
             await asyncio.sleep(_LOOK_FOR_STRAYS)
             try:
-                while stray := await self._streams.stray(buffer):
+                head = await self._streams.head(buffer)
+                stalled, earlier = head == earlier, head
+                while stalled and head and (stray := await self._streams.get(buffer, head)):
                     await self._store_all(buffer, [stray])
                     await self._streams.remove(buffer, stray)
+                    head = stray.sequence + 1
             except RollqError as error:
-                # Most often another worker, or an acknowledgement, removed the message first.
+                # Most often no message is left, or another worker or an acknowledgement removed it first.
                 log.debug("stopped looking for strays of %r: %s", buffer, error)
             except Exception as error:
                 self._complain(buffer, error)

@@ -58,6 +58,9 @@ class Streams:
         # "~" cannot occur in either half, so no two buffers share a stream.
         return f"{self._settings.prefix}~{buffer}"
 
+    def _subject(self, buffer: str) -> str:
+        return protocol.subject(self._settings.prefix, buffer, protocol.PUBLISH)
+
     async def _api(self, method: str, body: dict[str, Any] | None = None) -> dict[str, Any] | None:
         """Call the API. None means that there is no such stream."""
         data = b"" if body is None else json.dumps(body).encode()
@@ -84,7 +87,7 @@ class Streams:
         }
         found = await self._api(f"STREAM.INFO.{name}")
         if found is None:
-            subjects = [protocol.subject(self._settings.prefix, buffer, protocol.PUBLISH)]
+            subjects = [self._subject(buffer)]
             # By default a full stream deletes its oldest messages. Ours refuses new ones instead.
             config = {"name": name, "subjects": subjects, "retention": "workqueue", "discard": "new"}
             await self._api(f"STREAM.CREATE.{name}", {**config, "storage": "file", **sizing})
@@ -136,22 +139,18 @@ class Streams:
             else 0
         )
 
-    async def stray(self, buffer: str) -> Published | None:
-        """The oldest message, if the stream still has it although JetStream will never deliver it again.
+    async def head(self, buffer: str) -> int | None:
+        """The number of the oldest message, if there is any."""
+        state = await self._state(buffer)
+        return int(state["first_seq"]) if state["messages"] else None
 
-        A NATS server that is killed can bring back messages that were acknowledged, and the replicas of a
-        stream can fall out of step.
-        """
-        name, state = self._name(buffer), await self._state(buffer)
-        if not state["messages"] or not (consumer := await self._api(f"CONSUMER.INFO.{name}.{_CONSUMER}")):
-            return None
-        busy = consumer["num_pending"] or consumer["num_ack_pending"]
-        if busy and state["first_seq"] > consumer["ack_floor"]["stream_seq"]:
-            return None
-        found = await self._api(f"STREAM.MSG.GET.{name}", {"seq": state["first_seq"]})
+    async def get(self, buffer: str, sequence: int) -> Published | None:
+        """The first message from this number on, straight from the stream rather than by its consumer."""
+        request = {"seq": sequence, "next_by_subj": self._subject(buffer)}
+        found = await self._api(f"STREAM.MSG.GET.{self._name(buffer)}", request)
         if found is None:
             return None
-        return Published(state["first_seq"], base64.b64decode(found["message"].get("data", "")))
+        return Published(found["message"]["seq"], base64.b64decode(found["message"].get("data", "")))
 
     async def remove(self, buffer: str, message: Published) -> None:
         await self._api(

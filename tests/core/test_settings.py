@@ -110,7 +110,8 @@ async def test_the_window_bounds_what_is_in_flight():
     async def send(job):
         in_flight.add(job)
         peaks.append(len(in_flight))
-        await asyncio.sleep(0)
+        for _ in range(100):
+            await asyncio.sleep(0)
         in_flight.remove(job)
 
     await asyncio.gather(window.each(send, range(50)), window.each(send, range(50, 100)))
