@@ -54,9 +54,9 @@ def test_an_item_given_back_too_often_is_dropped_and_listed(rq):
 
 def test_a_dead_consumers_batches_come_back_and_a_blocked_ones_do_not(rq, wire):
     buffer = rq.filled(4)
-    blocked = rq.consumer(buffer, lease=2)
+    blocked = rq.consumer(buffer, lease=4)
     kept = blocked.read(2)
-    dead = wire(buffer, "join", lease=3)["consumer"]
+    dead = wire(buffer, "join", lease=5)["consumer"]
     wire(buffer, "read", consumer=dead, number=1, size=2)
     assert rq.consumer(buffer).read(2).positions == [3, 4]
     assert [item.attempts for item in rq.admin.list_items(buffer)] == [0, 0, 1, 1]
@@ -67,9 +67,9 @@ def test_a_dead_consumers_batches_come_back_and_a_blocked_ones_do_not(rq, wire):
 
 async def test_a_step_that_blocks_the_event_loop_costs_no_batch(rq_sqlite):
     buffer = rq_sqlite.filled(2)
-    async with AsyncConsumer(buffer, lease=2, **rq_sqlite.options) as consumer:
+    async with AsyncConsumer(buffer, lease=4, **rq_sqlite.options) as consumer:
         batch = await consumer.read(2)
-        time.sleep(4)  # noqa: ASYNC251 (this is the training step)
+        time.sleep(7)  # noqa: ASYNC251 (this is the training step)
         await batch.ack()
     assert rq_sqlite.counts(buffer) == {"consumed": 2}
 

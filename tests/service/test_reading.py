@@ -65,12 +65,12 @@ def test_a_timeout_counts_from_the_last_progress(rq_sqlite):
     buffer = rq_sqlite.buffer()
     producer = rq_sqlite.producer(buffer)
     with ThreadPoolExecutor(1) as trainer:
-        read = trainer.submit(rq_sqlite.consumer(buffer).read, 5, timeout=2)
+        read = trainer.submit(rq_sqlite.consumer(buffer).read, 8, timeout=3.5)
         eventually(lambda: rq_sqlite.admin.stats(buffer).waiting_reads)
-        for _ in range(5):
+        for _ in range(8):
             time.sleep(0.5)
             producer.write([experience()])
-        assert len(read.result()) == 5
+        assert len(read.result()) == 8
 
 
 def test_a_waiting_read_is_woken_within_its_poll_on_any_worker(rq, wire):

@@ -154,6 +154,6 @@ async def test_parts_do_not_expire_while_the_rest_waits_in_the_stream(nats, data
         while await worker.store.database.read(lambda transaction: transaction.scalar(staged)) < 2:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         # Both parts are staged, but the buffer is full, so one of them is still in the stream.
-        await asyncio.sleep(0.5)
-        await Upkeep(worker).expire(part_lifetime=0.4)
+        await asyncio.sleep(2.2)
+        await Upkeep(worker).expire(part_lifetime=2)
         assert [batch[0].raw_task async for batch in consumer] == [{}, large]

@@ -1,7 +1,6 @@
 """SQLite: one worker, one writing connection, and a few that read."""
 
 import asyncio
-import contextlib
 import fcntl
 import functools
 import json
@@ -19,11 +18,9 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from rollq.core.errors import Unavailable
 from rollq.core.protocol import Transient
-from rollq.core.tasks import stop
 from rollq.worker.store.database import Database, T, Work
 from rollq.worker.store.sql import Among, Lookup, Now, Query, Rows, Transaction
 
-_CHECKPOINT_DELAY = 0.1
 _SETUP = (
     # The page size is ignored unless it is set before the journal mode.
     "page_size = 32768",
@@ -131,7 +128,6 @@ class SQLite(Database):
 
         self._writer = _Threads(engine, 1)
         self._readers = _Threads(engine, 4)
-        self._checkpointing: asyncio.Task[None] | None = None
         self._claim: int | None = None
 
     async def open(self) -> None:
@@ -162,18 +158,9 @@ class SQLite(Database):
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 return work(_Transaction(connection))
 
-        if not writing:
-            return await self._readers.run(run)
-        if self._checkpointing is None or self._checkpointing.done():
-            self._checkpointing = asyncio.create_task(self._checkpoint_soon())
-        return await self._writer.run(run)
-
-    async def _checkpoint_soon(self) -> None:
-        """Copy the log into the database beside the writer, which is then left with only the last of it."""
-        await asyncio.sleep(_CHECKPOINT_DELAY)
-        # The writer meets the same trouble in its own checkpoint, or reports it at its next commit.
-        with contextlib.suppress(Unavailable):
-            await self.read(lambda transaction: transaction.fetch("PRAGMA wal_checkpoint(PASSIVE)", []))
+        # Checkpoints stay on the writing connection too. A second connection would save a few percent, but
+        # before SQLite 3.51.3 a checkpoint that races with a commit can corrupt the file.
+        return await (self._writer if writing else self._readers).run(run)
 
     def _diagnose(self, error: Exception) -> Unavailable | None:
         cause = getattr(error, "orig", error)
@@ -197,8 +184,6 @@ class SQLite(Database):
         """A writing transaction already excludes all others."""
 
     async def close(self) -> None:
-        if self._checkpointing is not None:
-            await stop(self._checkpointing)
         for threads in (self._readers, self._writer):
             await asyncio.to_thread(threads.close)
         if self._claim is not None:

@@ -118,6 +118,8 @@ class Session:
         start = time.monotonic()
         warn_at = start + _WARN_AFTER
         pauses = backoff()
+        # The last attempt may be cut short, while an earlier one was told what is wrong.
+        causes: dict[str, None] = {}
 
         def time_left() -> float:
             if self.answered:
@@ -131,8 +133,11 @@ class Session:
                 if hopeless is not None and isinstance(error, hopeless):
                     raise
                 now = time.monotonic()
+                causes.pop(error.message, None)
+                causes[error.message] = None
                 if not time_left():
-                    raise Unavailable(f"{what} gave up after {now - start:.1f} s: {error}") from None
+                    latest = "; before that, ".join(list(causes)[:-3:-1])
+                    raise Unavailable(f"{what} gave up after {now - start:.1f} s: {latest}") from None
                 if now >= warn_at:
                     log.warning("%s has been retrying for %.0f s: %s", what, now - start, error)
                     warn_at = now + 60
