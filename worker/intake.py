@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, cast
 
 from xxhash import xxh3_128_hexdigest
@@ -20,6 +20,7 @@ from rollq.worker.store.writes import Outcome, Part, check_layout
 # Bounds on one transaction, so that a read never waits long behind it.
 _COMMIT_BYTES = 16 * MIB
 _COMMIT_ROWS = 20_000
+_OVERTAKE_AFTER = 2.0
 
 
 def parse_part(body: Any) -> Part:
@@ -82,11 +83,15 @@ class Intake:
         future: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
         if buffer not in self._queues:
             self._queues[buffer] = deque()
-            committer = asyncio.create_task(self._drain(buffer))
-            self._committers.add(committer)
-            committer.add_done_callback(self._committers.discard)
+            self._start(self._drain(buffer))
         self._queues[buffer].append((parts, future))
         return await future
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._committers.add(task)
+        task.add_done_callback(self._committers.discard)
+        return task
 
     async def _drain(self, buffer: str) -> None:
         queue = self._queues[buffer]
@@ -97,7 +102,8 @@ class Intake:
                 group.append(queue.popleft())
                 size += sum(part.size for part in group[-1][0])
                 rows += sum(len(part.rows) for part in group[-1][0])
-            await self._commit(buffer, group)
+            # A commit that hangs on a dead connection must not hold up the writes behind it.
+            await asyncio.wait([self._start(self._commit(buffer, group))], timeout=_OVERTAKE_AFTER)
         del self._queues[buffer]
 
     async def _commit(self, buffer: str, group: Sequence[_Waiting]) -> None:

@@ -1,9 +1,11 @@
 """What `Connection` guards against in nats-py, shown with a real server behind the proxy."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
+from rollq import BufferConfig
 from rollq.core import connection as connection_module
 from rollq.core import session as session_module
 from rollq.core.connection import Connection
@@ -11,7 +13,11 @@ from rollq.core.limits import MIB
 from rollq.core.protocol import Transient, pack_result
 from rollq.core.session import Session
 from rollq.core.settings import ConnectionSettings
-from tests.faults.proxy import Proxy
+from rollq.worker.intake import Intake, parse_part
+from rollq.worker.store import buffers
+from rollq.worker.store.facade import Store
+from rollq.worker.store.urls import database_for
+from tests.faults.proxy import Proxy, proxied
 from tests.support.service import unique
 
 # Reached only if something hangs. What the tests rule out would take `FOREVER`.
@@ -87,3 +93,25 @@ async def test_a_call_moves_to_the_next_connection_without_waiting_for_its_answe
         proxy.sever()
         await peer.publish((await requests.get()).reply, pack_result("second"))
         assert await call == "second"
+
+
+async def test_a_commit_on_a_dead_connection_holds_up_no_other_write(postgres):
+    with proxied(postgres.create_database()) as (proxy, url):
+        store = Store(database_for(url))
+        await store.database.open()
+        await store.database.write(partial(buffers.declare, config=BufferConfig(name="b", kind="task")))
+        intake = Intake(store)
+
+        def write(write_id):
+            return intake.submit("b", [parse_part({"write_id": write_id, "items": [{"task": {}}]})])
+
+        proxy.stall()
+        stuck = asyncio.create_task(write("stuck"))
+        # One turn of the loop queues it, and the next takes it into a commit of its own.
+        for _ in range(2):
+            await asyncio.sleep(0)
+        [receipt] = await write("behind it")
+        assert (receipt["first"], stuck.done()) == (1, False)
+        proxy.sever()
+        assert (await stuck)[0]["first"] == 2
+        await store.database.close()

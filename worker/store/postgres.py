@@ -1,5 +1,7 @@
 """PostgreSQL: any number of workers, kept apart by the lock on each buffer's row."""
 
+import asyncio
+import contextlib
 import functools
 from collections.abc import Sequence
 from itertools import accumulate
@@ -208,7 +210,7 @@ class Postgres(Database):
         except Exception as error:
             if self._diagnose(error) is not None:
                 # The idle connections went the same way, and each would cost an attempt.
-                await self._engine.dispose()
+                await self.close()
             raise
 
     def _diagnose(self, error: Exception) -> Unavailable | None:
@@ -230,4 +232,7 @@ class Postgres(Database):
         connection.execute(select(func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
 
     async def close(self) -> None:
-        await self._engine.dispose()
+        # asyncpg waits for each goodbye to be answered, which a dead connection never does.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._engine.dispose()
