@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 import pytest
+import uvloop
 
 from rollq import BufferConfig
 from rollq.core import connection as connection_module
@@ -79,6 +80,21 @@ async def test_a_request_fails_as_soon_as_its_connection_dies(session, proxy, pe
         proxy.sever()
         with pytest.raises(Transient, match="connection to NATS was lost"):
             await request
+
+
+def test_a_socket_that_closes_under_unsent_bytes_is_reported_lost(nats):
+    async def lose():
+        connection = Connection(ConnectionSettings.load(url=nats.url), "test")
+        client = await connection.ensure()
+        with connection.expect("nowhere") as (_, answer):
+            client._transport._io_writer.transport.abort()
+            await connection.publish("nowhere", b"unsent")
+            await client.close()
+            assert isinstance(answer.exception(), Transient)
+        await connection.close()
+
+    # Unlike asyncio's own loop, the one that clients and workers use refuses a write to a closed socket.
+    uvloop.run(lose())
 
 
 async def test_a_call_moves_to_the_next_connection_without_waiting_for_its_answer(

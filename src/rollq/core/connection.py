@@ -13,26 +13,20 @@ import re
 import secrets
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
 
-import nats.aio.client
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from rollq.core.errors import InvalidInput, NotAuthorized, RollqError, TooLarge, Unavailable
 from rollq.core.limits import ENVELOPE_BYTES, MESSAGE_BYTES, MIB, MIN_MESSAGE_BYTES
+from rollq.core.nats_client import LOST, Client
 from rollq.core.protocol import Transient
 from rollq.core.settings import ConnectionSettings, redact
 
 log = logging.getLogger(__name__)
 
 Callback = Callable[[Msg], Awaitable[None]]
-
-# nats-py reads 32 KiB at a time and pauses the socket at twice that, which triples the cost of a large
-# message. It has no option for this.
-nats.aio.client.DEFAULT_BUFFER_SIZE = max(nats.aio.client.DEFAULT_BUFFER_SIZE, 4 * MIB)
 
 _PING_INTERVAL = 2
 _CONNECT_TIMEOUT = 2
@@ -70,7 +64,7 @@ class Connection:
 
     @property
     def has_jetstream(self) -> bool:
-        return self._client is None or bool(self._client._server_info.get("jetstream"))
+        return self._client is None or self._client.has_jetstream
 
     @property
     def max_payload(self) -> int:
@@ -147,7 +141,7 @@ class Connection:
                     f"NATS allows {client.max_payload} bytes a message; raise max_payload to 1MB"
                 )
         except BaseException as error:
-            await _abort(client)
+            await client.abort()
             if isinstance(error, RollqError) or not isinstance(error, Exception):
                 raise
             raise _explain(causes[0] if causes else error, server) from None
@@ -174,7 +168,7 @@ class Connection:
         client, self._client = self._client, None
         self._fail_pending(Transient("the connection to NATS was lost"))
         if client is not None:
-            await _abort(client)
+            await client.abort()
 
     def _fail_pending(self, error: RollqError, subject: str | None = None) -> None:
         for sent_to, future in self._pending.values():
@@ -234,7 +228,7 @@ class Connection:
                 size=len(data),
                 limit=client.max_payload,
             ) from None
-        except (nats.errors.Error, OSError):
+        except LOST:
             raise Transient("the connection to NATS was lost") from None
 
     async def request(self, subject: str, data: bytes, timeout: float) -> Msg:
@@ -261,7 +255,7 @@ class Connection:
     async def unsubscribe_all(self) -> None:
         """Stop receiving, after handing over whatever the server had already sent."""
         self._wanted = []
-        with contextlib.suppress(RollqError, nats.errors.Error, OSError, TimeoutError):
+        with contextlib.suppress(RollqError, *LOST):
             async with asyncio.timeout(5):
                 await asyncio.gather(*(subscription.drain() for subscription in self._subscriptions))
 
@@ -272,7 +266,7 @@ class Connection:
             # The first PING can overtake queued commands; the second cannot.
             for _ in range(2):
                 await client.flush(_CONNECT_TIMEOUT)
-        except (nats.errors.Error, OSError):
+        except LOST:
             raise Transient("the connection to NATS was lost") from None
 
     async def close(self) -> None:
@@ -284,19 +278,6 @@ class Connection:
             await self._drop()
 
 
-async def _abort(client: Client) -> None:
-    """Close without waiting for a peer that may never read what is still unsent."""
-    writer: Any = getattr(client._transport, "_io_writer", None)
-    if writer is not None:
-        writer.transport.abort()
-    # Whatever goes wrong while closing a dead socket is of no use to anyone.
-    with contextlib.suppress(Exception):
-        async with asyncio.timeout(1):
-            await client.close()
-    for subscription in client._subs.values():
-        subscription._stop_processing()
-
-
 def _explain(error: Exception, server: str) -> RollqError:
     where = f"NATS at {redact(server)}"
     if _BAD_LOGIN.search(str(error)):
@@ -305,7 +286,7 @@ def _explain(error: Exception, server: str) -> RollqError:
         error, ssl.SSLEOFError
     ):
         return NotAuthorized(f"TLS with {where} failed: {error}")
-    if isinstance(error, OSError | nats.errors.Error):
+    if isinstance(error, LOST):
         cause = "timed out" if isinstance(error, TimeoutError) else error
         return Transient(f"cannot reach {where} ({cause}); is `rollq serve` running, and is the URL right?")
     return InvalidInput(f"cannot log in to {where}: the key or credentials file is malformed ({error!r:.60})")
