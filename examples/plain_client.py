@@ -20,8 +20,11 @@ def elements(tensor):
     """A tensor's values as a flat list, in any of its three encodings."""
     data = tensor["data"]
     if "high" in tensor:
-        low = struct.unpack(f"<{len(data) // 2}H", data)
-        return [n | high << 16 for n, high in zip(low, tensor["high"] or bytes(len(low)), strict=True)]
+        values = list(struct.unpack(f"<{len(data) // 2}H", data))
+        for index in range(len(values)):
+            for bit, byte in enumerate(tensor["high"][index // 8 :: (len(values) + 7) // 8], 16):
+                values[index] |= (byte >> (7 - index % 8) & 1) << bit
+        return values
     values = [value for (value,) in struct.iter_unpack("<" + FORMATS[tensor["dtype"]], data)]
     if "runs" in tensor:
         lengths = struct.unpack(f"<{len(values)}I", tensor["runs"])

@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import math
+import runpy
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from rollq import EID, CustomField, Experience, InvalidInput
 from rollq.core import codec
 from rollq.core.limits import MAX_DEPTH
 from rollq.core.records import open_record
+from tests.support.processes import ROOT
 
 
 def round_trip(experience):
@@ -108,12 +111,21 @@ def test_tensors_keep_dtype_shape_and_bits(dtype, field):
         copy.zero_()
 
 
-@pytest.mark.parametrize("top", [2**16 - 1, 2**16, 2**24 - 1, 2**24, -1])
+@pytest.mark.parametrize("top", [2**16 - 1, 2**16, 151_935, 2**24 - 1, 2**24, -1])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_narrowing_token_ids_loses_none(top, dtype):
-    tokens = torch.arange(2000, dtype=dtype)
-    tokens[1234] = top
+@pytest.mark.parametrize("length", [2000, 2003])
+def test_narrowing_token_ids_loses_none(top, dtype, length):
+    tokens = torch.linspace(0, top, length, dtype=torch.float64).to(dtype)
     assert_same_tensor(round_trip(Experience(tokens=tokens)).tokens, tokens)
+
+
+@pytest.mark.parametrize("top", [50_000, 151_935, 2**30])
+def test_the_plain_client_decodes_every_packing(top):
+    elements = runpy.run_path(str(ROOT / "examples" / "plain_client.py"))["elements"]
+    written = Experience(tokens=list(range(top, 0, -top // 2003)), advantages=[0.0] * 1000 + [0.5] * 1000)
+    document = msgpack.unpackb(codec.encode(written).record[9:])
+    for field in ("tokens", "advantages", "action_mask"):
+        assert elements(document[field]) == getattr(written, field).tolist()
 
 
 def test_runs_tell_negative_zero_from_zero():

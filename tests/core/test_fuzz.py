@@ -66,11 +66,14 @@ def tokens(**wire):
         (tokens(data=2**33), "disagrees with its bytes"),
         (tokens(shape=[2**32 - 1], data=bytes(4), runs=b"\xff" * 4), "unpacks to more than"),
         (tokens(data=bytes(4), runs=b"\xff" * 4), "disagrees with its bytes"),
+        (tokens(data=bytes(4), high=bytes(9)), "disagrees with its bytes"),
+        (tokens(shape=[9], data=bytes(18), high=bytes(3)), "disagrees with its bytes"),
+        (sealed(b"\xdc\x04\x00" * 5000), "nests too deeply"),
         (sealed(b"\x91" * 5000 + b"\0"), "nests too deeply"),
         (sealed(b"\xdd\x00\x0f\x00\x00" * 1000 + bytes(1_000_000)), "cut short"),
         (sealed(b"\x81\xa3\xed\xa0\x80\x00"), "not UTF-8"),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_each_kind_of_bad_record(record, message):
     with memory_cap(), pytest.raises(InvalidInput, match=message):

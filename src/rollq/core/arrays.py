@@ -1,7 +1,7 @@
 """Tensors as plain maps, with two lossless packings that suit rollouts. Needs numpy, not torch.
 
 A general compressor spends most of its time on log-probabilities, which do not compress. What does is
-known in advance: masks and advantages are long runs, and token ids need three bytes at most.
+known in advance: masks and advantages are long runs, and token ids need about 18 bits.
 """
 
 import math
@@ -78,8 +78,11 @@ def _as_narrow(bits: Array) -> dict[str, memoryview] | None:
     top = int(bits[bits.argmax()])
     if top >= 1 << 24:
         return None
-    high = (bits >> 16).astype("u1").data if top >= 1 << 16 else memoryview(b"")
-    return {"data": bits.astype("<u2").data, "high": high}
+    planes = []
+    if top >> 16:
+        high = (bits >> 16).astype("u1")
+        planes = [np.packbits(high & (1 << bit)).data for bit in range(top.bit_length() - 16)]
+    return {"data": bits.astype("<u2").data, "high": memoryview(b"".join(planes))}
 
 
 class ArrayReader:
@@ -137,11 +140,17 @@ def _from_runs(data: bytes, runs: bytes, dtype: np.dtype[Any], count: int) -> Ar
 
 def _from_narrow(data: bytes, high: bytes, dtype: np.dtype[Any]) -> Array:
     low = np.frombuffer(data, "<u2")
-    if dtype.kind != "i" or dtype.itemsize < 4 or len(high) not in (0, low.size):
+    width = -(-low.size // 8)
+    if dtype.kind != "i" or dtype.itemsize < 4 or len(high) > 8 * width:
         raise ValueError
     if not high:
         return low.astype(dtype)
-    flat = np.frombuffer(high, "u1").astype(dtype)
+    planes = np.unpackbits(np.frombuffer(high, "u1").reshape(-1, width), axis=1)
+    top = planes[-1]
+    for bit in range(len(planes) - 2, -1, -1):
+        top += top
+        top += planes[bit]
+    flat: Array = top[: low.size].astype(dtype)
     flat <<= 16
     flat |= low
     return flat
