@@ -19,9 +19,9 @@ from benchmarks.workload import DISTRIBUTIONS, SHAPES
 CHOICES = {"sections": SECTIONS, "systems": SYSTEMS, "shapes": SHAPES, "distributions": DISTRIBUTIONS}
 # The flags that default to one value in a full run and to another with --quick.
 SIZES = {
-    "repeats": (3, 1, "runs that each median is taken over"),
+    "repeats": (5, 1, "rounds that each median is taken over"),
     "history_items": (1_000_000, 8000, "items in the history section's large database"),
-    "steady_seconds": (36, 3, "length of the steady load"),
+    "steady_seconds": (180, 3, "length of the steady load"),
 }
 
 

@@ -15,6 +15,7 @@ import torch
 from benchmarks.workload import (
     GROUP_SIZE,
     READ_SIZE,
+    SHAPES,
     WRITE_SIZE,
     Sample,
     WrongData,
@@ -80,22 +81,18 @@ async def write_then_read(buffer: Buffer, samples: list[Sample]) -> dict[str, fl
 
 
 async def throughput(open_buffer: OpenBuffer, cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Run each case (`shape`, `distribution`, `count`, `repeats`), every repeat on an empty buffer."""
-    async with open_buffer() as buffer:
-        await write_then_read(buffer, generate("typical", READ_SIZE))
+    """Run each case (`shape`, `distribution`, `count`) once, on an empty buffer."""
 
-    results = []
-    for case in cases:
+    async def run(case: dict[str, Any]) -> dict[str, Any]:
         samples = generate(case["shape"], WRITE_SIZE + case["count"], case["distribution"])
         warm_up, samples = samples[:WRITE_SIZE], samples[WRITE_SIZE:]
-        runs = []
-        for _ in range(case["repeats"]):
-            async with open_buffer() as buffer:
-                await write_then_read(buffer, warm_up)
-                runs.append(await write_then_read(buffer, samples))
-        size = sum(sample.nbytes for sample in samples)
-        results.append({**case, "bytes": size, "first_sample": fingerprint(samples[0]), "runs": runs})
-    return results
+        async with open_buffer() as buffer:
+            await write_then_read(buffer, warm_up)
+            return {**case, "first_sample": fingerprint(samples[0]), **await write_then_read(buffer, samples)}
+
+    # A server that has just started is slow until its memory and files have grown to their working size.
+    await run(max(cases, key=lambda case: case["count"] * SHAPES[case["shape"]].mean_bytes))
+    return [await run(case) for case in cases]
 
 
 async def wake_up(open_buffer: OpenBuffer, repeats: int) -> list[float]:

@@ -8,7 +8,7 @@ import torch
 from benchmarks import trials
 from benchmarks.workload import WrongData
 
-CASE = {"shape": "short", "distribution": "zipf", "count": 16, "repeats": 1}
+CASE = {"shape": "short", "distribution": "zipf", "count": 16}
 
 
 class ListBuffer(trials.Buffer):
@@ -53,7 +53,7 @@ def no_settling(monkeypatch):
 
 async def test_any_order_is_accepted():
     (result,) = await run_trial(lambda batch: batch[::-1])
-    assert len(result["runs"]) == 1
+    assert min(result["write_seconds"], result["read_seconds"]) > 0
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,11 @@
-"""One client writes every experience, then reads them all."""
+"""One client writes every experience, then reads them all.
 
+A shared machine changes speed from minute to minute, so the systems take turns, in rounds.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -16,22 +21,23 @@ TRINITY_SQL_COUNT = 1024
 
 COMPARISONS = {
     ("sqlite", "trinity-sql"): {"short": 20, "typical": 10, "long": 3.5},
-    ("sqlite", "trinity-embedded"): None,
-    ("sqlite", "trinity-queue"): None,
+    ("sqlite", "trinity-embedded"): {},
+    ("sqlite", "trinity-queue"): {},
     ("sqlite", "transferqueue"): {"short": 2, "typical": 1.5, "long": 0.8},
     ("postgresql", "sqlite"): dict.fromkeys(SHAPES, 0.7),
 }
 
 
 def run(options: Options) -> dict[str, Any]:
-    data = {}
-    for system in options.systems:
-        cases = _cases(options, system)
+    data: dict[str, list[dict[str, Any]]] = {system: [] for system in options.systems}
+    for turn, system in product(range(options.repeats), options.systems):
+        # Uniform tokens are a control for compression, so beside the realistic data one round will do.
+        cases = _cases(options, system, options.distributions[: 1 if turn else None])
         if system in DATABASES:
             with deployment(system) as servers:
-                data[system] = clients.run_trial(servers.url, "throughput", cases=cases)
+                data[system] += clients.run_trial(servers.url, "throughput", cases=cases)
         else:
-            data[system] = launch.run_trial(options.peers, system, "throughput", cases=cases)
+            data[system] += launch.run_trial(options.peers, system, "throughput", cases=cases)
 
     # The data comes from a seed, in two environments that may hold different versions of numpy.
     if len({tuple(case["first_sample"] for case in cases) for cases in data.values()}) > 1:
@@ -41,32 +47,40 @@ def run(options: Options) -> dict[str, Any]:
     return data
 
 
-def _cases(options: Options, system: str) -> list[dict[str, Any]]:
+def _cases(options: Options, system: str, distributions: list[str]) -> list[dict[str, Any]]:
     slow = system in ("trinity-sql", "trinity-embedded")
     return [
         {
             "shape": shape,
             "distribution": distribution,
             "count": min(options.count(shape), TRINITY_SQL_COUNT) if slow else options.count(shape),
-            # Uniform tokens are a control for compression, so beside the realistic data one run will do.
-            "repeats": options.repeats if distribution == options.distributions[0] else 1,
         }
-        for distribution in options.distributions
-        for shape in options.shapes
+        for distribution, shape in product(distributions, options.shapes)
     ]
 
 
+def _by_round(runs: list[dict[str, Any]], distribution: str, *phases: str) -> dict[str, list[float]]:
+    """Experiences a second over the time of `phases`, by shape."""
+    found = defaultdict(list)
+    for run in runs:
+        if run["distribution"] == distribution:
+            found[run["shape"]].append(run["count"] / sum(run[f"{phase}_seconds"] for phase in phases))
+    return found
+
+
 def rates(data: dict[str, Any], distribution: str, *phases: str) -> dict[str, dict[str, float]]:
-    """Median experiences a second over the time of `phases`, by system and shape."""
+    """The medians over the rounds, by system and shape."""
     return {
-        system: {
-            case["shape"]: case["count"]
-            / median(sum(run[f"{phase}_seconds"] for phase in phases) for run in case["runs"])
-            for case in cases
-            if case["distribution"] == distribution
-        }
-        for system, cases in data.items()
+        system: {shape: median(rounds) for shape, rounds in _by_round(runs, distribution, *phases).items()}
+        for system, runs in data.items()
     }
+
+
+def _ratio(ours: list[float], theirs: list[float], target: float | None) -> str:
+    ratio = median(ours) / median(theirs)
+    text = at_least(ratio, target) if target else times(ratio)
+    rounds = [one / other for one, other in zip(ours, theirs, strict=True)]
+    return f"{text}, rounds {min(rounds):.2f} to {max(rounds):.2f}" if len(rounds) > 1 else text
 
 
 def tables(data: dict[str, Any]) -> Iterator[Table]:
@@ -90,10 +104,9 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
         rows = []
         for (system, other), targets in COMPARISONS.items():
             if system in data and other in data:
-                ratios = {shape: total[system][shape] / total[other][shape] for shape in shapes}
-                cells = [
-                    at_least(ratio, targets[shape]) if targets else times(ratio)
-                    for shape, ratio in ratios.items()
-                ]
+                ours, theirs = (
+                    _by_round(data[one], distribution, "write", "read") for one in (system, other)
+                )
+                cells = [_ratio(ours[shape], theirs[shape], targets.get(shape)) for shape in shapes]
                 rows.append([SYSTEMS[system], SYSTEMS[other], *cells])
         yield Table(f"Throughput ratios, {distribution} tokens", ["system", "over", *shapes], rows)

@@ -1,6 +1,7 @@
 """From starting a write of one group to the return of a read that was waiting for it."""
 
 from collections.abc import Iterator
+from itertools import product
 from statistics import median, quantiles
 from typing import Any
 
@@ -15,18 +16,23 @@ LABELS = {**SYSTEMS, SPLIT: "rollq, PostgreSQL, write and read on different work
 
 
 def run(options: Options) -> dict[str, Any]:
-    repeats, data = options.size(60, quick=5), {}
-    for database in options.databases:
-        with deployment(database) as servers:
-            data[database] = clients.run_trial(servers.url, "wake_up", repeats=repeats)
-    if "postgresql" in options.systems:
-        with deployment("postgresql", split=True) as servers:
-            data[SPLIT] = clients.run_trial(servers.url, "wake_up", repeats=repeats)
-    for peer in options.among("trinity-queue", "trinity-sql"):
-        # The SQL reader polls, so each of its samples takes a second.
-        count = repeats if peer == "trinity-queue" else options.size(11, quick=2)
-        data[peer] = launch.run_trial(options.peers, peer, "wake_up", repeats=count)
+    split = [SPLIT] if "postgresql" in options.systems else []
+    systems = [*options.databases, *split, *options.among("trinity-queue")]
+    data: dict[str, list[float]] = {system: [] for system in systems}
+    # The systems take turns, as they do for throughput.
+    for _, system in product(range(options.repeats), systems):
+        data[system] += _sample(options, system, options.size(20, quick=5))
+    # Its reader polls, so each sample takes a second, and the machine's speed hardly matters.
+    if "trinity-sql" in options.systems:
+        data["trinity-sql"] = _sample(options, "trinity-sql", options.size(11, quick=2))
     return data
+
+
+def _sample(options: Options, system: str, count: int) -> Any:
+    if system not in (*DATABASES, SPLIT):
+        return launch.run_trial(options.peers, system, "wake_up", repeats=count)
+    with deployment("postgresql" if system == SPLIT else system, split=system == SPLIT) as servers:
+        return clients.run_trial(servers.url, "wake_up", repeats=count)
 
 
 def tables(data: dict[str, Any]) -> Iterator[Table]:
