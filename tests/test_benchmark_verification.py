@@ -59,7 +59,7 @@ async def test_any_order_is_accepted():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda batch: batch[1:], "1 of 256 are missing"),
+        (lambda batch: batch[1:], "1 of 64 are missing"),
         (lambda batch: [*batch[:-1], batch[0]], "read twice"),
         (change_last("task", lambda task: -1), "never written"),
         (change_in_place, "changed"),

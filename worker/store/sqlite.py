@@ -22,9 +22,11 @@ from rollq.worker.store.database import Database, T, Work
 from rollq.worker.store.sql import Among, Lookup, Now, Query, Rows, Transaction
 
 _SETUP = (
-    # The page size is ignored unless it is set before the journal mode.
-    "page_size = 32768",
+    # Larger pages move payloads a few percent faster, but a shuffled read rewrites a page for each item.
+    # The size is ignored unless it is set before the journal mode.
+    "page_size = 8192",
     "journal_mode = WAL",
+    "wal_autocheckpoint = 4096",
     # With NORMAL, a power cut can take back the last commits.
     "synchronous = FULL",
     "fullfsync = ON",

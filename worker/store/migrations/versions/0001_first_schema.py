@@ -221,8 +221,8 @@ def _tune_postgres() -> None:
     op.execute("ALTER TABLE rollq_payloads ALTER data SET STORAGE EXTERNAL")
     op.execute("ALTER TABLE rollq_payloads SET (toast_tuple_target = 8160)")
     # By default a table is vacuumed when a fifth of it is dead, so the dead head of a queue would grow
-    # with the buffer's history.
+    # with the buffer's history. And vacuum is throttled to less than explorers write, so it would never
+    # catch up with retention.
+    eager = "autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0"
     for table in ("rollq_items", "rollq_payloads", "rollq_batches"):
-        op.execute(
-            f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.01, vacuum_index_cleanup = on)"
-        )
+        op.execute(f"ALTER TABLE {table} SET ({eager}, vacuum_index_cleanup = on)")
