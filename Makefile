@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Compiling all of torch and transformers ahead takes far longer than compiling what is imported.
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: setup dev demo test lint
 
@@ -30,7 +31,7 @@ demo: setup
 test: dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
-lint: dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
