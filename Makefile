@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Compiling all of torch and transformers ahead takes far longer than compiling what is imported.
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core. torch ships a few files for newer Pythons, which fail harmlessly.
+COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
+# The tests start hundreds of processes, and each would compile rollq again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup dev demo test lint
 
@@ -19,10 +22,12 @@ dev: setup $(VENV)/.dev
 $(VENV)/.setup: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable '.[torch]'
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.setup
 	$(PIP) --editable '.[torch,data,dev]'
+	@$(COMPILE)
 	@touch $@
 
 demo: setup
