@@ -1,6 +1,8 @@
 """What `Connection` guards against in nats-py, shown with a real server behind the proxy."""
 
 import asyncio
+import itertools
+import time
 from functools import partial
 
 import pytest
@@ -95,6 +97,22 @@ def test_a_socket_that_closes_under_unsent_bytes_is_reported_lost(nats):
 
     # Unlike asyncio's own loop, the one that clients and workers use refuses a write to a closed socket.
     uvloop.run(lose())
+
+
+async def test_a_cancellation_is_never_lost_while_connecting(nats):
+    for turns in itertools.count():
+        connection = Connection(ConnectionSettings.load(url=nats.url), "test")
+        connecting = asyncio.create_task(connection.barrier())
+        for _ in range(turns):
+            # Blocking gives the server time to answer, so that every step of the handshake is one turn.
+            time.sleep(0.002)  # noqa: ASYNC251
+            await asyncio.sleep(0)
+        in_time = connecting.cancel()
+        await asyncio.wait([connecting])
+        await connection.close()
+        assert connecting.cancelled() == in_time, f"after {turns} turns of the loop"
+        if not in_time:
+            break
 
 
 async def test_a_call_moves_to_the_next_connection_without_waiting_for_its_answer(

@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
@@ -64,8 +65,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_background.forget)
 
 
+def _submit(coroutine: Coroutine[Any, Any, R]) -> Future[R]:
+    async def run() -> R:
+        # A call that fails just as its caller gives up has nobody to tell, and asyncio would log that.
+        if task := asyncio.current_task():
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await coroutine
+
+    return asyncio.run_coroutine_threadsafe(run(), _background.loop())
+
+
 def run_blocking(coroutine: Coroutine[Any, Any, R]) -> R:
-    future = asyncio.run_coroutine_threadsafe(coroutine, _background.loop())
+    future = _submit(coroutine)
     try:
         return future.result()
     finally:
@@ -74,7 +85,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, R]) -> R:
 
 
 async def run_async(coroutine: Coroutine[Any, Any, R]) -> R:
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _background.loop()))
+    return await asyncio.wrap_future(_submit(coroutine))
 
 
 class Engine(Protocol):

@@ -20,7 +20,7 @@ from nats.aio.subscription import Subscription
 
 from rollq.core.errors import InvalidInput, NotAuthorized, RollqError, TooLarge, Unavailable
 from rollq.core.limits import ENVELOPE_BYTES, MESSAGE_BYTES, MIB, MIN_MESSAGE_BYTES
-from rollq.core.nats_client import LOST, Client
+from rollq.core.nats_client import LOST, Client, cancellable
 from rollq.core.protocol import Transient
 from rollq.core.settings import ConnectionSettings, redact
 
@@ -82,8 +82,9 @@ class Connection:
                 if self._closed:
                     raise Unavailable(f"this {self._role} is closed")
                 if not self.connected:
-                    await self._drop()
-                    await self._dial()
+                    with cancellable():
+                        await self._drop()
+                        await self._dial()
         if self._client is None:
             raise Transient("the connection to NATS was lost")
         return self._client
@@ -265,7 +266,8 @@ class Connection:
         try:
             # The first PING can overtake queued commands; the second cannot.
             for _ in range(2):
-                await client.flush(_CONNECT_TIMEOUT)
+                with cancellable():
+                    await client.flush(_CONNECT_TIMEOUT)
         except LOST:
             raise Transient("the connection to NATS was lost") from None
 

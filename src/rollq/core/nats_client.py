@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import nats.aio.client
@@ -15,6 +16,19 @@ nats.aio.client.DEFAULT_BUFFER_SIZE = max(nats.aio.client.DEFAULT_BUFFER_SIZE, 4
 
 # What a call raises once the connection is gone. The last is uvloop's, for a write to a closed socket.
 LOST = (nats.errors.Error, OSError, RuntimeError)
+
+
+@contextlib.contextmanager
+def cancellable() -> Iterator[None]:
+    """Raise a cancellation that was swallowed inside, as Python 3.11's `wait_for` under nats-py may do."""
+    task = asyncio.current_task()
+    assert task is not None
+    earlier = task.cancelling()
+    try:
+        yield
+    finally:
+        if task.cancelling() > earlier:
+            raise asyncio.CancelledError
 
 
 class Client(nats.aio.client.Client):
