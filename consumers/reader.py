@@ -30,6 +30,7 @@ from rollq.core.pacing import Deadline, Default, Timeout
 from rollq.core.protocol import Entry
 from rollq.core.records import check_priority
 from rollq.core.session import Session, name_of
+from rollq.core.tasks import may_fail_unseen
 
 log = logging.getLogger(__name__)
 
@@ -235,7 +236,7 @@ class Reader:
 
         task = asyncio.create_task(fetch())
         # Nobody may ever look at a prefetch that failed.
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        may_fail_unseen(task)
         timeout = self._session.deadline().timeout
         delivery = Delivery(member, number, demand, reply["lowest_version"], entries, task, timeout)
         self._deliveries.append(delivery)

@@ -18,6 +18,7 @@ from nats.aio.msg import Msg
 from rollq.core import protocol
 from rollq.core.connection import Connection, NoResponders
 from rollq.core.errors import NotAuthorized, Unavailable
+from rollq.core.nats_client import LOST
 from rollq.core.protocol import Transient
 from rollq.worker.settings import WorkerSettings
 
@@ -192,9 +193,9 @@ class Streams:
                             raise nats.errors.Error(f"status {message.headers}")
             finally:
                 # An error from here would take the place of a cancellation, and the worker would never stop.
-                with contextlib.suppress(nats.errors.Error, OSError):
+                with contextlib.suppress(*LOST):
                     await subscription.unsubscribe()
-        except (nats.errors.Error, OSError) as error:
+        except LOST as error:
             if not messages:
                 raise Transient(f"the stream of {buffer!r} does not answer ({error!r})") from None
         return messages

@@ -17,6 +17,7 @@ from types import TracebackType
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 from rollq.core.errors import InvalidInput
+from rollq.core.tasks import may_fail_unseen
 
 if sys.platform == "win32":
     from asyncio import new_event_loop as _new_event_loop
@@ -67,9 +68,9 @@ if hasattr(os, "register_at_fork"):
 
 def _submit(coroutine: Coroutine[Any, Any, R]) -> Future[R]:
     async def run() -> R:
-        # A call that fails just as its caller gives up has nobody to tell, and asyncio would log that.
+        # A call that fails just as its caller gives up has nobody to tell.
         if task := asyncio.current_task():
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            may_fail_unseen(task)
         return await coroutine
 
     return asyncio.run_coroutine_threadsafe(run(), _background.loop())
