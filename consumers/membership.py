@@ -8,7 +8,8 @@ from typing import Any
 from rollq.consumers.options import ConsumerOptions
 from rollq.core.errors import LeaseLost, RollqError, UnknownBuffer
 from rollq.core.pacing import Deadline
-from rollq.core.session import Session
+from rollq.core.protocol import unpack_reply
+from rollq.core.session import Parse, Session
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +39,14 @@ class Membership:
         self.verdicts[verdict] |= self.returned
         self.returned.clear()
 
-    async def call(self, verb: str, body: dict[str, Any], deadline: Deadline) -> Any:
-        """Make a request in this consumer's name, with the verdicts that are still owed."""
-        owed = {verdict: sorted(numbers) for verdict, numbers in self.verdicts.items() if numbers}
+    async def call(
+        self, verb: str, body: dict[str, Any], deadline: Deadline, parse: Parse = unpack_reply
+    ) -> Any:
+        """Make a request in this consumer's name, with the verdicts that are owed and that `body` lacks."""
+        owed = {name: sorted(owed) for name, owed in self.verdicts.items() if owed and name not in body}
         rank = {"dp_rank": self._options.dp_rank, "dp_size": self._options.dp_size}
         reply = await self._session.call(
-            self._buffer, verb, {"consumer": self.id, **rank, **owed, **body}, deadline
+            self._buffer, verb, {"consumer": self.id, **rank, **owed, **body}, deadline, parse
         )
         for verdict, numbers in owed.items():
             self.verdicts[verdict].difference_update(numbers)

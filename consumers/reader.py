@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 from rollq.consumers.batch import Delivery
 from rollq.consumers.cursor import Cursor
@@ -36,6 +36,23 @@ log = logging.getLogger(__name__)
 
 # How long a read with a prefetched batch in hand waits to hear that the batch is still good.
 _CHECK_TIMEOUT = 0.5
+# From this size on, acknowledging a batch costs the worker more than a request of its own for that does.
+_ACKNOWLEDGE_APART = 128
+
+
+class _Answer(TypedDict, total=False):
+    """The result of a poll. Its status says which other fields it has."""
+
+    status: str
+    lowest_version: int
+    items: list[Entry]
+    records: list[memoryview]
+    since: int
+    available: int
+    progress_ago: float | None
+
+
+_unpack_answer = protocol.reply_unpacker(_Answer)
 
 
 class Reader:
@@ -49,6 +66,7 @@ class Reader:
         # Ends recorded before this number belong to an earlier life of the consumer.
         self._joined_at = 1
         self._floor: int | None = None
+        self._last_size = 0
         # The batch at the cursor, if it is known, and then the prefetched ones.
         self._deliveries: deque[Delivery] = deque()
         self._prefetcher: asyncio.Task[None] | None = None
@@ -168,7 +186,7 @@ class Reader:
 
     async def _ask(
         self, member: Membership, number: int, demand: Demand, deadline: Deadline, **extra: Any
-    ) -> dict[str, Any]:
+    ) -> _Answer:
         options, tasks = self.options, self._description.config.kind == "task"
         request = {
             "number": number,
@@ -180,11 +198,20 @@ class Reader:
             "accept_unfit": not options.void_unfit,
             "wait": min(deadline.remaining, protocol.MAX_WAIT),
         }
-        reply: dict[str, Any] = await member.call("read", request | extra, deadline)
+        reply: _Answer = await member.call("read", request | extra, deadline, _unpack_answer)
         return reply
 
     async def _poll(self, member: Membership, demand: Demand, deadline: Deadline) -> Delivery:
         waiting: dict[str, Any] = {}
+        if member.verdicts["ack"] and self._last_size >= _ACKNOWLEDGE_APART:
+            # If a batch is there, the worker can acknowledge the last one while this one is decoded.
+            number = self._cursor.number
+            reply = await self._ask(member, number, demand, deadline, ack=[], wait=0)
+            if reply["status"] == "batch":
+                delivery = self._start_download(member, number, demand, reply, deadline)
+                with contextlib.suppress(Unavailable):
+                    await member.settle(Deadline(0))
+                return delivery
         while True:
             number = self._cursor.number
             reply = await self._ask(member, number, demand, deadline, **waiting)
@@ -212,9 +239,10 @@ class Reader:
         )
 
     def _start_download(
-        self, member: Membership, number: int, demand: Demand, reply: dict[str, Any], deadline: Deadline
+        self, member: Membership, number: int, demand: Demand, reply: _Answer, deadline: Deadline
     ) -> Delivery:
-        entries = [Entry(*entry[: len(Entry._fields)]) for entry in reply["items"]]
+        entries = reply["items"]
+        self._last_size = len(entries)
 
         async def fetch() -> list[Any]:
             deadline.restart()
@@ -226,7 +254,7 @@ class Reader:
                 deadline,
                 in_hand=reply.pop("records"),
             )
-            for position, *_ in entries:
+            for position in (entry.position for entry in entries):
                 if position not in items:
                     raise CorruptItem(
                         f"the item at position {position} of {self._buffer!r} is not stored any more",

@@ -9,8 +9,8 @@ import os
 import struct
 import uuid
 
-import msgpack
 import nats
+from msgspec import msgpack
 
 BUFFER = "plain"
 FORMATS = {"int32": "i", "float32": "f", "bool": "?"}
@@ -36,10 +36,10 @@ async def main():
     client = await nats.connect(os.environ.get("ROLLQ_URL", "nats://127.0.0.1:4222"))
 
     async def send(verb, body):
-        return (await client.request(f"rollq.v1.{BUFFER}.{verb}", msgpack.packb(body), timeout=10)).data
+        return (await client.request(f"rollq.v1.{BUFFER}.{verb}", msgpack.encode(body), timeout=10)).data
 
     async def call(verb, **body):
-        reply = msgpack.unpackb(await send(verb, body))
+        reply = msgpack.decode(await send(verb, body))
         if "error" in reply:
             raise RuntimeError(reply["error"]["message"])
         return reply["result"]
@@ -75,7 +75,7 @@ async def main():
         for position in positions
     ]
     for position, record in zip(positions, records, strict=True):
-        experience = msgpack.unpackb(record[9:], strict_map_key=False)
+        experience = msgpack.decode(record[9:])
         print(f"position {position}: tokens {elements(experience['tokens'])}, reward {experience['reward']}")
 
     await call("leave", consumer=consumer, ack=[number])

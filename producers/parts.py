@@ -9,7 +9,7 @@ from rollq.core.config import Kind
 from rollq.core.download import load_codec
 from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
-from rollq.core.packing import pack
+from rollq.core.packing import Bytes, Chunks, pack_around
 from rollq.core.protocol import new_upload_id
 from rollq.core.records import Encoded, Row, cut, seal_task
 from rollq.core.task import Task
@@ -104,25 +104,27 @@ class Part:
     last: bool = False
     size: int = 0
     rows: list[Row] = field(default_factory=list)
-    pieces: list[bytes | memoryview] = field(default_factory=list)
+    pieces: list[Bytes] = field(default_factory=list)
 
-    def message(self) -> bytes:
+    def message(self) -> Chunks:
         place = {"part": self.number, "last": self.last, "first_piece": self.first_piece}
-        return pack({**self.header, **place, "rows": self.rows, "pieces": self.pieces}, self.size)
+        fields = {**self.header, **place, "rows": self.rows, "pieces": []}
+        return pack_around(fields, self.pieces)
 
 
 def split(write_id: str, kind: Kind, items: Iterable[Encoded], room: int) -> Iterator[Part]:
     """The parts of one attempt at a write. Its own id keeps them apart from those of any other attempt."""
     part = Part({"write_id": write_id, "upload": new_upload_id(), "kind": kind})
     for row, record in items:
-        row_size = _ROW_OVERHEAD + 4 * (len(row.batch) + len(row.task) + len(row.suffix))
-        for index, piece in enumerate(cut(record)):
-            size = len(piece) + _PIECE_OVERHEAD + (0 if index else row_size)
+        row_size = _ROW_OVERHEAD + 4 * len(row.batch + row.task + row.suffix)
+        for piece in cut(record):
+            size = len(piece) + _PIECE_OVERHEAD + row_size
             if part.size + size > room:
                 yield part
                 part = Part(part.header, part.number + 1, part.first_piece + len(part.pieces))
-            if not index:
+            if row_size:
                 part.rows.append(row)
+                row_size = 0
             part.pieces.append(piece)
             part.size += size
     part.last = True

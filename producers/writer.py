@@ -247,7 +247,7 @@ class Writer:
         if not deadline.remaining:
             raise Unavailable(missing)
 
-    def _check_stream_reply(self, data: bytes) -> None:
+    def _check_stream_reply(self, data: bytearray) -> None:
         error = json.loads(data).get("error")
         if error and error.get("err_code") in _STREAM_FULL:
             raise BufferFull(f"the stream of {self._buffer!r} is full: {error['description']}")

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import logging
 import time
-
-from nats.aio.msg import Msg
+from collections.abc import Coroutine
+from typing import Any
 
 from rollq.core import protocol
 from rollq.core.checks import check_name
-from rollq.core.errors import InvalidInput, RollqError, TooLarge, Unavailable
+from rollq.core.errors import RollqError, TooLarge, Unavailable
+from rollq.core.framing import Message
 from rollq.core.limits import KIB, MESSAGE_BYTES
-from rollq.core.packing import unpack
+from rollq.core.packing import Chunks
 from rollq.core.protocol import Transient
 from rollq.core.tasks import stop
 from rollq.worker.logs import Complaints
@@ -41,34 +42,38 @@ class Dispatcher:
             subject = protocol.subject(prefix, protocol.ALL if verb == "list" else "*", verb)
             worker.connection.subscribe(subject, self._on_message, _QUEUE_GROUP)
 
-    async def _on_message(self, message: Msg) -> None:
+    def _on_message(self, message: Message) -> None:
         # A reply is published with the worker's permissions, so it may only ever go to an inbox.
         if not message.reply.startswith("_"):
             return
         # A client that hears nothing sends a copy, and takes the answer to any of them. Working on each
         # would only make a slow worker slower.
-        key = message.subject, (message.headers or {}).get(protocol.CALL_HEADER, message.reply)
+        key = message.subject, message.headers.get(protocol.CALL_HEADER, message.reply)
         if time.monotonic() < self._in_hand.get(key, 0):
             return
         _, buffer, verb = message.subject.rsplit(".", 2)
         cost, pool = len(message.data) + _REQUEST_BYTES, verb == "write"
         if self._free[pool] <= 0:
             self._worker.metrics.overloads.inc()
-            await self._reply(message.reply, protocol.pack_error(Transient("the worker is overloaded")))
+            self._start(
+                self._reply(message.reply, protocol.pack_error(Transient("the worker is overloaded")))
+            )
             return
         self._free[pool] -= cost
         self._in_hand[key] = time.monotonic() + _STUCK_AFTER
-        task = asyncio.create_task(
-            self._answer(Call(self._worker, buffer, message.data), verb, message.reply)
-        )
-        self._tasks.add(task)
+        task = self._start(self._answer(Call(self._worker, buffer, message.data), verb, message.reply))
 
         def done(_: object) -> None:
-            self._tasks.discard(task)
             self._in_hand.pop(key, None)
             self._free[pool] += cost
 
         task.add_done_callback(done)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _answer(self, call: Call, verb: str, reply_to: str) -> None:
         start, metrics = time.monotonic(), self._worker.metrics
@@ -85,27 +90,17 @@ class Dispatcher:
         await self._reply(reply_to, reply)
         metrics.requests.labels(verb).observe(time.monotonic() - start - call.waited)
 
-    async def _handle(self, call: Call, verb: str) -> bytes:
+    async def _handle(self, call: Call, verb: str) -> Chunks:
         if verb != "list":
             check_name(call.buffer)
-        if len(call.body) > MESSAGE_BYTES:
-            raise TooLarge(
-                f"a request has at most {MESSAGE_BYTES} bytes", size=len(call.body), limit=MESSAGE_BYTES
-            )
-        call.body = unpack(call.body) if call.body else {}
-        if not isinstance(call.body, dict):
-            raise InvalidInput("a request must be a msgpack map")
-        result = await VERBS[verb](call)
-        reply = protocol.pack_result(
-            result, sum(len(record or b"") + 5 for record in result.get("records", ()))
-        )
-        if len(reply) > (limit := self._worker.connection.max_payload):
-            raise TooLarge(
-                f"the reply would be over NATS's limit of {limit} bytes", size=len(reply), limit=limit
-            )
+        if (size := len(call.data)) > MESSAGE_BYTES:
+            raise TooLarge(f"a request has at most {MESSAGE_BYTES} bytes", size=size, limit=MESSAGE_BYTES)
+        reply = protocol.pack_result(await VERBS[verb](call))
+        if (size := sum(map(len, reply))) > (limit := self._worker.connection.max_payload):
+            raise TooLarge(f"the reply would be over NATS's limit of {limit} bytes", size=size, limit=limit)
         return reply
 
-    async def _reply(self, subject: str, data: bytes) -> None:
+    async def _reply(self, subject: str, data: Chunks) -> None:
         # If this is lost, the client asks again.
         with contextlib.suppress(RollqError):
             await self._worker.connection.publish(subject, data)

@@ -173,7 +173,7 @@ class Feeders:
         parts: dict[Published, Part] = {}
         for message in list(messages):
             try:
-                parts[message] = parse_part(unpack(message.data))
+                parts[message] = parse_part(message.data)
             except _NEVER_STORABLE as error:
                 await finish(message, error)
         with self._wakeups.listen(buffer) as changed:
@@ -195,7 +195,7 @@ class Feeders:
         await self._store.change(
             buffer,
             lambda ledger: ledger.once(
-                key, lambda: amendments.set_aside(ledger, message.data, write_id, reason)
+                key, lambda: amendments.set_aside(ledger, bytes(message.data), write_id, reason)
             ),
         )
         self._complaints.note(f"set aside a message published to {buffer!r}", refusal)

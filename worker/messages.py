@@ -15,46 +15,25 @@ from pydantic import (
 )
 
 from rollq.core.checks import Count, Finite, Id, Int64, Positive, Text, check_id, explain
-from rollq.core.config import BufferConfig, Kind
+from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import Filters
 from rollq.core.limits import (
     DAY,
     MAX_BATCH_ITEMS,
-    MAX_ID_BYTES,
     MAX_PAGE_ITEMS,
     MAX_RANKS,
     MAX_UID_BYTES,
     MAX_WRITE_BYTES,
     MAX_WRITE_ITEMS,
-    MAX_WRITE_PARTS,
     PIECE_BYTES,
 )
 from rollq.core.protocol import MAX_WAIT
 
-_MAX_PIECES = MAX_WRITE_ITEMS + MAX_WRITE_BYTES // PIECE_BYTES
-_Piece = Annotated[int, Field(ge=0, le=_MAX_PIECES)]
-_Size = Annotated[int, Field(ge=1, le=MAX_WRITE_BYTES)]
+MAX_PIECES = MAX_WRITE_ITEMS + MAX_WRITE_BYTES // PIECE_BYTES
+_Piece = Annotated[int, Field(ge=0, le=MAX_PIECES)]
 _Wait = Annotated[float, Field(ge=0), AfterValidator(lambda seconds: min(seconds, MAX_WAIT))]
 _Numbers = Annotated[list[Positive], Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True)]
-# Checked in full by `parts`, once for all rows, which is far quicker than once for each.
-_IdPart = Annotated[str, Field(max_length=MAX_ID_BYTES)]
-_Row = Annotated[
-    tuple[
-        _Size,
-        _Size,
-        Annotated[int, Field(ge=0, le=MAX_WRITE_BYTES)],
-        Int64 | None,
-        float | None,
-        Finite | None,
-        _IdPart,
-        _IdPart,
-        Int64,
-        Int64,
-        _IdPart,
-    ],
-    Strict(False),
-]
 
 # These models are built from keyword arguments, so a map's keys must be known to be text first.
 _TEXT_KEYS = BeforeValidator(TypeAdapter(dict[StrictStr, Any]).validate_python)
@@ -109,20 +88,6 @@ class Room(Request):
 class PlainWrite(Request):
     write_id: Id
     items: Annotated[list[Any], Field(min_length=1, max_length=MAX_WRITE_ITEMS)]
-
-
-class WritePart(Request):
-    write_id: Id
-    upload: Annotated[str, Field(pattern=r"^[0-9a-f]{16,64}$")]
-    kind: Kind
-    part: Annotated[int, Field(ge=0, lt=MAX_WRITE_PARTS)]
-    last: bool
-    first_piece: _Piece
-    rows: Annotated[list[_Row], Field(fail_fast=True)]
-    pieces: Annotated[
-        list[Annotated[bytes, Field(min_length=1, max_length=PIECE_BYTES)]],
-        Field(min_length=1, fail_fast=True),
-    ]
 
 
 class Join(Request):
@@ -181,7 +146,7 @@ class Fetch(Request):
     buffer_id: Count
     positions: _Numbers
     start: _Piece = 0
-    stop: _Piece = _MAX_PIECES
+    stop: _Piece = MAX_PIECES
 
     @model_validator(mode="after")
     def _check_positions(self) -> Self:

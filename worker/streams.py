@@ -13,12 +13,12 @@ from datetime import datetime
 from typing import Any
 
 import nats.errors
-from nats.aio.msg import Msg
 
 from rollq.core import protocol
 from rollq.core.connection import Connection, NoResponders
 from rollq.core.errors import NotAuthorized, Unavailable
-from rollq.core.nats_client import LOST
+from rollq.core.framing import Message
+from rollq.core.nats_client import LOST, metadata
 from rollq.core.protocol import Transient
 from rollq.worker.settings import WorkerSettings
 
@@ -45,7 +45,7 @@ class Published:
     """A message in a stream."""
 
     sequence: int
-    data: bytes
+    data: bytes | bytearray
     reply: str = ""
     """Where to acknowledge it, if it was pulled."""
 
@@ -162,23 +162,23 @@ class Streams:
         """Wait a while for a message, and take what is ready behind it. Empty if nothing came."""
         wait = _PROBE_WAIT if in_doubt else _PULL_WAIT
         messages = await self._pull(buffer, {"batch": 1, "expires": int(wait * _NANOSECONDS)}, wait)
-        if messages and (more := min(messages[0].metadata.num_pending, _PULL_MESSAGES - 1)):
+        if messages and (more := min(metadata(messages[0]).num_pending, _PULL_MESSAGES - 1)):
             with contextlib.suppress(Transient):
                 messages += await self._pull(buffer, {"batch": more, "no_wait": True}, 0)
-        return [Published(one.metadata.sequence.stream, one.data, one.reply) for one in messages]
+        return [Published(metadata(one).sequence.stream, one.data, one.reply) for one in messages]
 
-    async def _pull(self, buffer: str, request: dict[str, Any], wait: float) -> list[Msg]:
+    async def _pull(self, buffer: str, request: dict[str, Any], wait: float) -> list[Message]:
         client, inbox = await self._connection.ensure(), self._connection.new_inbox()
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._name(buffer)}.{_CONSUMER}"
-        arrivals: asyncio.Queue[Msg | None] = asyncio.Queue()
-        messages: list[Msg] = []
+        arrivals: asyncio.Queue[Message | None] = asyncio.Queue()
+        messages: list[Message] = []
         try:
-            subscription = await client.subscribe(inbox, cb=arrivals.put)
+            subscription = client.listen(inbox, arrivals.put_nowait)
             try:
                 # Nothing answers this, but it fails when the connection does.
                 with self._connection.expect(subject) as (_, lost):
                     lost.add_done_callback(lambda _: arrivals.put_nowait(None))
-                    await client.publish(subject, json.dumps(request).encode(), inbox)
+                    client.send(subject, [json.dumps(request).encode()], inbox)
                     while len(messages) < request["batch"]:
                         async with asyncio.timeout(wait + _PULL_GRACE):
                             message = await arrivals.get()
@@ -187,14 +187,14 @@ class Streams:
                         # Only real messages have a subject to acknowledge them on; the rest are reports.
                         if message.reply:
                             messages.append(message)
-                        elif (message.headers or {}).get("Status") in ("404", "408"):
+                        elif message.status in ("404", "408"):
                             break
                         else:
-                            raise nats.errors.Error(f"status {message.headers}")
+                            raise nats.errors.Error(f"status {message.status}")
             finally:
                 # An error from here would take the place of a cancellation, and the worker would never stop.
                 with contextlib.suppress(*LOST):
-                    await subscription.unsubscribe()
+                    client.stop_listening(subscription)
         except LOST as error:
             if not messages:
                 raise Transient(f"the stream of {buffer!r} does not answer ({error!r})") from None

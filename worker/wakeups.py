@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from nats.aio.msg import Msg
-
 from rollq.core import protocol
 from rollq.core.connection import Connection
 from rollq.core.errors import RollqError
+from rollq.core.framing import Message
 
 
 class Wakeups:
@@ -59,7 +58,7 @@ class Wakeups:
         with contextlib.suppress(RollqError):
             await self._connection.publish(self._subject(buffer))
 
-    async def _on_signal(self, message: Msg) -> None:
+    def _on_signal(self, message: Message) -> None:
         self._wake(message.subject.split(".")[-2])
 
     def _wake(self, buffer: str) -> None:

@@ -101,7 +101,7 @@ async def test_not_by_a_write_id_or_an_upload_id(secured, team, other):
         tasks = [{"owner": owner, "number": number} for number in range(2)]
         first, last = split("shared", "task", [seal_task(task) for task in tasks], 200)
         first.header["upload"] = "0123456789abcdef"
-        return tasks, (first.message(), last.message())
+        return tasks, (b"".join(first.message()), b"".join(last.message()))
 
     (their_tasks, theirs), (own_tasks, own) = upload("other"), upload("team")
 

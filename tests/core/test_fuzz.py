@@ -25,7 +25,7 @@ ENCODED = codec.encode(
     )
 )
 DOCUMENT = msgpack.unpackb(ENCODED.record[9:])
-PART = msgpack.unpackb(next(split("w", "experience", [ENCODED], 10**6)).message())
+PART = msgpack.unpackb(b"".join(next(split("w", "experience", [ENCODED], 10**6)).message()))
 
 
 def sealed(body):
@@ -49,31 +49,37 @@ def tokens(**wire):
     return sealed({"tokens": {"dtype": "int32", "shape": [2], "data": bytes(8), **wire}})
 
 
+def messages(packed):
+    return sealed(b"\x82\xa6tokens" + msgpack.packb(DOCUMENT["tokens"]) + b"\xa8messages" + packed)
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
         (b"", "cut short"),
         (ENCODED.record[:-1], "checksum does not match"),
         (b"\x02" + ENCODED.record[1:], "format version 2"),
-        (sealed(ENCODED.record[9:-5]), "cut short"),
+        (sealed(bytes(ENCODED.record[9:-5])), "truncated"),
         (sealed(b"\xc1"), "not valid msgpack"),
-        (sealed([1]), "does not hold a map"),
+        (sealed([1]), "Expected `object`, got `array`"),
         (tokens(shape=[3]), "disagrees with its bytes"),
-        (tokens(shape=[-2]), "impossible shape"),
-        (tokens(shape=[2**40]), "impossible shape"),
+        (tokens(shape=[-2]), r">= 0 .*tokens\.shape"),
+        (tokens(shape=[2**40]), r"<= 4294967296 .*tokens\.shape"),
         (tokens(shape=[2**32] * 8 + [0], data=b""), "disagrees with its bytes"),
-        (tokens(dtype="object"), "known 'dtype'"),
-        (tokens(data=2**33), "disagrees with its bytes"),
+        (tokens(dtype="object"), "unknown dtype 'object'"),
+        (tokens(data=2**33), r"Expected `bytes`.*tokens\.data"),
         (tokens(shape=[2**32 - 1], data=bytes(4), runs=b"\xff" * 4), "unpacks to more than"),
         (tokens(data=bytes(4), runs=b"\xff" * 4), "disagrees with its bytes"),
         (tokens(data=bytes(4), high=bytes(9)), "disagrees with its bytes"),
         (tokens(shape=[9], data=bytes(18), high=bytes(3)), "disagrees with its bytes"),
-        (sealed(b"\xdc\x04\x00" * 5000), "nests too deeply"),
-        (sealed(b"\x91" * 5000 + b"\0"), "nests too deeply"),
-        (sealed(b"\xdd\x00\x0f\x00\x00" * 1000 + bytes(1_000_000)), "cut short"),
-        (sealed(b"\x81\xa3\xed\xa0\x80\x00"), "not UTF-8"),
+        (messages(b"\xdc\x04\x00" * 5000), "nests too deeply"),
+        (messages(b"\x91" * 5000 + b"\0"), "nests too deeply"),
+        (messages(b"\xdd\x00\x0f\x00\x00" * 50 + bytes(1_000_000)), "truncated"),
+        (messages(b"\x91\xa3\xed\xa0\x80"), "(?i)UTF-8"),
+        (messages(b"\x91\xd6\xff" + bytes(4)), "unknown extension type"),
+        (messages(b"\x91\x81\x91\x01\x01"), "key that is not a scalar"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_each_kind_of_bad_record(record, message):
     with memory_cap(), pytest.raises(InvalidInput, match=message):
@@ -109,7 +115,7 @@ def test_a_plain_item_that_is_accepted_can_be_read(body):
 @given(mutations(PART) | st.binary())
 def test_a_write_parses_or_is_refused(message):
     with memory_cap(), contextlib.suppress(RollqError):
-        assert parse_part(unpack(message)).pieces
+        assert parse_part(message).pieces
 
 
 @given(

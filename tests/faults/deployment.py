@@ -47,7 +47,7 @@ async def _ask_until_led(url, questions):
     connection = Connection(ConnectionSettings.load(url=url), "fault suite")
     inbox = connection.new_inbox()
 
-    async def note(answer):
+    def note(answer):
         if json.loads(answer.data or "{}").get("cluster", {}).get("leader"):
             questions.discard(answer.subject.removeprefix(f"{inbox}."))
 

@@ -13,6 +13,7 @@ from rollq.core import connection as connection_module
 from rollq.core import session as session_module
 from rollq.core.connection import Connection
 from rollq.core.limits import MIB
+from rollq.core.packing import pack
 from rollq.core.protocol import Transient, pack_result
 from rollq.core.session import Session
 from rollq.core.settings import ConnectionSettings
@@ -51,7 +52,7 @@ async def peer(nats):
 
 async def listen(connection, subject):
     messages = asyncio.Queue()
-    connection.subscribe(subject, messages.put)
+    connection.subscribe(subject, messages.put_nowait)
     await connection.barrier()
     return messages
 
@@ -125,8 +126,8 @@ async def test_a_call_moves_to_the_next_connection_without_waiting_for_its_answe
         call = asyncio.create_task(session.call("buffer", "stats", {}, session.deadline()))
         await requests.get()
         proxy.sever()
-        await peer.publish((await requests.get()).reply, pack_result("second"))
-        assert await call == "second"
+        await peer.publish((await requests.get()).reply, pack_result({"from": "second"}))
+        assert await call == {"from": "second"}
 
 
 async def test_a_commit_on_a_dead_connection_holds_up_no_other_write(postgres):
@@ -137,7 +138,7 @@ async def test_a_commit_on_a_dead_connection_holds_up_no_other_write(postgres):
         intake = Intake(store)
 
         def write(write_id):
-            return intake.submit("b", [parse_part({"write_id": write_id, "items": [{"task": {}}]})])
+            return intake.submit("b", [parse_part(pack({"write_id": write_id, "items": [{"task": {}}]}))])
 
         proxy.stall()
         stuck = asyncio.create_task(write("stuck"))

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from rollq import AsyncProducer, CorruptItem, InvalidInput, RollqError, TooLarge
 from rollq.core import codec
@@ -23,7 +24,8 @@ from tests.support.service import Service, eventually, experience, unique, versi
 
 
 def part(*encoded, **changes):
-    return msgpack.unpackb(next(split(unique(), "experience", encoded, 10**6)).message()) | changes
+    [whole] = split(unique(), "experience", encoded, 10**6)
+    return msgpack.unpackb(b"".join(whole.message())) | changes
 
 
 def test_no_request_makes_a_worker_fail(rq, wire):
@@ -108,7 +110,7 @@ def test_no_request_makes_a_worker_fail(rq, wire):
 )
 def test_a_bad_write_fails_no_other_write(rq, wire, changes, error):
     buffer, (row, record) = rq.buffer(), codec.encode(experience())
-    bad, good = part(Encoded(row._replace(**changes), record)), [part(Encoded(row, record)) for _ in range(4)]
+    bad, good = part(Encoded(replace(row, **changes), record)), [part(Encoded(row, record)) for _ in range(4)]
     with ThreadPoolExecutor(5) as clients:
         writes = [clients.submit(wire, buffer, "write", **body) for body in (*good[:2], bad, *good[2:])]
     assert [type(write.exception()) for write in writes] == [type(None)] * 2 + [error] + [type(None)] * 2

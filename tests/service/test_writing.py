@@ -77,7 +77,9 @@ def test_records_on_every_side_of_a_piece_boundary(rq):
 def test_a_write_in_parts_is_invisible_until_its_last_part(rq, wire):
     buffer = rq.buffer()
     written = [experience(n, logprobs=torch.rand(60_000)) for n in range(4)]
-    parts = [part.message() for part in split("w", "experience", map(codec.encode, written), 300_000)]
+    parts = [
+        b"".join(part.message()) for part in split("w", "experience", map(codec.encode, written), 300_000)
+    ]
     for part in [*reversed(parts[1:]), parts[1]]:
         assert wire(buffer, "write", part) == {}
     assert rq.counts(buffer) == {}

@@ -3,7 +3,6 @@ import asyncio
 import pytest
 
 from rollq import BufferConfig
-from rollq.core.packing import unpack
 from rollq.core.records import Encoded, Row
 from rollq.producers.parts import split
 from rollq.worker import messages
@@ -39,7 +38,7 @@ class Direct:
         rows = [Row(**{"stored": 1, "size": 1} | row) for row in rows]
         items = [Encoded(row, bytes(row.stored)) for row in rows]
         return [
-            parse_part(unpack(part.message()))
+            parse_part(b"".join(part.message()))
             for part in split(write_id or unique(), "experience", items, room)
         ]
 

@@ -5,29 +5,26 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import bindparam, literal_column, select
 
-from rollq.core.packing import pack, unpack
+from rollq.core.packing import pack, unpacker
+from rollq.core.protocol import Entry
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import Consumer, Item, Reward
 from rollq.worker.store.schema import batches
 from rollq.worker.store.sql import BUFFER, ZERO, Lookup, Statement
 
 
-class Line(NamedTuple):
-    """One item of a batch. The first fields are `protocol.Entry`'s."""
+class Line(Entry):
+    """One item of a batch, with what the worker needs to share it out and to see whether it still fits."""
 
-    position: int
-    stored: int
-    size: int
-    use_count: int
-    group: int
-    late_reward: float | None
-    resets: int
-    tokens: int
-    version: int
+    tokens: int = 0
+    version: int = 0
+
+
+_unpack_lines = unpacker(list[Line], "manifest")
 
 
 @dataclass(slots=True)
@@ -49,7 +46,8 @@ class Batch:
 
     @property
     def lines(self) -> list[Line]:
-        return list(map(Line._make, unpack(self.manifest)))
+        lines: list[Line] = _unpack_lines(self.manifest)
+        return lines
 
 
 _FIELDS = tuple(field.name for field in fields(Batch))
@@ -89,9 +87,9 @@ def _save(ledger: Ledger, changed: Iterable[Batch]) -> None:
 def _contents(ledger: Ledger, chosen: Sequence[Batch]) -> list[tuple[Batch, list[tuple[Line, Item]]]]:
     """Each batch with those of its items that are still stored."""
     lines = [batch.lines for batch in chosen]
-    found = ledger.at([line[0] for some in lines for line in some])
+    found = ledger.at([line.position for some in lines for line in some])
     return [
-        (batch, [(line, found[line[0]]) for line in some if line[0] in found])
+        (batch, [(line, found[line.position]) for line in some if line.position in found])
         for batch, some in zip(chosen, lines, strict=True)
     ]
 

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from alembic import command
 from alembic.config import Config
@@ -28,6 +28,11 @@ VERSION_TABLE = "rollq_version"
 
 
 class Database(abc.ABC):
+    writers: ClassVar[int]
+    """How many large writes are worth storing at once."""
+    commit_bytes: ClassVar[int]
+    """How much may share a commit. More would keep reads waiting, or the other writers idle."""
+
     def __init__(self, label: str, retries: int, retry_interval: float) -> None:
         self.label = label
         """Names the database in logs and errors, without a password."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from msgspec.structs import astuple
 from sqlalchemy import ColumnElement, Table, bindparam, literal_column, select, tuple_
 from sqlalchemy.sql.util import find_tables
 
@@ -33,10 +34,8 @@ def _select(table: Table, fields: tuple[str, ...]) -> Query:
     return select(*(table.c[name] for name in fields))
 
 
-BUFFER_FIELDS, ITEM_FIELDS, CONSUMER_FIELDS = _fields(Buffer), _fields(Item), _fields(Consumer)
-_buffer_row, _item_row, _consumer_row = (
-    attrgetter(*f) for f in (BUFFER_FIELDS, ITEM_FIELDS, CONSUMER_FIELDS)
-)
+BUFFER_FIELDS, ITEM_FIELDS, CONSUMER_FIELDS = _fields(Buffer), Item.__struct_fields__, _fields(Consumer)
+_buffer_row, _consumer_row = attrgetter(*BUFFER_FIELDS), attrgetter(*CONSUMER_FIELDS)
 # Serving an item changes only its last fields. Leaving the others out spares the indexes that cover them.
 _AMENDED, _USED = ITEM_FIELDS.index("reward"), ITEM_FIELDS.index("uses")
 _STATE, _LANE = ITEM_FIELDS.index("state"), ITEM_FIELDS.index("lane")
@@ -206,7 +205,7 @@ class Ledger:
         moves: dict[str, int] = {}
         for position, (item, stored) in self._items.items():
             place(item, buffer, config)
-            row = _item_row(item)
+            row = astuple(item)
             if row == stored:
                 continue
             self._items[position] = item, row

@@ -5,6 +5,7 @@ import statistics
 import struct
 from dataclasses import dataclass
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from rollq.core.config import BufferConfig
@@ -87,8 +88,7 @@ class Buffer:
         return parse_config(self.config_json)
 
 
-@dataclass(slots=True)
-class Item:
+class Item(Struct, gc=False):
     position: int
     upload: str
     first_piece: int

@@ -1,11 +1,13 @@
 """Records, kept as the pieces that they were written in and never opened."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain, starmap
 
 from sqlalchemy import bindparam, select
 
 from rollq.core.errors import TooLarge
 from rollq.core.limits import MESSAGE_BYTES, PIECE_BYTES
+from rollq.core.packing import Blob, Chunks
 from rollq.core.records import piece_count
 from rollq.worker import messages
 from rollq.worker.store import schema
@@ -29,10 +31,12 @@ _PLACES = Lookup(
 
 
 def _keys(upload: str, first: int, count: int) -> list[str]:
+    if count == 1:
+        return [f"{upload}{first:05x}"]
     return [f"{upload}{number:05x}" for number in range(first, first + count)]
 
 
-def store(ledger: Ledger, runs: Iterable[tuple[str, int, Sequence[bytes]]]) -> None:
+def store(ledger: Ledger, runs: Iterable[tuple[str, int, Chunks]]) -> None:
     """Insert runs of pieces, each given with its upload and first number. Copies are passed over."""
     buffer_id = ledger.buffer.id
     rows = [
@@ -40,7 +44,7 @@ def store(ledger: Ledger, runs: Iterable[tuple[str, int, Sequence[bytes]]]) -> N
         for upload, first, pieces in runs
         for key, piece in zip(_keys(upload, first, len(pieces)), pieces, strict=True)
     ]
-    ledger.transaction.insert_many(schema.payloads, ("buffer_id", "piece", "data"), rows, skip_existing=True)
+    ledger.transaction.insert_blobs(schema.payloads, ("buffer_id", "piece", "data"), rows)
 
 
 def delete(ledger: Ledger, spans: Iterable[Span]) -> None:
@@ -48,15 +52,18 @@ def delete(ledger: Ledger, spans: Iterable[Span]) -> None:
     ledger.transaction.delete_many(schema.payloads, ("buffer_id", "piece"), rows)
 
 
-def _read(transaction: Transaction, buffer_id: int, spans: Sequence[Span]) -> list[bytes | None]:
-    """Each span's pieces, joined. None for one that is empty or gone."""
-    wanted = [_keys(*span) for span in spans]
-    rows = transaction.all(_PIECES, buffer=buffer_id, keys=[key for keys in wanted for key in keys])
+def _read(transaction: Transaction, buffer_id: int, spans: Sequence[Span]) -> list[Blob]:
+    """Each span's pieces. None for one that is empty or gone."""
+    wanted = list(starmap(_keys, spans))
+    rows = transaction.all(_PIECES, buffer=buffer_id, keys=chain.from_iterable(wanted))
     found = {row[0]: row[1] for row in rows}
-    return [b"".join([found.get(key, b"") for key in keys]) or None for keys in wanted]
+    return [
+        found.get(keys[0]) if len(keys) == 1 else [found[key] for key in keys if key in found] or None
+        for keys in wanted
+    ]
 
 
-def whole_records(ledger: Ledger, positions: Sequence[int]) -> list[bytes | None]:
+def whole_records(ledger: Ledger, positions: Sequence[int]) -> list[Blob]:
     """The records of those items that are still stored."""
     spans = [
         (item.upload, item.first_piece, piece_count(item.stored)) for item in ledger.at(positions).values()
@@ -64,7 +71,7 @@ def whole_records(ledger: Ledger, positions: Sequence[int]) -> list[bytes | None
     return _read(ledger.transaction, ledger.buffer.id, spans)
 
 
-def fetch(transaction: Transaction, name: str, request: messages.Fetch) -> list[bytes | None]:
+def fetch(transaction: Transaction, name: str, request: messages.Fetch) -> list[Blob]:
     """The pieces from `start` to `stop` of each item's record. None for an item that is gone."""
     start, stop, size = request.start, request.stop, 0
     spans: dict[int, Span] = dict.fromkeys(request.positions, ("", 0, 0))

@@ -18,32 +18,35 @@ from sqlalchemy.types import NullType
 from sqlalchemy.util import await_
 
 from rollq.core.errors import InvalidInput, Unavailable
+from rollq.core.limits import MIB
 from rollq.core.protocol import Transient
 from rollq.core.settings import redact
 from rollq.worker.store.database import Database, T, Work
 from rollq.worker.store.sql import ZERO, Among, Lookup, Now, Query, Rows, Transaction
 
+_LARGE_BLOB = 8192
 _SCHEMA_LOCK = int.from_bytes(b"rollq")
 
-# Set for each transaction rather than each connection, which also suits a pooler in transaction mode.
-_BEGIN = """
-BEGIN ISOLATION LEVEL READ COMMITTED;
+_SETTINGS = """
 -- A frozen worker must not hold a buffer's lock for long.
-SET LOCAL idle_in_transaction_session_timeout = '8s';
-SET LOCAL statement_timeout = '60s';
+SET {scope} idle_in_transaction_session_timeout = '8s';
+SET {scope} statement_timeout = '60s';
 -- Statistics lag far behind a queue. Every statement here has an index made for it, so pin it to that.
-SET LOCAL plan_cache_mode = force_generic_plan;
-SET LOCAL enable_seqscan = off;
-SET LOCAL enable_bitmapscan = off;
-SET LOCAL enable_sort = off;
-SET LOCAL enable_hashjoin = off;
-SET LOCAL enable_mergejoin = off;
-SET LOCAL jit = off;
+SET {scope} plan_cache_mode = force_generic_plan;
+SET {scope} enable_seqscan = off;
+SET {scope} enable_bitmapscan = off;
+SET {scope} enable_sort = off;
+SET {scope} enable_hashjoin = off;
+SET {scope} enable_mergejoin = off;
+SET {scope} jit = off;
 -- The arrays of a bulk insert would otherwise spill to disk.
-SET LOCAL work_mem = '64MB';
--- Confirmed means synced, whatever the server's default. A stricter setting stays.
-SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off';
+SET {scope} work_mem = '64MB';
+-- Confirmed means synced, whatever the server's default is or becomes. A stricter setting stays.
+SELECT set_config('synchronous_commit', CASE WHEN now = 'off' THEN 'on' ELSE now END, '{scope}' = 'LOCAL')
+FROM current_setting('synchronous_commit') AS now;
 """
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
+_BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
 # Classes of SQLSTATE: connection, rollback, resources, operator intervention, system error; then a lock
 # timeout, the idle timeout above, and a primary that has become a standby.
 _TRANSIENT = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
@@ -142,6 +145,14 @@ class _Transaction(Transaction):
             _Change(table, columns, (), "insert new" if skip_existing else "insert", len(rows) == 1), rows
         )
 
+    def insert_blobs(self, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
+        if sum(len(row[-1]) for row in rows) < _LARGE_BLOB * len(rows):
+            super().insert_blobs(table, columns, rows)
+            return
+        # Arrays would be copied several times over at both ends, which costs more than a statement a row.
+        self.send_changes()
+        await_(self.driver.executemany(_Change(table, columns, (), "insert new", True).sql(1), rows))
+
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
         self._hold(_Change(table, columns, keys, "update", len(rows) == 1), rows)
 
@@ -164,7 +175,22 @@ class _Transaction(Transaction):
             await_(self.driver.execute(sql, *values))
 
 
+def _has_own_session(connection: Connection) -> bool:
+    """Whether settings outlast a transaction on this connection. If so, they have been made on return."""
+    if "own_session" not in connection.info:
+        driver: Any = connection.connection.driver_connection
+        # A pooler passes a client from session to session, and so greets it with a made-up process id.
+        own = await_(driver.fetchval("SELECT pg_backend_pid()")) == driver.get_server_pid()
+        if own:
+            await_(driver.execute(_SETTINGS.format(scope="SESSION")))
+        connection.info["own_session"] = own
+    return bool(connection.info["own_session"])
+
+
 class Postgres(Database):
+    writers = 4
+    commit_bytes = MIB
+
     def __init__(self, url: str, connections: int, retries: int, retry_interval: float) -> None:
         super().__init__(f"PostgreSQL at {redact(url)}", retries, retry_interval)
 
@@ -191,7 +217,11 @@ class Postgres(Database):
         def run(connection: Connection) -> T:
             driver: Any = connection.connection.driver_connection
             try:
-                await_(driver.execute(_BEGIN))
+                own_session = _has_own_session(connection)
+                if own_session and not writing:
+                    # Each statement sees what was committed before it, in a transaction or not.
+                    return work(_Transaction(connection))
+                await_(driver.execute(_BEGIN if own_session else _BEGIN_BEHIND_A_POOLER))
                 result = work(transaction := _Transaction(connection))
                 transaction.send_changes()
                 await_(driver.execute("COMMIT"))

@@ -126,6 +126,10 @@ class Transaction(abc.ABC):
     ) -> None:
         """Insert in bulk."""
 
+    def insert_blobs(self, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
+        """Insert those that are new of rows whose last value may be large."""
+        self.insert_many(table, columns, rows, skip_existing=True)
+
     @abc.abstractmethod
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
         """Update in bulk. Each row holds the values of `columns`, then of `keys`."""

@@ -17,16 +17,19 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from rollq.core.errors import Unavailable
+from rollq.core.limits import MIB
 from rollq.core.protocol import Transient
 from rollq.worker.store.database import Database, T, Work
 from rollq.worker.store.sql import Among, Lookup, Now, Query, Rows, Transaction
+from rollq.worker.store.sqlite_log import Checkpointer
 
 _SETUP = (
     # Larger pages move payloads a few percent faster, but a shuffled read rewrites a page for each item.
     # The size is ignored unless it is set before the journal mode.
     "page_size = 8192",
     "journal_mode = WAL",
-    "wal_autocheckpoint = 4096",
+    # `Checkpointer` relies on being the only one.
+    "wal_autocheckpoint = 0",
     # With NORMAL, a power cut can take back the last commits.
     "synchronous = FULL",
     "fullfsync = ON",
@@ -92,7 +95,7 @@ class _Threads:
 
     def __init__(self, engine: Engine, threads: int) -> None:
         self._engine = engine
-        self._executor = ThreadPoolExecutor(threads, "sqlite")
+        self.executor = ThreadPoolExecutor(threads, "sqlite")
         self._local = threading.local()
         self._connections: list[Connection] = []
 
@@ -104,15 +107,18 @@ class _Threads:
         return connection
 
     async def run(self, job: Callable[[Connection], T]) -> T:
-        return await asyncio.wrap_future(self._executor.submit(lambda: job(self.connection())))
+        return await asyncio.wrap_future(self.executor.submit(lambda: job(self.connection())))
 
     def close(self) -> None:
-        self._executor.shutdown(cancel_futures=True)
+        self.executor.shutdown(cancel_futures=True)
         while self._connections:
             self._connections.pop().close()
 
 
 class SQLite(Database):
+    writers = 1
+    commit_bytes = 16 * MIB
+
     def __init__(self, path: Path, retries: int, retry_interval: float) -> None:
         super().__init__(f"the SQLite file {path}", retries, retry_interval)
         self._path = path
@@ -130,6 +136,8 @@ class SQLite(Database):
 
         self._writer = _Threads(engine, 1)
         self._readers = _Threads(engine, 4)
+        self._spare = _Threads(engine, 1)
+        self._checkpointer: Checkpointer | None = None
         self._claim: int | None = None
 
     async def open(self) -> None:
@@ -155,13 +163,22 @@ class SQLite(Database):
 
     async def _transact(self, work: Work[T], *, writing: bool) -> T:
         def run(connection: Connection) -> T:
-            with connection.begin():
-                if writing:
-                    connection.exec_driver_sql("BEGIN IMMEDIATE")
-                return work(_Transaction(connection))
+            transaction = _Transaction(connection)
+            if not writing:
+                return work(transaction)
+            if self._checkpointer is None:
+                spare = _Transaction(self._spare.connection()).driver
+                self._checkpointer = Checkpointer(self._path, spare, self._writer.executor)
+            transaction.driver.execute("BEGIN IMMEDIATE")
+            try:
+                result = work(transaction)
+                transaction.driver.commit()
+            except BaseException:
+                transaction.driver.rollback()
+                raise
+            self._checkpointer.note_commit()
+            return result
 
-        # Checkpoints stay on the writing connection too. A second connection would save a few percent, but
-        # before SQLite 3.51.3 a checkpoint that races with a commit can corrupt the file.
         return await (self._writer if writing else self._readers).run(run)
 
     def _diagnose(self, error: Exception) -> Unavailable | None:
@@ -186,8 +203,13 @@ class SQLite(Database):
         """A writing transaction already excludes all others."""
 
     async def close(self) -> None:
-        for threads in (self._readers, self._writer):
+        checkpointer, self._checkpointer = self._checkpointer, None
+        if checkpointer is not None:
+            await asyncio.to_thread(checkpointer.stop)
+        for threads in (self._spare, self._readers, self._writer):
             await asyncio.to_thread(threads.close)
+        if checkpointer is not None:
+            checkpointer.close()
         if self._claim is not None:
             os.close(self._claim)
             self._claim = None

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import astuple
 from sqlalchemy import bindparam, delete, func, select
 
 from rollq.core.config import BufferConfig, Kind
 from rollq.core.errors import InvalidInput, RollqError, TooLarge
 from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
-from rollq.core.packing import pack, unpack
+from rollq.core.packing import Chunks, pack, unpacker
 from rollq.core.protocol import Transient
 from rollq.core.records import Row, piece_count
 from rollq.worker.store import capacity, holding, payloads, schema
@@ -43,6 +44,7 @@ _STAGED = (
     .order_by(_parts.part)
 )
 _UNSTAGE = delete(schema.parts).where(*_OF_UPLOAD)
+_unpack_rows = unpacker(list[Row], "rows")
 
 
 @dataclass(slots=True)
@@ -56,7 +58,7 @@ class Part:
     last: bool
     first_piece: int
     rows: Sequence[Row]
-    pieces: Sequence[bytes]
+    pieces: Chunks
     size: int
 
     @property
@@ -74,9 +76,13 @@ Outcome = dict[str, Any] | RollqError
 
 def check_layout(rows: Sequence[Row], pieces: int, size: int) -> None:
     """Refuse a write whose rows do not describe its bytes."""
-    if not rows or sum(piece_count(row[0]) for row in rows) != pieces or sum(row[0] for row in rows) != size:
+    if (
+        not rows
+        or sum(piece_count(row.stored) for row in rows) != pieces
+        or sum(row.stored for row in rows) != size
+    ):
         raise InvalidInput("the write's rows disagree with its pieces")
-    if (total := sum(row[1] for row in rows)) > MAX_WRITE_BYTES:
+    if (total := sum(row.size for row in rows)) > MAX_WRITE_BYTES:
         raise TooLarge(f"a write holds at most {MAX_WRITE_BYTES} bytes", size=total, limit=MAX_WRITE_BYTES)
 
 
@@ -85,21 +91,17 @@ def _objection(config: BufferConfig, part: Part) -> RollqError | None:
         return InvalidInput(f"buffer {config.name!r} holds {config.kind}s, not {part.kind}s")
     limit = config.max_experience_bytes
     for row in part.rows:
-        if limit and row[1] > limit:
+        if limit and row.size > limit:
             return TooLarge(
-                f"{part.kind} {_uid(row)!r} has {row[1]} bytes, over max_experience_bytes={limit}",
-                size=row[1],
+                f"{part.kind} {row.uid!r} has {row.size} bytes, over max_experience_bytes={limit}",
+                size=row.size,
                 limit=limit,
             )
-        if config.group_size and not row[7]:
+        if config.group_size and not row.task:
             return InvalidInput(
-                f"experience {_uid(row)!r} has an empty eid.task, but the buffer has a group_size"
+                f"experience {row.uid!r} has an empty eid.task, but the buffer has a group_size"
             )
     return None
-
-
-def _uid(row: Row) -> str:
-    return f"{row[6]}/{row[7]}/{row[8]}/{row[9]}/{row[10]}"
 
 
 def store_parts(transaction: Transaction, name: str, parts: Sequence[Part]) -> tuple[Ledger, list[Outcome]]:
@@ -218,7 +220,7 @@ def _unstage(ledger: Ledger, upload: str, count: int) -> list[Row]:
         if first_piece != pieces:
             raise InvalidInput("the write's parts overlap or leave a gap")
         pieces, size = pieces + part_pieces, size + part_size
-        rows += unpack(part_rows)
+        rows += _unpack_rows(part_rows)
     check_layout(rows, pieces, size)
     ledger.all(_UNSTAGE, upload=upload)
     return rows
@@ -231,15 +233,22 @@ def _append(ledger: Ledger, upload: str, rows: Sequence[Row]) -> None:
     loners = []
     start, piece = buffer.written + 1, 0
     for position, row in enumerate(rows, start):
-        stored, size, tokens, version, reward, priority, batch, task, run, _, _ = row
+        stored, size, tokens, version, reward, priority, batch, task, run, step, suffix = astuple(row)
         if version is None:
             buffer.unversioned += 1
             version = 0
         if buffer.newest_version is None or version > buffer.newest_version:
             buffer.newest_version = version
         item = Item(
-            *(position, upload, piece, stored, size, tokens, start, now),
-            uid=_uid(row) if experiences else "",
+            position,
+            upload,
+            piece,
+            stored,
+            size,
+            tokens,
+            write_start=start,
+            created_at=now,
+            uid=f"{batch}/{task}/{run}/{step}/{suffix}" if experiences else "",
             task=task,
             version=version,
             group_id=position,

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from rollq.core.connection import Connection
-from rollq.core.errors import Unavailable
+from rollq.core.errors import InvalidInput, Unavailable
+from rollq.core.packing import Bytes, unpack
 from rollq.worker import messages
 from rollq.worker.feeders import Feeders
 from rollq.worker.intake import Intake
@@ -41,9 +42,16 @@ class Call:
     worker: Facilities
     buffer: str
     """From the subject, which is what permissions go by. Nothing in the body may name another buffer."""
-    body: Any = None
+    data: Bytes = b""
     waited: float = 0
     """Seconds spent waiting for data or room, which are not the worker's slowness."""
+
+    @property
+    def body(self) -> dict[Any, Any]:
+        body = unpack(self.data) if self.data else {}
+        if not isinstance(body, dict):
+            raise InvalidInput("a request must be a msgpack map")
+        return body
 
     async def change(self, operation: Callable[[Ledger], T]) -> T:
         return await self.worker.store.change(self.buffer, operation)

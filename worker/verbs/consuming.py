@@ -3,6 +3,9 @@
 import asyncio
 import time
 
+from msgspec.structs import astuple
+
+from rollq.core.packing import Blob
 from rollq.core.protocol import Entry
 from rollq.worker import messages
 from rollq.worker.store import (
@@ -18,6 +21,7 @@ from rollq.worker.verbs.call import Call, Reply
 
 # At most what an entry takes in a reply.
 _ENTRY_BYTES = 64
+_ENTRY_FIELDS = len(Entry.__struct_fields__)
 
 
 async def join(call: Call) -> Reply:
@@ -66,10 +70,10 @@ async def _wait_to_retry(call: Call, changed: asyncio.Event, until: float, retry
 
 async def _attempt_read(
     call: Call, request: messages.Read, first: bool, stream_empty: bool | None
-) -> tuple[reads.Outcome, list[bytes | None]]:
+) -> tuple[reads.Outcome, list[Blob]]:
     room = call.worker.connection.message_bytes
 
-    def attempt(ledger: Ledger) -> tuple[reads.Outcome, list[bytes | None]]:
+    def attempt(ledger: Ledger) -> tuple[reads.Outcome, list[Blob]]:
         outcome = reads.read(ledger, request, first=first, stream_empty=stream_empty)
         # A batch that fits the reply comes with it, which saves a waiting trainer a round trip.
         if isinstance(outcome, Served) and sum(line.stored + _ENTRY_BYTES for line in outcome.share) <= room:
@@ -80,20 +84,20 @@ async def _attempt_read(
     return await call.change(attempt)
 
 
-def _batch(call: Call, served: Served, records: list[bytes | None]) -> Reply:
+def _batch(call: Call, served: Served, records: list[Blob]) -> Reply:
     call.worker.metrics.count_served(call.buffer, served.staleness)
     _count_sent(call, records)
     return {
         "status": "batch",
         "buffer_id": served.buffer_id,
         "lowest_version": served.lowest_version,
-        "items": [line[: len(Entry._fields)] for line in served.share],
+        "items": [astuple(line)[:_ENTRY_FIELDS] for line in served.share],
         "records": records if len(records) == len(served.share) and all(records) else [],
     }
 
 
-def _count_sent(call: Call, records: list[bytes | None]) -> None:
-    if size := sum(len(record) for record in records if record):
+def _count_sent(call: Call, records: list[Blob]) -> None:
+    if size := sum(sum(map(len, one)) if isinstance(one, list) else len(one) for one in records if one):
         call.worker.metrics.sent_bytes.labels(call.buffer).inc(size)
 
 

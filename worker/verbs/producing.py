@@ -10,8 +10,7 @@ from rollq.worker.verbs.call import Call, Reply
 
 
 async def write(call: Call) -> Reply:
-    part, call.body = parse_part(call.body), None
-    [outcome] = await call.worker.intake.submit(call.buffer, [part])
+    [outcome] = await call.worker.intake.submit(call.buffer, [parse_part(call.data)])
     if isinstance(outcome, RollqError):
         raise outcome
     return outcome

@@ -12,25 +12,22 @@ import random
 import re
 import secrets
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 
 import nats.errors
-from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription
 
-from rollq.core.errors import InvalidInput, NotAuthorized, RollqError, TooLarge, Unavailable
-from rollq.core.limits import ENVELOPE_BYTES, MESSAGE_BYTES, MIB, MIN_MESSAGE_BYTES
-from rollq.core.nats_client import LOST, Client, cancellable
+from rollq.core.errors import InvalidInput, NotAuthorized, RollqError, Unavailable
+from rollq.core.framing import Message
+from rollq.core.limits import ENVELOPE_BYTES, MESSAGE_BYTES, MIN_MESSAGE_BYTES
+from rollq.core.nats_client import LOST, Callback, Client, cancellable
+from rollq.core.packing import Chunks
 from rollq.core.protocol import Transient
 from rollq.core.settings import ConnectionSettings, redact
 
 log = logging.getLogger(__name__)
 
-Callback = Callable[[Msg], Awaitable[None]]
-
 _PING_INTERVAL = 2
 _CONNECT_TIMEOUT = 2
-_MAX_UNSENT_BYTES = 8 * MIB
 # NATS reports refusals only as text, so this is the one place that reads an error's wording.
 _REFUSED = re.compile(r'permissions violation for (publish|subscription) to "([^"]+)"', re.IGNORECASE)
 _BAD_LOGIN = re.compile(r"authorization violation|authentication (expired|revoked)", re.IGNORECASE)
@@ -50,9 +47,9 @@ class Connection:
         self._client: Client | None = None
         self._inbox = f"{settings.inbox}.{secrets.token_hex(8)}"
         self._tokens = itertools.count()
-        self._pending: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
-        self._wanted: list[tuple[str, str, Callback]] = []
-        self._subscriptions: list[Subscription] = []
+        self._pending: dict[str, tuple[str, asyncio.Future[Message]]] = {}
+        self._wanted: list[tuple[str, Callback, str]] = []
+        self._subscriptions: list[int] = []
         self._refusal: NotAuthorized | None = None
         self._dialing = asyncio.Lock()
         self._watchdog: asyncio.Task[None] | None = None
@@ -105,8 +102,10 @@ class Connection:
         self.generation += 1
         self._learn_cluster(client, server)
         self._watchdog = self._watchdog or asyncio.create_task(self._watch())
-        await client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
-        self._subscriptions = [await client.subscribe(s, queue=q, cb=cb) for s, q, cb in self._wanted]
+        # A connection that is lost already fails the caller's next step, and is then replaced.
+        with contextlib.suppress(*LOST):
+            client.listen(f"{self._inbox}.*", self._on_reply)
+            self._subscriptions = [client.listen(*wanted) for wanted in self._wanted]
 
     async def _connect(self, server: str) -> Client:
         client = Client()
@@ -130,8 +129,6 @@ class Connection:
                 connect_timeout=_CONNECT_TIMEOUT,
                 ping_interval=_PING_INTERVAL,
                 max_outstanding_pings=3,
-                # With a limit here, publish() blocks and swallows cancellation. Callers keep windows instead.
-                pending_size=0,
                 no_echo=True,
                 error_cb=on_error,
                 closed_cb=on_closed,
@@ -141,6 +138,7 @@ class Connection:
                 raise InvalidInput(
                     f"NATS allows {client.max_payload} bytes a message; raise max_payload to 1MB"
                 )
+            client.take_over()
         except BaseException as error:
             await client.abort()
             if isinstance(error, RollqError) or not isinstance(error, Exception):
@@ -190,17 +188,17 @@ class Connection:
         else:
             log.error("this user may not subscribe to %s", refused[2])
 
-    async def _on_reply(self, message: Msg) -> None:
+    def _on_reply(self, message: Message) -> None:
         _, future = self._pending.get(message.subject, ("", None))
         if future is None or future.done():
             return
-        if message.headers and message.headers.get("Status") == "503":
+        if message.status == "503":
             future.set_exception(NoResponders("no rollq worker is running; start one with `rollq serve`"))
         else:
             future.set_result(message)
 
     @contextlib.contextmanager
-    def expect(self, subject: str) -> Iterator[tuple[str, asyncio.Future[Msg]]]:
+    def expect(self, subject: str) -> Iterator[tuple[str, asyncio.Future[Message]]]:
         """A reply subject, and the future of the first reply to whatever is sent to `subject` with it."""
         reply = self.new_inbox(".")
         future = asyncio.get_running_loop().create_future()
@@ -216,23 +214,17 @@ class Connection:
         return f"{self._inbox}{separator}{next(self._tokens)}"
 
     async def publish(
-        self, subject: str, data: bytes = b"", reply: str = "", headers: dict[str, str] | None = None
+        self, subject: str, data: bytes | Chunks = b"", reply: str = "", headers: dict[str, str] | None = None
     ) -> None:
         client = await self.ensure()
         if self._refusal:
             raise NotAuthorized(self._refusal.message)
         try:
-            await client.publish(subject, data, reply, headers)
-        except nats.errors.MaxPayloadError:
-            raise TooLarge(
-                f"a message of {len(data)} bytes is over NATS's limit of {client.max_payload}",
-                size=len(data),
-                limit=client.max_payload,
-            ) from None
+            client.send(subject, [data] if isinstance(data, bytes) else data, reply, headers)
         except LOST:
             raise Transient("the connection to NATS was lost") from None
 
-    async def request(self, subject: str, data: bytes, timeout: float) -> Msg:
+    async def request(self, subject: str, data: bytes, timeout: float) -> Message:
         """One attempt at a request."""
         await self.ensure()
         with self.expect(subject) as (reply, future):
@@ -245,29 +237,28 @@ class Connection:
 
     async def wait_until_sent(self) -> None:
         """Hold the caller back while much is still unsent."""
-        # nats-py offers no event for this, and its flush() can overtake queued messages.
-        while self._client and self._client.pending_data_size > _MAX_UNSENT_BYTES:  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
+        if self._client is not None:
+            await self._client.wait_until_sent()
 
     def subscribe(self, subject: str, callback: Callback, queue: str = "") -> None:
         """Subscribe on every connection from the next one on."""
-        self._wanted.append((subject, queue, callback))
+        self._wanted.append((subject, callback, queue))
 
     async def unsubscribe_all(self) -> None:
         """Stop receiving, after handing over whatever the server had already sent."""
         self._wanted = []
-        with contextlib.suppress(RollqError, *LOST):
-            async with asyncio.timeout(5):
-                await asyncio.gather(*(subscription.drain() for subscription in self._subscriptions))
+        if self._client is not None and self.connected:
+            with contextlib.suppress(RollqError, *LOST):
+                for subscription in self._subscriptions:
+                    self._client.stop_listening(subscription, drain=True)
+                await self.barrier()
 
     async def barrier(self) -> None:
         """Return once the server has processed everything sent so far."""
         client = await self.ensure()
         try:
-            # The first PING can overtake queued commands; the second cannot.
-            for _ in range(2):
-                with cancellable():
-                    await client.flush(_CONNECT_TIMEOUT)
+            with cancellable():
+                await client.flush(_CONNECT_TIMEOUT)
         except LOST:
             raise Transient("the connection to NATS was lost") from None
 

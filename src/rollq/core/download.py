@@ -4,17 +4,25 @@ import asyncio
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from rollq.core.errors import CorruptItem, InvalidInput
 from rollq.core.limits import MAX_PAGE_ITEMS, PIECE_BYTES
 from rollq.core.pacing import Deadline
-from rollq.core.protocol import Entry
+from rollq.core.packing import Bytes
+from rollq.core.protocol import Entry, reply_unpacker
 from rollq.core.records import Document, open_record, piece_count
 from rollq.core.session import Description, Session
 from rollq.core.task import Task
 
-Decoder = Callable[[Entry, bytes], Any]
+Decoder = Callable[[Entry, Bytes], Any]
+
+
+class _Fetched(TypedDict):
+    records: list[memoryview | None]
+
+
+_unpack_fetched = reply_unpacker(_Fetched)
 
 
 class _Chunk(NamedTuple):
@@ -51,16 +59,16 @@ async def download(
     decode: Decoder,
     deadline: Deadline,
     *,
-    in_hand: Sequence[bytes] = (),
+    in_hand: Sequence[Bytes] = (),
 ) -> dict[int, Any]:
     """Return items by position, leaving out any that were deleted. `in_hand` has the first records.
 
     Each record is decoded on arrival, so memory holds the items and one window of messages.
     """
     items = {}
-    pieces: dict[int, dict[int, bytes]] = {}
+    pieces: dict[int, dict[int, Bytes]] = {}
 
-    def accept(entry: Entry, record: bytes) -> None:
+    def accept(entry: Entry, record: Bytes) -> None:
         try:
             items[entry.position] = decode(entry, record)
         except InvalidInput as error:
@@ -74,7 +82,7 @@ async def download(
     async def fetch(chunk: _Chunk) -> None:
         positions = [entry.position for entry in chunk.entries]
         request = {"buffer_id": buffer.id, "positions": positions, "start": chunk.start, "stop": chunk.stop}
-        reply = await session.call(buffer.config.name, "fetch", request, deadline)
+        reply = await session.call(buffer.config.name, "fetch", request, deadline, _unpack_fetched)
         deadline.restart()
         for entry, data in zip(chunk.entries, reply["records"], strict=True):
             total = piece_count(entry.stored)
@@ -102,7 +110,7 @@ async def load_codec() -> Any:
     return await asyncio.to_thread(importlib.import_module, name)
 
 
-def decode_document(entry: Entry, record: bytes) -> Document:
+def decode_document(entry: Entry, record: Bytes) -> Document:
     document = open_record(record, entry.size)
     if entry.late_reward is not None:
         document["reward"] = entry.late_reward
@@ -112,7 +120,7 @@ def decode_document(entry: Entry, record: bytes) -> Document:
 async def decoder_for(buffer: Description) -> Decoder:
     config = buffer.config
 
-    def decode_task(entry: Entry, record: bytes) -> Task:
+    def decode_task(entry: Entry, record: Bytes) -> Task:
         document = open_record(record, entry.size)
         if "task" not in document:
             raise InvalidInput("the record holds an experience, not a task")
@@ -131,7 +139,7 @@ async def decoder_for(buffer: Description) -> Decoder:
         return decode_task
     codec = await load_codec()
 
-    def decode_experience(entry: Entry, record: bytes) -> Any:
+    def decode_experience(entry: Entry, record: Bytes) -> Any:
         experience = codec.decode(record, entry.size)
         if entry.use_count:
             experience.info["use_count"] = entry.use_count

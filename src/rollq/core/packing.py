@@ -1,41 +1,55 @@
-"""msgpack, made safe for bytes from anywhere."""
+"""msgpack, with errors that name the cause, and a way around copying large values."""
 
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgpack
+import msgspec
 
 from rollq.core.errors import InvalidInput
 
-_SHORT_ARRAY = 1024
+Bytes = bytes | bytearray | memoryview
+# Bytes that are as good as joined.
+Chunks = Sequence[Bytes]
+Blob = Bytes | list[Bytes] | None
+
+_SIZED = struct.Struct(">BI").pack
+_ARRAY, _BINARY, _EMPTY_ARRAY, _NIL = 0xDD, 0xC6, b"\x90", b"\xc0"
+
+pack = msgspec.msgpack.Encoder().encode
+pack_into = msgspec.msgpack.Encoder().encode_into
 
 
-def pack(value: Any, size_hint: int = 0) -> bytes:
-    """Serialize. A hint near the result's size saves the packer from growing its buffer."""
-    data: bytes = msgpack.packb(value, buf_size=size_hint + 4096)
-    return data
+def pack_around(message: Any, blobs: Sequence[Blob]) -> Chunks:
+    """Pack a message that ends in an empty list, as if that held these blobs, each whole or in chunks."""
+    head = pack(message)
+    assert head.endswith(_EMPTY_ARRAY)
+    chunks: list[Bytes] = [head[:-1] + _SIZED(_ARRAY, len(blobs))]
+    for blob in blobs:
+        if blob is None:
+            chunks.append(_NIL)
+        elif isinstance(blob, list):
+            chunks += _SIZED(_BINARY, sum(map(len, blob))), *blob
+        else:
+            chunks += _SIZED(_BINARY, len(blob)), blob
+    return chunks
 
 
-def unpack(data: bytes | memoryview) -> Any:
-    # Arrays are allocated by their declared length, so a few kilobytes of nested headers could claim
-    # gigabytes. Short ones are harmless even at msgpack's greatest depth, and most data has no others.
-    try:
-        return msgpack.unpackb(data, strict_map_key=False, max_array_len=_SHORT_ARRAY)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
-        return _unpack_warily(data)
+def unpacker(schema: Any, what: str) -> Callable[[Bytes], Any]:
+    """A function that unpacks bytes from anywhere and checks them. A `memoryview` in `schema` is no copy."""
+    decode = msgspec.msgpack.Decoder(schema).decode
+
+    def unpack(data: Bytes) -> Any:
+        try:
+            return decode(data)
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"invalid {what}: {str(error)[:300]}") from None
+        except RecursionError:
+            raise InvalidInput("not valid msgpack: it nests too deeply") from None
+        except (msgspec.DecodeError, ValueError) as error:
+            raise InvalidInput(f"not valid msgpack: {error}") from None
+
+    return unpack
 
 
-def _unpack_warily(data: bytes | memoryview) -> Any:
-    try:
-        # A dry run proves that every declared element is really there.
-        unpacker = msgpack.Unpacker(max_buffer_size=len(data) or 1, strict_map_key=False)
-        unpacker.feed(data)
-        unpacker.skip()
-        return msgpack.unpackb(data, strict_map_key=False)
-    except msgpack.OutOfData:
-        raise InvalidInput("not valid msgpack: it is cut short") from None
-    except msgpack.StackError:
-        raise InvalidInput("not valid msgpack: it nests too deeply") from None
-    except UnicodeDecodeError:
-        raise InvalidInput("not valid msgpack: a string is not UTF-8") from None
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise InvalidInput(f"not valid msgpack: {type(error).__name__}") from None
+unpack = unpacker(Any, "msgpack")

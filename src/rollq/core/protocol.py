@@ -2,11 +2,16 @@
 
 import secrets
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType
 
 from rollq.core import errors
-from rollq.core.errors import RollqError, Unavailable
-from rollq.core.packing import pack, unpack
+from rollq.core.errors import InvalidInput, RollqError, Unavailable
+from rollq.core.packing import Bytes, Chunks, pack, pack_around, unpacker
+
+T = TypeVar("T")
 
 VERSION = "v1"
 # Stands in for the buffer in requests about all buffers. No buffer can have this name.
@@ -24,7 +29,7 @@ class Transient(Unavailable):
     """A failure that the same request, sent again, may get past."""
 
 
-class Entry(NamedTuple):
+class Entry(Struct, array_like=True, gc=False):
     """One item of a batch: what a consumer needs to fetch it, and what changed since it was written."""
 
     position: int
@@ -45,23 +50,40 @@ def new_upload_id() -> str:
     return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(8)}"
 
 
-def pack_result(result: Any, size_hint: int = 0) -> bytes:
-    return pack({"result": result}, size_hint)
+def pack_result(result: dict[str, Any]) -> Chunks:
+    """A result's `records`, if it has any, are its last field."""
+    if records := result.get("records"):
+        return pack_around({"result": result | {"records": []}}, records)
+    return [pack({"result": result})]
 
 
-def pack_error(error: RollqError) -> bytes:
+def pack_error(error: RollqError) -> Chunks:
     # Messages quote user input, which may not be valid Unicode.
     error.message = error.message.encode(errors="backslashreplace").decode()
-    return pack({"error": {**errors.to_wire(error), "retry": isinstance(error, Transient)}})
+    return [pack({"error": {**errors.to_wire(error), "retry": isinstance(error, Transient)}})]
 
 
-def unpack_reply(data: bytes) -> Any:
-    reply = unpack(data)
-    try:
-        if "error" not in reply:
-            return reply["result"]
-        error = reply["error"]
-        failure = Transient(error["message"]) if error["retry"] else errors.from_wire(error)
-    except (KeyError, TypeError, IndexError):
-        raise Unavailable("the reply did not come from a rollq worker") from None
-    raise failure
+class _Reply(Struct, Generic[T]):
+    result: T | UnsetType = UNSET
+    error: Any = None
+
+
+def reply_unpacker(schema: Any) -> Callable[[Bytes], Any]:
+    """A function that returns a reply's result, which must fit `schema`, or raises its error."""
+    unpack = unpacker(_Reply[schema], "reply")
+
+    def unpack_reply(data: Bytes) -> Any:
+        try:
+            reply = unpack(data)
+            if reply.result is not UNSET:
+                return reply.result
+            error = reply.error
+            failure = Transient(error["message"]) if error["retry"] else errors.from_wire(error)
+        except (InvalidInput, KeyError, TypeError, IndexError):
+            raise Unavailable("the reply did not come from a rollq worker") from None
+        raise failure
+
+    return unpack_reply
+
+
+unpack_reply = reply_unpacker(dict[str, Any])

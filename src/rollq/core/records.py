@@ -4,26 +4,32 @@ A *document* is an item as a msgpack map. A *record* is a packed document behind
 checksum. A *row* is what a worker must know of an item, so that it never opens a record.
 """
 
+import functools
+import itertools
 import math
+import operator
 import secrets
 import struct
+import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict
 
+from msgspec import Meta, Struct, ValidationError, convert
 from xxhash import xxh3_64_intdigest
 
-from rollq.core.arrays import ArrayReader, ArrayWriter, Wrap, as_numpy, from_list
+from rollq.core.arrays import ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire, from_list
 from rollq.core.checks import brief, check_int, check_number, check_text, suggest
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import PIECE_BYTES
-from rollq.core.packing import pack, unpack
+from rollq.core.limits import MAX_ID_BYTES, MAX_INT, MAX_WRITE_BYTES, MIN_INT, PIECE_BYTES
+from rollq.core.packing import Bytes, pack, pack_into, unpacker
 from rollq.core.values import Misfit, flatten, restore
 
 Document = dict[str, Any]
 
 VERSION = 1
 _HEADER = struct.Struct("<BQ")
+_USUAL_FIELD_BYTES = 512
 
 # Each tensor field, and the dtype that a list given for it becomes.
 TENSOR_FIELDS = {
@@ -58,32 +64,76 @@ VALUE_FIELDS: dict[str, tuple[type, ...]] = {
     "custom_fields": (list,),
 }
 _EID_TYPES = {"batch": (int, str), "task": (int, str), "run": (int,), "step": (int,), "suffix": (str,)}
+# The types that a whole eid may have, in the order of its parts.
+PLAIN_EIDS = frozenset(itertools.product(*_EID_TYPES.values()))
 
 
-class Row(NamedTuple):
-    stored: int
-    size: int
-    tokens: int = 0
-    model_version: int | None = None
+def _schema(name: str, fields: Mapping[str, Any]) -> Any:
+    return TypedDict(name, fields, total=False)  # type: ignore[operator]
+
+
+def _unions(fields: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
+    return {name: functools.reduce(operator.or_, types) for name, types in fields.items()}
+
+
+_Three = Annotated[list[str], Meta(min_length=3, max_length=3)]
+# What writers check field by field, readers check while they unpack. So what is written can be read.
+_unpack_document = unpacker(
+    _schema(
+        "Document",
+        _unions(VALUE_FIELDS)
+        | dict.fromkeys(TENSOR_FIELDS, Wire)
+        | {"eid": _schema("EID", _unions(_EID_TYPES)), "custom_fields": list[_Three]}
+        | {"task": dict},
+    ),
+    "record",
+)
+_FREE_FORM = frozenset(
+    {
+        "task",
+        "info",
+        "metrics",
+        "multi_modal_inputs",
+        "messages",
+        "tools",
+        "chosen_messages",
+        "rejected_messages",
+    }
+)
+
+_Size = Annotated[int, Meta(ge=1, le=MAX_WRITE_BYTES)]
+_Int = Annotated[int, Meta(ge=MIN_INT, le=MAX_INT)]
+_IdPart = Annotated[str, Meta(max_length=MAX_ID_BYTES)]
+
+
+class Row(Struct, array_like=True, gc=False):
+    stored: _Size
+    size: _Size
+    tokens: Annotated[int, Meta(ge=0, le=MAX_WRITE_BYTES)] = 0
+    model_version: _Int | None = None
     reward: float | None = None
-    priority: float | None = None
-    batch: str = ""
-    task: str = ""
-    run: int = 0
-    step: int = 0
-    suffix: str = ""
+    priority: Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)] | None = None
+    batch: _IdPart = ""
+    task: _IdPart = ""
+    run: _Int = 0
+    step: _Int = 0
+    suffix: _IdPart = ""
+
+    @property
+    def uid(self) -> str:
+        return f"{self.batch}/{self.task}/{self.run}/{self.step}/{self.suffix}"
 
 
 class Encoded(NamedTuple):
     row: Row
-    record: bytes
+    record: Bytes
 
 
 def piece_count(stored: int) -> int:
     return -(-stored // PIECE_BYTES)
 
 
-def cut(record: bytes) -> list[bytes | memoryview]:
+def cut(record: Bytes) -> list[Bytes]:
     if len(record) <= PIECE_BYTES:
         return [record]
     view = memoryview(record)
@@ -95,7 +145,7 @@ def new_suffix() -> str:
 
 
 def check_field(name: Any, value: Any) -> None:
-    """Check a field other than a tensor. Writers and readers both do, so what is written can be read."""
+    """Check a field other than a tensor."""
     types = VALUE_FIELDS.get(name)
     if types is None:
         raise InvalidInput(f"is not a field; {suggest(name, [*TENSOR_FIELDS, *VALUE_FIELDS])}")
@@ -118,32 +168,55 @@ def check_priority(priority: Any) -> float:
     return score
 
 
-def _seal(document: Document, size_hint: int = 0) -> bytes:
-    body = pack(document, size_hint)
-    return _HEADER.pack(VERSION, xxh3_64_intdigest(body)) + body
+def _seal(document: Document, tensor_bytes: int = 0) -> bytearray:
+    # Left to grow, it would end up to half as large again as it needs to be.
+    record = bytearray(tensor_bytes + _USUAL_FIELD_BYTES)
+    pack_into(document, record, _HEADER.size)
+    _HEADER.pack_into(record, 0, VERSION, xxh3_64_intdigest(memoryview(record)[_HEADER.size :]))
+    return record
 
 
 def seal_experience(document: Document, arrays: ArrayWriter, model_version: Any) -> Encoded:
     """Finish a document whose fields have been checked and whose arrays `arrays` wrote."""
     if "tokens" not in document:
         raise InvalidInput("tokens is missing")
-    tokens = sum(math.prod(document[f]["shape"]) for f in ("tokens", "chosen", "rejected") if f in document)
+    row = _describe(document, model_version)
+    try:
+        record = _seal(document, arrays.size - arrays.saved)
+    except OverflowError:
+        raise InvalidInput("eid has an integer that needs more than 64 bits") from None
+    row.stored = len(record)
+    row.size = row.stored + arrays.saved
+    return Encoded(row, record)
+
+
+def _describe(document: Document, version: Any) -> Row:
+    """An experience's row, but for its sizes."""
+    tokens = 0
+    for name in ("tokens", "chosen", "rejected"):
+        if name in document:
+            tokens += math.prod(document[name].shape)
     eid, reward, priority = document["eid"], document.get("reward"), document.get("priority")
-    record = _seal(document, arrays.stored)
-    row = Row(
-        len(record),
-        len(record) + arrays.saved,
-        tokens,
-        None if model_version is None else check_int(model_version, "info['model_version']"),
+    batch, task, suffix = str(eid.get("batch", "")), str(eid.get("task", "")), eid["suffix"]
+    run, step = eid.get("run", 0), eid.get("step", 0)
+    ids = batch + task + suffix
+    # Nearly every row passes at one go. The checks below take the rest, and name what is wrong.
+    if ids.isascii() and "\0" not in ids and (version is None or type(version) is int):
+        try:
+            return convert((1, 1, tokens, version, reward, priority, batch, task, run, step, suffix), Row)
+        except ValidationError:
+            pass
+    return Row(
+        *(1, 1, tokens),
+        None if version is None else check_int(version, "info['model_version']"),
         None if reward is None else float(reward),
         None if priority is None else check_priority(priority),
-        check_text(str(eid.get("batch", "")), "eid.batch"),
-        check_text(str(eid.get("task", "")), "eid.task"),
-        check_int(eid.get("run", 0), "eid.run"),
-        check_int(eid.get("step", 0), "eid.step"),
-        check_text(eid["suffix"], "eid.suffix"),
+        check_text(batch, "eid.batch"),
+        check_text(task, "eid.task"),
+        check_int(run, "eid.run"),
+        check_int(step, "eid.step"),
+        check_text(suffix, "eid.suffix"),
     )
-    return Encoded(row, record)
 
 
 def seal_task(task: Any, priority: Any = None) -> Encoded:
@@ -167,19 +240,23 @@ def seal_plain(document: Any) -> tuple[Kind, Encoded]:
         return "task", seal_task(document["task"], document.get("priority"))
     document = {name: value for name, value in document.items() if value is not None}
     arrays = ArrayWriter()
-    for name in TENSOR_FIELDS.keys() & document.keys():
-        if type(document[name]) is list:
-            try:
-                document[name] = arrays.write(from_list(document[name], TENSOR_FIELDS[name]))
-            except InvalidInput as error:
-                raise Misfit.within(name, error) from None
+    for name, value in document.items():
+        try:
+            if name not in TENSOR_FIELDS:
+                check_field(name, value)
+            elif type(value) is list:
+                document[name] = arrays.write(from_list(value, TENSOR_FIELDS[name]))
+            else:
+                document[name] = as_wire(value)
+        except InvalidInput as error:
+            raise Misfit.within(name if type(name) is str else brief(name), error) from None
     body = pack(document)
-    fields = _expand(unpack(body), ArrayReader(as_numpy, len(body) + arrays.saved))
+    fields = _expand(body, ArrayReader(as_numpy, len(body) + arrays.saved))
     document["eid"] = {"suffix": new_suffix(), **fields.get("eid", {})}
     return "experience", seal_experience(document, arrays, fields.get("info", {}).get("model_version"))
 
 
-def open_record(record: bytes, size: int, wrap: Wrap = as_numpy) -> Document:
+def open_record(record: Bytes, size: int, wrap: Wrap = as_numpy) -> Document:
     """Verify a record and return its fields. `size`, from the item's row, bounds what it unpacks to."""
     if len(record) < _HEADER.size:
         raise InvalidInput("the record is cut short")
@@ -189,26 +266,19 @@ def open_record(record: bytes, size: int, wrap: Wrap = as_numpy) -> Document:
     body = memoryview(record)[_HEADER.size :]
     if xxh3_64_intdigest(body) != checksum:
         raise InvalidInput("the record's checksum does not match")
-    document = unpack(body)
-    if type(document) is not dict:
-        raise InvalidInput("the record does not hold a map")
-    arrays = ArrayReader(wrap, size)
-    if type(document.get("task")) is dict:
-        return {"task": restore(document["task"], arrays), "priority": document.get("priority")}
-    return _expand(document, arrays)
+    return _expand(body, ArrayReader(wrap, size))
 
 
-def _expand(document: Document, arrays: ArrayReader) -> Document:
-    if "tokens" not in document:
+def _expand(body: Bytes, arrays: ArrayReader) -> Document:
+    fields: Document = _unpack_document(body)
+    if "tokens" not in fields and "task" not in fields:
         raise InvalidInput("tokens is missing")
-    fields = {}
-    for name, value in document.items():
+    for name, value in fields.items():
         try:
-            if name in TENSOR_FIELDS:
-                fields[name] = arrays.wrap(*arrays.read(value))
-            else:
-                check_field(name, value)
-                fields[name] = value if name == "eid" else restore(value, arrays)
+            if type(value) is Wire:
+                fields[name] = arrays.read(value)
+            elif name in _FREE_FORM:
+                fields[name] = restore(value, arrays)
         except InvalidInput as error:
-            raise Misfit.within(name if type(name) is str else brief(name), error) from None
-    return fields
+            raise Misfit.within(name, error) from None
+    return {"task": fields["task"], "priority": fields.get("priority")} if "task" in fields else fields

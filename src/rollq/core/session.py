@@ -14,13 +14,14 @@ from rollq.core.config import BufferConfig, compare
 from rollq.core.connection import Connection
 from rollq.core.errors import Unavailable, UnknownBuffer
 from rollq.core.pacing import Deadline, Default, Timeout, Window, backoff
-from rollq.core.packing import pack
+from rollq.core.packing import Chunks, pack
 from rollq.core.protocol import Transient
 from rollq.core.settings import ConnectionSettings
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Parse = Callable[[bytearray], Any]
 
 # A client that has never had an answer is more likely misconfigured than caught in an outage.
 _FIRST_CONTACT = 4.0
@@ -63,8 +64,15 @@ class Session:
     def deadline(self, timeout: Timeout = Default.TIMEOUT) -> Deadline:
         return Deadline(self._timeout if timeout is Default.TIMEOUT else timeout)
 
-    async def call(self, buffer: str, verb: str, body: dict[str, Any], deadline: Deadline) -> Any:
-        return await self.send(buffer, verb, pack(body), deadline, wait=body.get("wait", 0))
+    async def call(
+        self,
+        buffer: str,
+        verb: str,
+        body: dict[str, Any],
+        deadline: Deadline,
+        parse: Parse = protocol.unpack_reply,
+    ) -> Any:
+        return await self.send(buffer, verb, pack(body), deadline, wait=body.get("wait", 0), parse=parse)
 
     async def change(self, buffer: str, verb: str, body: dict[str, Any], deadline: Deadline) -> Any:
         """Like `call`, for a request that would do harm if a late copy of it were applied again."""
@@ -74,11 +82,11 @@ class Session:
         self,
         buffer: str,
         verb: str,
-        data: bytes,
+        data: bytes | Chunks,
         deadline: Deadline,
         *,
         wait: float = 0,
-        parse: Callable[[bytes], Any] = protocol.unpack_reply,
+        parse: Parse = protocol.unpack_reply,
         hopeless: type[Transient] | None = None,
     ) -> Any:
         """Send packed bytes, which the worker may hold for `wait` seconds. `hopeless` is not retried."""

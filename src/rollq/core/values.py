@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from msgpack import ExtType
+from msgspec.msgpack import Ext
 
-from rollq.core.arrays import CARRIED, ArrayReader, ArrayWriter, Wire
+from rollq.core.arrays import CARRIED, ArrayReader, ArrayWriter, Wire, as_array, as_wire
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_DEPTH, MIN_INT
 
-_TUPLE, _TENSOR, _ARRAY, _SCALAR = (ExtType(code, b"") for code in (1, 2, 3, 4))
+_TUPLE, _TENSOR, _ARRAY, _SCALAR = (Ext(code, b"") for code in (1, 2, 3, 4))
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -40,9 +40,9 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def write_tensor(tensor: Any, arrays: ArrayWriter, *, runs: bool = False) -> Wire:
+def write_tensor(tensor: Any, arrays: ArrayWriter, runs: bool = False) -> Wire:
     try:
-        return arrays.write(tensor.numpy(), runs=runs)
+        return arrays.write(tensor.numpy(), None, runs)
     except (TypeError, RuntimeError):
         # It is on a device, has gradients, or has a dtype that numpy lacks.
         name = str(tensor.dtype).removeprefix("torch.")
@@ -54,7 +54,7 @@ def write_tensor(tensor: Any, arrays: ArrayWriter, *, runs: bool = False) -> Wir
         raise InvalidInput(
             f"is a {name} tensor that is not dense, or has no data or no known dtype"
         ) from None
-    return arrays.write(array, name, runs=runs)
+    return arrays.write(array, name, runs)
 
 
 def flatten(value: Any, arrays: ArrayWriter | None, depth: int = 0) -> Any:
@@ -85,13 +85,18 @@ def _flatten_map(value: Mapping[Any, Any], arrays: ArrayWriter | None, depth: in
     flat = {}
     for key, element in value.items():
         try:
-            plain = flatten(key.item() if isinstance(key, np.generic) else key, None, depth)
-            if type(plain) not in _SCALARS:
-                raise InvalidInput(f"is a key of type {type(key).__name__}; use text or integers")
+            plain = key if type(key) is str and key.isascii() else _flatten_key(key, depth)
             flat[plain] = flatten(element, arrays, depth)
         except InvalidInput as error:
             raise Misfit.within(f"[{brief(key)}]", error) from None
     return flat
+
+
+def _flatten_key(key: Any, depth: int) -> Any:
+    plain = flatten(key.item() if isinstance(key, np.generic) else key, None, depth)
+    if type(plain) not in _SCALARS:
+        raise InvalidInput(f"is a key of type {type(key).__name__}; use text or integers")
+    return plain
 
 
 def _flatten_leaf(value: Any, arrays: ArrayWriter | None) -> Any:
@@ -126,16 +131,18 @@ def restore(value: Any, arrays: ArrayReader, depth: int = 0) -> Any:
         raise InvalidInput(f"nests deeper than {MAX_DEPTH} levels")
     if kind is dict:
         if not _SCALARS.issuperset(map(type, value)):
-            raise InvalidInput("has a key that is an extension type")
+            raise InvalidInput("has a key that is not a scalar")
+        if _SCALARS.issuperset(map(type, value.values())):
+            return value
         return {key: restore(element, arrays, depth + 1) for key, element in value.items()}
     if kind is not list:
         raise InvalidInput("holds an unknown extension type")
-    if not value or type(value[0]) is not ExtType:
+    if not value or type(value[0]) is not Ext:
         return [restore(element, arrays, depth + 1) for element in value]
     tag, *rest = value
     if tag == _TUPLE:
         return tuple(restore(element, arrays, depth + 1) for element in rest)
     if tag not in (_TENSOR, _ARRAY, _SCALAR) or len(rest) != 1:
         raise InvalidInput("holds an unknown extension type")
-    array, dtype = arrays.read(rest[0])
-    return arrays.wrap(array, dtype) if tag == _TENSOR else array if tag == _ARRAY else array[()]
+    array = arrays.read(as_wire(rest[0]), None if tag == _TENSOR else as_array)
+    return array[()] if tag == _SCALAR else array

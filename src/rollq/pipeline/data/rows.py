@@ -84,7 +84,7 @@ def experience_to_row(experience: "Experience") -> dict[str, Any]:
 
     # By way of the stored form, so that a file takes and refuses just what a buffer does.
     summary, record = encode(experience)
-    fields = open_record(record, summary.size, Bits)
+    fields = open_record(record, summary.size, Bits.wrap)
     row: dict[str, Any] = _blank("experience") | fields["eid"] | {"model_version": summary.model_version or 0}
     exact: dict[str, Any] = {}
     for name in ("batch", "task"):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rollq.core.arrays import CARRIED, Array, ArrayReader, as_numpy
+from rollq.core.arrays import CARRIED, Array, ArrayReader, Elements, Wire, as_array, as_wire, widen
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 
@@ -24,6 +24,10 @@ class Bits:
     array: Array
     dtype: str
 
+    @classmethod
+    def wrap(cls, elements: Elements, wire: Wire) -> "Bits":
+        return cls(as_array(elements, wire), wire.dtype)
+
     def to_torch(self) -> Any:
         import torch
 
@@ -34,7 +38,7 @@ class Bits:
         if self.dtype.startswith(("float8", "complex")):
             return None
         with np.errstate(all="ignore"):
-            return as_numpy(self.array.ravel(), self.dtype).astype(wide)
+            return widen(self.array.ravel(), self.dtype).astype(wide)
 
     @classmethod
     def from_numbers(cls, numbers: Any, dtype: str, shape: Any) -> "Bits":
@@ -66,7 +70,7 @@ class Bits:
         if "bytes" not in described:
             return cls.from_numbers(described["values"], dtype, shape)
         wire = {"dtype": dtype, "shape": shape, "data": base64.b64decode(described["bytes"], validate=True)}
-        return cls(*ArrayReader(as_numpy, 0).read(wire))
+        return cls(ArrayReader(as_array, 0).read(as_wire(wire)), dtype)
 
 
 def tag(value: Any) -> Any:
