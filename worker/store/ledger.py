@@ -6,8 +6,9 @@ and writes back what changed in bulk. So no operation can get the counts wrong.
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 from msgspec.structs import astuple
@@ -16,7 +17,7 @@ from sqlalchemy.sql.util import find_tables
 
 from rollq.core.errors import LeaseLost, UnknownBuffer
 from rollq.core.packing import pack, unpack
-from rollq.worker.store import schema
+from rollq.worker.store import item_rows, schema
 from rollq.worker.store.model import Buffer, Consumer, Item, Lane, place
 from rollq.worker.store.sql import BUFFER, Lookup, Now, Query, Statement, Transaction
 
@@ -34,14 +35,12 @@ def _select(table: Table, fields: tuple[str, ...]) -> Query:
     return select(*(table.c[name] for name in fields))
 
 
-BUFFER_FIELDS, ITEM_FIELDS, CONSUMER_FIELDS = _fields(Buffer), Item.__struct_fields__, _fields(Consumer)
+BUFFER_FIELDS, CONSUMER_FIELDS = _fields(Buffer), _fields(Consumer)
 _buffer_row, _consumer_row = attrgetter(*BUFFER_FIELDS), attrgetter(*CONSUMER_FIELDS)
-# Serving an item changes only its last fields. Leaving the others out spares the indexes that cover them.
-_AMENDED, _USED = ITEM_FIELDS.index("reward"), ITEM_FIELDS.index("uses")
-_STATE, _LANE = ITEM_FIELDS.index("state"), ITEM_FIELDS.index("lane")
+_standing = itemgetter(item_rows.STATE, item_rows.LANE)
 
 _items = schema.items.c
-ANY_ITEM = _select(schema.items, ITEM_FIELDS)
+ANY_ITEM = _select(schema.items, item_rows.FIELDS)
 # A buffer's items by way of the primary key, and by way of another index.
 ITEMS = ANY_ITEM.where(_items.buffer_id == BUFFER)
 INDEXED_ITEMS = ANY_ITEM.where(_items.scope == BUFFER)
@@ -54,6 +53,7 @@ _BY_NAME = (
 )
 _BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True)
 _AT_POSITIONS = Lookup(ITEMS, _items.position)
+_IN_RANGE = ITEMS.where(item_rows.IN_RANGE)
 _IN_GROUPS = Lookup(INDEXED_ITEMS, _items.group_id)
 _CONSUMER = CONSUMERS.where(schema.consumers.c.id == bindparam("consumer"))
 _requests = schema.requests.c
@@ -102,7 +102,7 @@ class Ledger:
     def all(self, statement: Statement, **parameters: Any) -> Sequence[Sequence[Any]]:
         """Query this buffer's rows, as the changes so far have left them."""
         tables = _tables_in(statement)
-        if self.locked and schema.items in tables and statement is not _AT_POSITIONS:
+        if self.locked and schema.items in tables and statement not in (_AT_POSITIONS, _IN_RANGE):
             self._flush_items()
         if self.locked and schema.consumers in tables:
             self._flush_consumers()
@@ -123,8 +123,12 @@ class Ledger:
     def at(self, positions: Iterable[int]) -> dict[int, Item]:
         """The items that are still stored at these positions."""
         positions, known = list(positions), self._items
-        if missing := [position for position in positions if position not in known]:
-            self.load(_AT_POSITIONS, keys=missing)
+        if missing := {position for position in positions if position not in known}:
+            first, last = min(missing), max(missing)
+            if last - first < len(missing):
+                self.load(_IN_RANGE, first=first, last=last)
+            else:
+                self.load(_AT_POSITIONS, keys=sorted(missing))
         return {position: known[position][0] for position in positions if position in known}
 
     def groups(self, ids: Iterable[int]) -> dict[int, list[Item]]:
@@ -200,33 +204,30 @@ class Ledger:
             self._consumers[consumer.id] = consumer, row
 
     def _flush_items(self) -> None:
-        buffer, config, buffer_id = self.buffer, self.config, self.buffer.id
-        new, used, amended = [], [], []
-        moves: dict[str, int] = {}
+        buffer, config = self.buffer, self.config
+        new, changed = [], []
         for position, (item, stored) in self._items.items():
             place(item, buffer, config)
-            row = astuple(item)
-            if row == stored:
-                continue
-            self._items[position] = item, row
-            moves[item.state] = moves.get(item.state, 0) + 1
-            buffer.readable += item.lane == Lane.QUEUE
-            if stored is None:
-                new.append((*row, buffer_id, buffer_id))
-                continue
-            moves[stored[_STATE]] = moves.get(stored[_STATE], 0) - 1
-            buffer.readable -= stored[_LANE] == Lane.QUEUE
-            if row[_AMENDED:_USED] == stored[_AMENDED:_USED]:
-                used.append((*row[_USED:], buffer_id, position))
-            else:
-                amended.append((*row[_AMENDED:], buffer_id, position))
-        if not moves:
-            return
-        for state, change in moves.items():
-            setattr(buffer, state, getattr(buffer, state) + change)
-        self.transaction.insert_many(schema.items, (*ITEM_FIELDS, "buffer_id", "scope"), new)
-        for start, rows in ((_USED, used), (_AMENDED, amended)):
-            self.transaction.update_many(schema.items, ("buffer_id", "position"), ITEM_FIELDS[start:], rows)
+            if (row := astuple(item)) != stored:
+                self._items[position] = item, row
+                if stored is None:
+                    new.append(row)
+                else:
+                    changed.append((stored, row))
+        if new:
+            self._count(new, +1)
+            item_rows.insert(self.transaction, buffer.id, new)
+        if changed:
+            before, after = zip(*changed, strict=True)
+            self._count(before, -1)
+            self._count(after, +1)
+            item_rows.save(self.transaction, buffer.id, changed)
+
+    def _count(self, rows: Iterable[item_rows.Row], sign: int) -> None:
+        for (state, lane), count in Counter(map(_standing, rows)).items():
+            setattr(self.buffer, state, getattr(self.buffer, state) + sign * count)
+            if lane == Lane.QUEUE:
+                self.buffer.readable += sign * count
 
     def save(self) -> None:
         """The last step before the commit."""

@@ -32,8 +32,12 @@ metadata = MetaData()
 _TEXT = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _columns(kind: Any, names: str, *, nullable: bool = False) -> list[Column[Any]]:
-    return [Column(name, kind, nullable=nullable, autoincrement=False) for name in names.split()]
+def _columns(kind: Any, names: str, *, nullable: bool = False, zero: bool = False) -> list[Column[Any]]:
+    default = text("0") if zero else None
+    return [
+        Column(name, kind, nullable=nullable, server_default=default, autoincrement=False)
+        for name in names.split()
+    ]
 
 
 def _partial(name: str, columns: str, where: str) -> Index:
@@ -102,11 +106,14 @@ items = _table(
     "items",
     "buffer_id position",
     *_columns(BigInteger, "buffer_id position stored size tokens write_start version group_id group_version"),
-    *_columns(BigInteger, "scope uses tie"),
+    *_columns(BigInteger, "scope tie"),
+    *_columns(BigInteger, "uses", zero=True),
     *_columns(Double, "created_at score sort_key"),
     *_columns(Double, "reward used_at", nullable=True),
-    *_columns(Integer, "first_piece resets attempts flights pins"),
-    *_columns(SmallInteger, "reward_source hold lane"),
+    *_columns(Integer, "first_piece"),
+    *_columns(Integer, "resets attempts flights pins", zero=True),
+    *_columns(SmallInteger, "hold", zero=True),
+    *_columns(SmallInteger, "reward_source lane"),
     *_columns(_TEXT, "upload uid task state"),
     *_columns(_TEXT, "tid rid drop_reason owed", nullable=True),
     CheckConstraint("uses >= 0 AND flights >= 0 AND pins >= flights", name="uses_are_counted"),

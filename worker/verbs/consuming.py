@@ -85,7 +85,8 @@ async def _attempt_read(
 
 
 def _batch(call: Call, served: Served, records: list[Blob]) -> Reply:
-    call.worker.metrics.count_served(call.buffer, served.staleness)
+    # The reply goes first.
+    asyncio.get_running_loop().call_soon(call.worker.metrics.count_served, call.buffer, served.staleness)
     _count_sent(call, records)
     return {
         "status": "batch",

@@ -93,8 +93,8 @@ class Window:
                 running.add(task := asyncio.ensure_future(send(job)))
                 task.add_done_callback(release)
                 # Making the next job may take a while, and this one should be on the wire by then. That
-                # takes a turn of the loop each for the task, nats-py's flusher and the transport.
-                for _ in range(3):
+                # takes a turn of the loop each for the task and the transport.
+                for _ in range(2):
                     await asyncio.sleep(0)
             await asyncio.gather(*running)
         finally:

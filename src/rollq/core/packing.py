@@ -15,6 +15,7 @@ Blob = Bytes | list[Bytes] | None
 
 _SIZED = struct.Struct(">BI").pack
 _ARRAY, _BINARY, _EMPTY_ARRAY, _NIL = 0xDD, 0xC6, b"\x90", b"\xc0"
+_FEW = 48
 
 pack = msgspec.msgpack.Encoder().encode
 pack_into = msgspec.msgpack.Encoder().encode_into
@@ -24,6 +25,9 @@ def pack_around(message: Any, blobs: Sequence[Blob]) -> Chunks:
     """Pack a message that ends in an empty list, as if that held these blobs, each whole or in chunks."""
     head = pack(message)
     assert head.endswith(_EMPTY_ARRAY)
+    if len(blobs) > _FEW and list not in map(type, blobs):
+        # So many in one message are small, and cheaper to copy than to send one by one.
+        return [head[:-1], pack(blobs)]
     chunks: list[Bytes] = [head[:-1] + _SIZED(_ARRAY, len(blobs))]
     for blob in blobs:
         if blob is None:
