@@ -208,6 +208,8 @@ def test_the_deepest_value_that_is_written_can_be_read():
         ({"eid": EID(task="x" * 300)}, "eid.task .* the limit is 256"),
         ({"eid": EID(task=1.5)}, "eid cannot have 'task' = 1.5"),
         ({"reward": "1"}, "reward must be a number"),
+        ({"eid": EID(batch=2**64)}, "more than 64 bits"),
+        ({"eid": EID(run=2**63)}, "eid.run"),
         ({"priority": math.nan}, "priority must be finite"),
         ({"logprobs": [[1], [1, 2]]}, "logprobs is a ragged list"),
         ({"logprobs": torch.eye(2).to_sparse()}, "logprobs is a float32 tensor that is not dense"),

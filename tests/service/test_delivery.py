@@ -6,7 +6,16 @@ import time
 
 import pytest
 
-from rollq import AsyncAdmin, AsyncConsumer, AsyncProducer, BufferConfig, Consumer, InvalidInput, LeaseLost
+from rollq import (
+    AsyncAdmin,
+    AsyncConsumer,
+    AsyncProducer,
+    BufferConfig,
+    Consumer,
+    InvalidInput,
+    LeaseLost,
+    ReadTimeout,
+)
 from tests.support.service import eventually, experience, unique, versions
 
 
@@ -19,6 +28,17 @@ def test_a_batch_is_acknowledged_by_the_next_read_or_a_normal_close(rq):
         with pytest.raises(InvalidInput, match="batch 1 was already acknowledged"):
             first.nack()
     assert rq.counts(buffer) == {"consumed": 4, "ready": 2}
+
+
+def test_a_large_batch_is_acknowledged_by_the_next_read_whether_or_not_that_gets_one(rq):
+    buffer = rq.filled(400)
+    consumer = rq.consumer(buffer, batch_size=200)
+    consumer.read()
+    assert consumer.read().positions == list(range(201, 401))
+    assert rq.counts(buffer) == {"consumed": 200, "in_flight": 200}
+    with pytest.raises(ReadTimeout):
+        consumer.read(timeout=0)
+    assert rq.counts(buffer) == {"consumed": 400}
 
 
 def test_a_named_consumer_gets_its_unacknowledged_batches_first(rq):

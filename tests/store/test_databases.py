@@ -100,3 +100,18 @@ async def test_a_cancelled_transaction_holds_no_lock(database_url):
     await database.write(slow)
     assert await database.read(ask("SELECT count(*) FROM rollq_duties")) == 1
     await database.close()
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+async def test_settings_outlast_a_transaction_only_in_a_session_of_its_own(postgres, monkeypatch, pooled):
+    if pooled:
+        monkeypatch.setattr(asyncpg.Connection, "get_server_pid", lambda _: -1)
+    database, setting = database_for(postgres.create_database()), ask("SHOW enable_seqscan")
+
+    def after_the_commit(transaction):
+        transaction.connection.execute(text("COMMIT"))
+        return setting(transaction)
+
+    assert [await database.write(setting), await database.read(setting)] == ["off", "off"]
+    assert await database.write(after_the_commit) == ("on" if pooled else "off")
+    await database.close()

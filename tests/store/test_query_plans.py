@@ -46,9 +46,9 @@ def rollouts(count, version, **fields):
 
 
 class Trainer:
-    def __init__(self, direct, history, unit="items", **config):
+    def __init__(self, direct, history, unit="items", size=6, **config):
         """A buffer with `history` items each that are consumed, stale, ready and, if it can, held."""
-        self.direct, self.unit = direct, unit
+        self.direct, self.unit, self.size = direct, unit, size
         self.buffer = direct.buffer(retention_bytes=10**12, **config)
         self.consumer, self.number = direct.join(self.buffer, "t"), 1
         direct.write(self.buffer, rollouts(history, 5))
@@ -68,7 +68,7 @@ class Trainer:
     def read(self, ledger):
         self.number += 1
         fields = {"number": self.number, "ack": [self.number - 1], "unit": self.unit}
-        request = messages.Read(consumer=self.consumer, size=6, floor=5 - self.number % 2, **fields)
+        request = messages.Read(consumer=self.consumer, size=self.size, floor=5 - self.number % 2, **fields)
         served = reads.read(ledger, request, first=True, stream_empty=True)
         fetch = messages.Fetch(buffer_id=ledger.buffer.id, positions=[line.position for line in served.share])
         assert None not in payloads.fetch(ledger.transaction, self.buffer, fetch)
@@ -125,6 +125,17 @@ def test_work_does_not_grow_with_history(direct, config):
             direct.transact(lambda transaction: transaction.connection.execute(text("ANALYZE")))
         for name, cost in old.costs().items():
             assert 0 < cost <= 1.3 * young[name] + 50, f"{name}, {analyzed=}"
+
+
+def test_a_large_batch_does_not_walk_the_buffer(direct):
+    """Its neighbouring items are loaded and saved by range, with statements of their own."""
+
+    def cost(history):
+        trainer = Trainer(direct, history, order="fifo", size=64)
+        return [work_of(direct, trainer.under_lock(trainer.read)) for _ in range(4)][-1]
+
+    small = cost(8)
+    assert cost(HISTORY) <= 1.3 * small + 50
 
 
 @pytest.mark.parametrize("order", ["fifo", "priority"])
