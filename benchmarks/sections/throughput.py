@@ -30,9 +30,8 @@ COMPARISONS = {
 
 def run(options: Options) -> dict[str, Any]:
     data: dict[str, list[dict[str, Any]]] = {system: [] for system in options.systems}
-    for turn, system in product(range(options.repeats), options.systems):
-        # Uniform tokens are a control for compression, so beside the realistic data one round will do.
-        cases = _cases(options, system, options.distributions[: 1 if turn else None])
+    for _, system in product(range(options.repeats), options.systems):
+        cases = _cases(options, system)
         if system in DATABASES:
             with deployment(system) as servers:
                 data[system] += clients.run_trial(servers.url, "throughput", cases=cases)
@@ -47,7 +46,7 @@ def run(options: Options) -> dict[str, Any]:
     return data
 
 
-def _cases(options: Options, system: str, distributions: list[str]) -> list[dict[str, Any]]:
+def _cases(options: Options, system: str) -> list[dict[str, Any]]:
     slow = system in ("trinity-sql", "trinity-embedded")
     return [
         {
@@ -55,7 +54,7 @@ def _cases(options: Options, system: str, distributions: list[str]) -> list[dict
             "distribution": distribution,
             "count": min(options.count(shape), TRINITY_SQL_COUNT) if slow else options.count(shape),
         }
-        for distribution, shape in product(distributions, options.shapes)
+        for distribution, shape in product(options.distributions, options.shapes)
     ]
 
 
