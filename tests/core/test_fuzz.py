@@ -75,11 +75,13 @@ def messages(packed):
         (messages(b"\xdc\x04\x00" * 5000), "nests too deeply"),
         (messages(b"\x91" * 5000 + b"\0"), "nests too deeply"),
         (messages(b"\xdd\x00\x0f\x00\x00" * 50 + bytes(1_000_000)), "truncated"),
+        # These headers claim gigabytes. Which fault is met first depends on Python's recursion limit.
+        (messages(b"\xdd\x00\x0f\x00\x00" * 1000 + bytes(1_000_000)), "nests too deeply|truncated"),
         (messages(b"\x91\xa3\xed\xa0\x80"), "(?i)UTF-8"),
         (messages(b"\x91\xd6\xff" + bytes(4)), "unknown extension type"),
         (messages(b"\x91\x81\x91\x01\x01"), "key that is not a scalar"),
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_each_kind_of_bad_record(record, message):
     with memory_cap(), pytest.raises(InvalidInput, match=message):
