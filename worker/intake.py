@@ -129,7 +129,7 @@ class Intake:
     async def submit(self, buffer: str, parts: Sequence[Part]) -> list[Outcome]:
         """Store parts, in their order, and return once that is on disk."""
         future: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
-        line = self._lines.get(buffer) or self._lines.setdefault(buffer, _Line())
+        line = self._lines.setdefault(buffer, _Line())
         line.waiting.append((parts, future))
         line.size += sum(part.size for part in parts)
         self._advance(buffer, line)

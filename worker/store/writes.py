@@ -233,7 +233,7 @@ def _append(ledger: Ledger, upload: str, rows: Sequence[Row]) -> None:
     loners = []
     start, piece = buffer.written + 1, 0
     for position, row in enumerate(rows, start):
-        stored, size, tokens, version, reward, priority, batch, task, run, step, suffix = astuple(row)
+        stored, size, tokens, version, reward, priority, batch, task, run, _, _ = astuple(row)
         if version is None:
             buffer.unversioned += 1
             version = 0
@@ -248,7 +248,7 @@ def _append(ledger: Ledger, upload: str, rows: Sequence[Row]) -> None:
             tokens,
             write_start=start,
             created_at=now,
-            uid=f"{batch}/{task}/{run}/{step}/{suffix}" if experiences else "",
+            uid=row.uid if experiences else "",
             task=task,
             version=version,
             group_id=position,

@@ -77,29 +77,13 @@ def _unions(fields: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
 
 
 _Three = Annotated[list[str], Meta(min_length=3, max_length=3)]
+_STRUCTURED = {"eid": _schema("EID", _unions(_EID_TYPES)), "custom_fields": list[_Three]}
+_VALUES = VALUE_FIELDS | {"task": (dict,)}
 # What writers check field by field, readers check while they unpack. So what is written can be read.
 _unpack_document = unpacker(
-    _schema(
-        "Document",
-        _unions(VALUE_FIELDS)
-        | dict.fromkeys(TENSOR_FIELDS, Wire)
-        | {"eid": _schema("EID", _unions(_EID_TYPES)), "custom_fields": list[_Three]}
-        | {"task": dict},
-    ),
-    "record",
+    _schema("Document", _unions(_VALUES) | dict.fromkeys(TENSOR_FIELDS, Wire) | _STRUCTURED), "record"
 )
-_FREE_FORM = frozenset(
-    {
-        "task",
-        "info",
-        "metrics",
-        "multi_modal_inputs",
-        "messages",
-        "tools",
-        "chosen_messages",
-        "rejected_messages",
-    }
-)
+_FREE_FORM = {name for name, types in _VALUES.items() if dict in types or list in types} - _STRUCTURED.keys()
 
 _Size = Annotated[int, Meta(ge=1, le=MAX_WRITE_BYTES)]
 _Int = Annotated[int, Meta(ge=MIN_INT, le=MAX_INT)]
