@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rollq import Unavailable
-from rollq.worker.broker import find_nats_server
+from rollq.worker.local_nats import find_nats_server
 from tests.support import containers
 from tests.support.processes import Nats, Postgres, Worker, find_postgres
 from tests.support.service import Service, unique

@@ -12,7 +12,8 @@ from typing import Any
 import uvloop
 
 from rollq.core.limits import MIB
-from rollq.worker import broker, logs
+from rollq.worker import local_nats
+from rollq.worker.monitoring import logs
 from rollq.worker.service import running_worker
 from rollq.worker.settings import ServeSettings, WorkerSettings
 
@@ -26,10 +27,10 @@ def run_worker(settings: WorkerSettings) -> None:
 
 
 def run_serve(settings: ServeSettings) -> None:
-    program = broker.prepare(settings)
+    program = local_nats.prepare(settings)
 
     async def serve() -> None:
-        async with broker.run_broker(program, settings) as nats:
+        async with local_nats.run_broker(program, settings) as nats:
             db = settings.db or f"sqlite:///{settings.data_dir / 'rollq.db'}"
             async with running_worker(settings.model_copy(update={"url": nats.url, "db": db})):
                 await nats.process.wait()

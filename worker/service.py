@@ -13,21 +13,21 @@ from rollq.core.pacing import backoff
 from rollq.core.protocol import Transient
 from rollq.core.settings import redact
 from rollq.core.tasks import stop
-from rollq.worker.dispatch import Dispatcher
-from rollq.worker.feeders import Feeders
-from rollq.worker.health import Health
-from rollq.worker.intake import Intake
-from rollq.worker.logs import Complaints
-from rollq.worker.metrics import Metrics
+from rollq.worker.api.call import Facilities
+from rollq.worker.api.dispatch import Dispatcher
+from rollq.worker.ingest.feeders import Feeders
+from rollq.worker.ingest.group_commit import Intake
+from rollq.worker.ingest.jetstream import Streams
+from rollq.worker.monitoring.health import Health
+from rollq.worker.monitoring.logs import Complaints
+from rollq.worker.monitoring.metrics import Metrics
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store import buffers
+from rollq.worker.store.db.sqlite import SQLite
+from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
-from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.sqlite import SQLite
-from rollq.worker.store.urls import database_for
-from rollq.worker.streams import Streams
+from rollq.worker.store.managing import buffers
+from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.upkeep import Upkeep
-from rollq.worker.verbs.call import Facilities
 from rollq.worker.wakeups import Wakeups
 
 log = logging.getLogger(__name__)

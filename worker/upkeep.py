@@ -9,10 +9,12 @@ from functools import partial
 
 from rollq.core.errors import RollqError, UnknownBuffer
 from rollq.core.limits import PART_LIFETIME, REQUEST_LIFETIME
-from rollq.worker.logs import Complaints
-from rollq.worker.store import buffers, cleanup, consumers, floors, holding
-from rollq.worker.store.ledger import Ledger
-from rollq.worker.verbs.call import Facilities
+from rollq.worker.api.call import Facilities
+from rollq.worker.monitoring.logs import Complaints
+from rollq.worker.store.managing import buffers, retention
+from rollq.worker.store.model.ledger import Ledger
+from rollq.worker.store.reading import consumers, floors
+from rollq.worker.store.writing import groups
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class Upkeep:
 
     async def watch(self) -> int:
         """Follow the list of buffers, and expire leases. Returns how many expired."""
-        names, lapsed = await self._database.read(lambda tx: (buffers.names(tx), cleanup.lapsed_leases(tx)))
+        names, lapsed = await self._database.read(lambda tx: (buffers.names(tx), retention.lapsed_leases(tx)))
         self._worker.feeders.follow(names)
         self._worker.metrics.follow(names)
         listening = self._listening_for()
@@ -83,9 +85,11 @@ class Upkeep:
     async def tidy(self) -> int:
         """Take a step in each buffer that has chores. Returns how many have more."""
         unfinished = 0
-        for buffer_id, name in await self._database.read(cleanup.busy_buffers):
+        for buffer_id, name in await self._database.read(retention.busy_buffers):
             if name is None:
-                unfinished += await self._database.write(partial(cleanup.remove_deleted, buffer_id=buffer_id))
+                unfinished += await self._database.write(
+                    partial(retention.remove_deleted, buffer_id=buffer_id)
+                )
             else:
                 unfinished += await self._store.change(
                     name, partial(tidy_buffer, listening=self._listening_for())
@@ -97,16 +101,16 @@ class Upkeep:
     ) -> int:
         """Forget some old requests, batch records and abandoned parts. Returns how many have more."""
         unfinished = int(
-            await self._database.write(partial(cleanup.expire_requests, lifetime=request_lifetime))
+            await self._database.write(partial(retention.expire_requests, lifetime=request_lifetime))
         )
-        for name in await self._database.read(partial(cleanup.with_old_records, lifetime=request_lifetime)):
+        for name in await self._database.read(partial(retention.with_old_records, lifetime=request_lifetime)):
             unfinished += await self._store.change(
-                name, partial(cleanup.expire_records, lifetime=request_lifetime)
+                name, partial(retention.expire_records, lifetime=request_lifetime)
             )
-        for name in await self._database.read(partial(cleanup.with_old_parts, lifetime=part_lifetime)):
+        for name in await self._database.read(partial(retention.with_old_parts, lifetime=part_lifetime)):
             # The rest of a published write may be waiting in the stream, however long the outage was.
             lifetime = part_lifetime + await self._worker.streams.backlog_age(name)
-            unfinished += await self._store.change(name, partial(cleanup.expire_parts, lifetime=lifetime))
+            unfinished += await self._store.change(name, partial(retention.expire_parts, lifetime=lifetime))
         return unfinished
 
 
@@ -120,7 +124,7 @@ def tidy_buffer(ledger: Ledger, listening: float = math.inf) -> bool:
     more = [
         buffer.sweeping,
         buffer.unpinning and consumers.unpin(ledger),
-        buffer.held > 0 and may_give_up and holding.expire(ledger),
-        buffer.retains and cleanup.apply_retention(ledger),
+        buffer.held > 0 and may_give_up and groups.expire(ledger),
+        buffer.retains and retention.apply_retention(ledger),
     ]
     return any(more)

@@ -8,8 +8,8 @@ from rollq import Admin, BufferConfig, NotAuthorized, UnknownBuffer
 from rollq.core import protocol
 from rollq.core.session import Session
 from rollq.core.settings import ConnectionSettings
-from rollq.worker.dispatch import VERBS
-from rollq.worker.verbs import consuming, producing
+from rollq.worker.api import consuming, producing
+from rollq.worker.api.dispatch import VERBS
 from tests.deploy.support import make_passwords, nats_with_roles
 from tests.support.service import eventually, experience, unique
 

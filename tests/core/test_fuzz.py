@@ -16,7 +16,7 @@ from rollq.core import codec, protocol
 from rollq.core.packing import unpack
 from rollq.core.records import open_record, seal_plain
 from rollq.producers.parts import split
-from rollq.worker.intake import parse_part
+from rollq.worker.ingest.group_commit import parse_part
 from tests.support.fuzzing import ANYTHING, mutations
 
 ENCODED = codec.encode(

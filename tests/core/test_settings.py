@@ -11,7 +11,7 @@ from rollq.cli.options import read_settings_file
 from rollq.core.pacing import Window
 from rollq.core.settings import redact
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store.urls import database_for
+from rollq.worker.store.db.urls import database_for
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rollq.worker.broker import find_nats_server
+from rollq.worker.local_nats import find_nats_server
 from tests.deploy.support import get
 from tests.support.processes import Process, free_port
 

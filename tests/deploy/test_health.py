@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from rollq import Unavailable
-from rollq.worker.logs import Complaints
+from rollq.worker.monitoring.logs import Complaints
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from tests.deploy.support import WatchedWorker, get, values

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from rollq import UnknownBuffer
-from rollq.worker.metrics import Metrics
+from rollq.worker.monitoring.metrics import Metrics
 from tests.deploy.support import DEPLOY, WatchedWorker, dashboard_queries, start_all, values
 from tests.support.processes import ROOT, Nats
 from tests.support.service import Service, eventually, experience, unique

@@ -17,10 +17,10 @@ from rollq.core.packing import pack
 from rollq.core.protocol import Transient, pack_result
 from rollq.core.session import Session
 from rollq.core.settings import ConnectionSettings
-from rollq.worker.intake import Intake, parse_part
-from rollq.worker.store import buffers
+from rollq.worker.ingest.group_commit import Intake, parse_part
+from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
-from rollq.worker.store.urls import database_for
+from rollq.worker.store.managing import buffers
 from tests.faults.proxy import Proxy, proxied
 from tests.support.service import unique
 

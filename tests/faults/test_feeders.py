@@ -8,7 +8,7 @@ import pytest
 
 from rollq import AsyncConsumer, AsyncProducer, BufferConfig
 from rollq.core.connection import Connection
-from rollq.worker import feeders, streams
+from rollq.worker.ingest import feeders, jetstream
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from tests.faults.proxy import proxied
@@ -17,14 +17,14 @@ from tests.support.service import unique
 
 async def test_feeding_waits_neither_for_a_lost_pull_nor_for_the_api(nats, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_PULL_WAIT", 3600)
-    pulling, pull = asyncio.Event(), streams.Streams.pull
+    pulling, pull = asyncio.Event(), jetstream.Streams.pull
 
     async def watched_pull(self, buffer, **options):
         if not options.get("in_doubt"):
             pulling.set()
         return await pull(self, buffer, **options)
 
-    monkeypatch.setattr(streams.Streams, "pull", watched_pull)
+    monkeypatch.setattr(jetstream.Streams, "pull", watched_pull)
     config, prefix = BufferConfig(name="tasks", kind="task"), unique()
     with proxied(nats.url) as (link, url):
         settings = WorkerSettings(url=url, db=f"sqlite:///{tmp_path}/db", prefix=prefix, buffers=[config])
@@ -36,7 +36,7 @@ async def test_feeding_waits_neither_for_a_lost_pull_nor_for_the_api(nats, tmp_p
             await producer.acquire()
             await pulling.wait()
             # As in a cluster whose streams have leaders again before the cluster itself has one.
-            monkeypatch.setattr(streams.Streams, "ensure", lambda *_: asyncio.Event().wait())
+            monkeypatch.setattr(jetstream.Streams, "ensure", lambda *_: asyncio.Event().wait())
             link.sever()
             await producer.publish([{"prompt": 1}])
             assert [task.raw_task for task in await consumer.read(1, timeout=60)] == [{"prompt": 1}]
@@ -58,7 +58,7 @@ async def test_messages_that_jetstream_keeps_but_never_delivers_are_stored_once(
             url=nats.url, db=f"sqlite:///{tmp_path}/db", prefix=prefix, buffers=[config]
         )
         thief = await client.jetstream().pull_subscribe(
-            "", "workers", stream, nats_py.js.api.ConsumerConfig(ack_wait=streams.ACK_WAIT)
+            "", "workers", stream, nats_py.js.api.ConsumerConfig(ack_wait=jetstream.ACK_WAIT)
         )
         for _ in range((await client.jetstream().stream_info(stream)).state.messages):
             await (await thief.fetch(1, timeout=60))[0].ack_sync(timeout=60)
@@ -74,7 +74,7 @@ async def test_a_pull_stays_cancelled_when_its_connection_is_gone(nats, monkeypa
     monkeypatch.setattr(streams, "_PULL_WAIT", 3600)
     settings = WorkerSettings(url=nats.url, prefix=unique())
     connection = Connection(settings, "worker")
-    source = streams.Streams(connection, settings)
+    source = jetstream.Streams(connection, settings)
     await source.ensure("idle")
     client, pull = await connection.ensure(), asyncio.create_task(source.pull("idle"))
     await connection.barrier()

@@ -17,7 +17,7 @@ from rollq import AsyncProducer, CorruptItem, InvalidInput, RollqError, TooLarge
 from rollq.core import codec
 from rollq.core.records import Encoded
 from rollq.producers.parts import split
-from rollq.worker.dispatch import VERBS
+from rollq.worker.api.dispatch import VERBS
 from tests.support.fuzzing import mutations
 from tests.support.processes import Worker
 from tests.support.service import Service, eventually, experience, unique, versions

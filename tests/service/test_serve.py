@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from rollq import Admin, NotAuthorized, Unavailable
-from rollq.worker import broker
+from rollq.worker import local_nats
 from tests.support.processes import ROOT, Process, Worker, clean_environment, rollq_command
 from tests.support.service import Service, eventually, experience, unique, versions
 
@@ -77,9 +77,9 @@ def test_serve_says_what_to_do_when_it_cannot_start(tmp_path):
 
 
 def test_a_missing_nats_server_says_how_to_get_one(monkeypatch):
-    monkeypatch.setattr(broker.shutil, "which", lambda *_, **__: None)
+    monkeypatch.setattr(local_nats.shutil, "which", lambda *_, **__: None)
     with pytest.raises(Unavailable, match="apt-get install nats-server"):
-        broker.find_nats_server()
+        local_nats.find_nats_server()
 
 
 def test_workers_migrate_together_and_a_drain_fails_no_call(nats, postgres):
@@ -135,7 +135,7 @@ def test_an_installed_rollq_serves_the_readme_example_and_the_plain_client(tmp_p
         "--port",
         0,
         "--nats-server",
-        broker.find_nats_server(),
+        local_nats.find_nats_server(),
     ]
     with Process(
         command, READY, cwd=elsewhere, env={"PYTHONPATH": f"{no_torch}{os.pathsep}{path}"}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollq import Unavailable
-from rollq.worker.store.urls import database_for
+from rollq.worker.store.db.urls import database_for
 from tests.support.processes import Worker
 from tests.support.service import Service, experience, unique, versions
 

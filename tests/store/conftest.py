@@ -6,10 +6,11 @@ from rollq import BufferConfig
 from rollq.core.records import Encoded, Row
 from rollq.producers.parts import split
 from rollq.worker import messages
-from rollq.worker.intake import parse_part
-from rollq.worker.store import buffers, consumers, reads
+from rollq.worker.ingest.group_commit import parse_part
+from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
-from rollq.worker.store.urls import database_for
+from rollq.worker.store.managing import buffers
+from rollq.worker.store.reading import consumers, reads
 from tests.support.service import unique
 
 

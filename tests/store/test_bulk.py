@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from rollq.core.limits import MIB
-from rollq.worker.intake import Intake
-from rollq.worker.store import payloads
+from rollq.worker.ingest.group_commit import Intake
+from rollq.worker.store.writing import payloads
 
 COUNT = 200
 

@@ -11,7 +11,10 @@ from rollq.core.limits import PIECE_BYTES
 from rollq.worker import messages
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store import amendments, buffers, cleanup, consumers, holding, schema
+from rollq.worker.store.managing import amendments, buffers, retention
+from rollq.worker.store.model import schema
+from rollq.worker.store.reading import consumers
+from rollq.worker.store.writing import groups
 from rollq.worker.upkeep import Upkeep, tidy_buffer
 from tests.support.service import eventually, unique
 
@@ -39,9 +42,9 @@ def large_write(direct):
 def test_abandoned_parts_expire_and_the_write_can_still_be_completed(direct):
     buffer, parts = direct.buffer(), large_write(direct)
     assert submit(direct, buffer, parts[:2]) == [{}, {}]
-    assert direct.transact(cleanup.with_old_parts) == []
-    assert direct.transact(partial(cleanup.with_old_parts, lifetime=PAST)) == [buffer]
-    direct.change(buffer, partial(cleanup.expire_parts, lifetime=PAST))
+    assert direct.transact(retention.with_old_parts) == []
+    assert direct.transact(partial(retention.with_old_parts, lifetime=PAST)) == [buffer]
+    direct.change(buffer, partial(retention.expire_parts, lifetime=PAST))
     assert rows(direct) == {"buffers": 1}
 
     assert submit(direct, buffer, parts[2:]) == [{}]
@@ -53,21 +56,21 @@ def test_a_late_copy_of_a_part_cannot_expire_a_stored_write(direct):
     buffer, parts = direct.buffer(), large_write(direct)
     submit(direct, buffer, parts)
     submit(direct, buffer, parts[:1])
-    direct.change(buffer, partial(cleanup.expire_parts, lifetime=PAST))
+    direct.change(buffer, partial(retention.expire_parts, lifetime=PAST))
     assert rows(direct)["payloads"] == 3
 
 
 def test_write_ids_expire_only_where_items_do(direct):
     forever, retaining = direct.buffer(), direct.buffer(retention_seconds=60, require_reward=True)
-    direct.change(retaining, lambda ledger: holding.set_rewards(ledger, {"0/t/0": 1.0}))
+    direct.change(retaining, lambda ledger: groups.set_rewards(ledger, {"0/t/0": 1.0}))
 
     def duplicates():
         return [direct.write(buffer, [{}], "w")["duplicate"] for buffer in (forever, retaining)]
 
     assert duplicates() == [False, False]
-    direct.transact(cleanup.expire_requests)
+    direct.transact(retention.expire_requests)
     assert (duplicates(), rows(direct)["rewards"]) == ([True, True], 1)
-    direct.transact(partial(cleanup.expire_requests, lifetime=PAST))
+    direct.transact(partial(retention.expire_requests, lifetime=PAST))
     assert (duplicates(), "rewards" in rows(direct)) == ([True, False], False)
 
 
@@ -84,9 +87,9 @@ def test_old_batch_records_expire_unless_open_or_behind_a_checkpoint(direct):
         direct.read(buffer, consumer=consumer, number=number, size=1)
     checkpoint(4)
     direct.settle(buffer, consumer=consumer, ack=[1, 3, 4])
-    assert direct.transact(cleanup.with_old_records) == []
-    assert direct.transact(partial(cleanup.with_old_records, lifetime=PAST)) == [buffer]
-    direct.change(buffer, partial(cleanup.expire_records, lifetime=PAST))
+    assert direct.transact(retention.with_old_records) == []
+    assert direct.transact(partial(retention.with_old_records, lifetime=PAST)) == [buffer]
+    direct.change(buffer, partial(retention.expire_records, lifetime=PAST))
     assert sorted(direct.transact(lambda t: t.column(select(schema.batches.c.number)))) == [2, 4]
     with pytest.raises(InvalidInput, match="cannot go back to batch 3"):
         checkpoint(3)
@@ -113,7 +116,7 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
         submit(direct, buffer, large_write(direct)[:1])
         direct.read(buffer, consumer=direct.join(buffer), number=1, size=1)
         direct.change(buffer, lambda ledger: buffers.acquire(ledger, "w"))
-        direct.change(buffer, lambda ledger: holding.set_rewards(ledger, {"k": 1.0}))
+        direct.change(buffer, lambda ledger: groups.set_rewards(ledger, {"k": 1.0}))
         direct.change(buffer, lambda ledger: amendments.set_aside(ledger, b"x", None, "why"))
         return buffer
 
@@ -122,8 +125,8 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
     assert len(before) == len(schema.metadata.tables) - 1
     doomed = fill(direct.buffer(require_reward=True))
     direct.change(doomed, lambda ledger: buffers.mark_deleted(ledger, ledger.buffer.id))
-    [(buffer_id, _)] = direct.transact(cleanup.busy_buffers)
-    while direct.transact(partial(cleanup.remove_deleted, buffer_id=buffer_id)):
+    [(buffer_id, _)] = direct.transact(retention.busy_buffers)
+    while direct.transact(partial(retention.remove_deleted, buffer_id=buffer_id)):
         pass
     assert rows(direct) == before
 

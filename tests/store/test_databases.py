@@ -9,10 +9,10 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
 from rollq import Unavailable
-from rollq.worker.store import schema
-from rollq.worker.store.database import VERSION_TABLE
-from rollq.worker.store.sqlite import SQLite
-from rollq.worker.store.urls import database_for
+from rollq.worker.store.db.base import VERSION_TABLE
+from rollq.worker.store.db.sqlite import SQLite
+from rollq.worker.store.db.urls import database_for
+from rollq.worker.store.model import schema
 
 
 def ask(sql):

@@ -16,8 +16,9 @@ from hypothesis.stateful import (
 
 from rollq.core.filters import STATES
 from rollq.worker import messages
-from rollq.worker.store import amendments, consumers, reads
-from rollq.worker.store.ledger import ITEMS
+from rollq.worker.store.managing import amendments
+from rollq.worker.store.model.ledger import ITEMS
+from rollq.worker.store.reading import consumers, reads
 from rollq.worker.upkeep import tidy_buffer
 
 LOWEST = -(2**63)

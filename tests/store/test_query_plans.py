@@ -6,9 +6,11 @@ import pytest
 from sqlalchemy import text
 
 from rollq.worker import messages
-from rollq.worker.store import consumers, holding, payloads, queries, reads, writes
-from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.sqlite import SQLite
+from rollq.worker.store.db.sqlite import SQLite
+from rollq.worker.store.managing import reports
+from rollq.worker.store.model.ledger import Ledger
+from rollq.worker.store.reading import consumers, reads
+from rollq.worker.store.writing import groups, payloads, writes
 from rollq.worker.upkeep import tidy_buffer
 from tests.support.service import unique
 
@@ -83,7 +85,7 @@ class Trainer:
         operations = {
             "write": self.write,
             "read": self.under_lock(self.read),
-            "stats": self.under_lock(queries.stats),
+            "stats": self.under_lock(reports.stats),
             "checkpoint": self.under_lock(
                 lambda ledger: consumers.checkpoint(
                     ledger, messages.Checkpoint(number=self.number, **checkpoint)
@@ -91,16 +93,14 @@ class Trainer:
             ),
             "upkeep": self.under_lock(tidy_buffer),
             "page": self.under_lock(
-                lambda ledger: queries.page(ledger, messages.Query(limit=5, newest_first=True), 10**6)
+                lambda ledger: reports.page(ledger, messages.Query(limit=5, newest_first=True), 10**6)
             ),
             "group": self.under_lock(
-                lambda ledger: queries.page(ledger, messages.Query(filters={"group": 1}), 10**6)
+                lambda ledger: reports.page(ledger, messages.Query(filters={"group": 1}), 10**6)
             ),
         }
         if self.direct.change(self.buffer, lambda ledger: ledger.config.require_reward):
-            operations["reward"] = self.under_lock(
-                lambda ledger: holding.set_rewards(ledger, {unique(): 1.0})
-            )
+            operations["reward"] = self.under_lock(lambda ledger: groups.set_rewards(ledger, {unique(): 1.0}))
         # The first rounds pay once for what the set-up left, such as dead index entries.
         rounds = [{name: work_of(self.direct, work) for name, work in operations.items()} for _ in range(5)]
         return {name: max(costs[name] for costs in rounds[-2:]) for name in operations}

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollq.worker.store import sqlite_log
-from rollq.worker.store.urls import database_for
+from rollq.worker.store.db import sqlite_wal
+from rollq.worker.store.db.urls import database_for
 from tests.support.service import eventually
 
 BLOB = 100_000
@@ -21,7 +21,7 @@ def log(tmp_path):
     writer, spare = (sqlite3.connect(path, isolation_level=None, check_same_thread=False) for _ in range(2))
     writer.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; CREATE TABLE t (data)")
     with ThreadPoolExecutor(1) as executor:
-        checkpointer = sqlite_log.Checkpointer(path, spare, executor)
+        checkpointer = sqlite_wal.Checkpointer(path, spare, executor)
         yield writer, spare, checkpointer
         checkpointer.stop()
     writer.close()
@@ -51,7 +51,7 @@ def test_a_commit_that_may_have_been_copied_starts_no_checkpoint(log, monkeypatc
 
     add(writer)
     with monkeypatch.context() as patch:
-        patch.setattr(sqlite_log.os, "fsync", commit_and_fail)
+        patch.setattr(sqlite_wal.os, "fsync", commit_and_fail)
         with pytest.raises(OSError):  # noqa: PT011
             checkpointer.run_once()
     assert [checkpointer.run_once() for _ in range(2)] == [0, 0]
@@ -64,7 +64,7 @@ def test_commits_that_never_pause_do_not_grow_the_log(log, tmp_path, monkeypatch
     monkeypatch.setattr(sqlite_log, "LONGEST_LOG", 5 * BLOB)
     # This connection's snapshot holds back the first pass, as a commit during it would.
     with contextlib.closing(sqlite3.connect(tmp_path / "test.db", isolation_level=None)) as reader:
-        monkeypatch.setattr(sqlite_log.os, "fsync", lambda _: reader.rollback())
+        monkeypatch.setattr(sqlite_wal.os, "fsync", lambda _: reader.rollback())
         for _ in range(40):
             add(writer)
             reader.executescript("BEGIN; SELECT count(*) FROM t")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import asyncpg
 
-from rollq.worker.broker import find_nats_server
+from rollq.worker.local_nats import find_nats_server
 
 ROOT = Path(__file__).parents[2]
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from rollq.worker.store import writes
-from rollq.worker.store.database import Database
-from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.sql import Transaction
+from rollq.worker.store.db.base import Database
+from rollq.worker.store.db.statements import Transaction
+from rollq.worker.store.model.ledger import Ledger
+from rollq.worker.store.writing import writes
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Answering requests: from NATS messages to the handler of each verb."""

@@ -1,0 +1,121 @@
+"""The verbs that declare, inspect and administer buffers."""
+
+import contextlib
+
+from rollq.core.config import BufferConfig
+from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
+from rollq.worker import messages
+from rollq.worker.api.call import Call, Reply
+from rollq.worker.store.managing import amendments, buffers, reports
+from rollq.worker.store.reading import consumers
+
+_BUFFERS_PER_PAGE = 100
+
+
+def _description(call: Call, buffer_id: int, config: BufferConfig) -> Reply:
+    return {"id": buffer_id, "config": config.model_dump(), "jetstream": call.worker.connection.has_jetstream}
+
+
+async def describe(call: Call) -> Reply:
+    return await call.look(lambda ledger: _description(call, ledger.buffer.id, ledger.config))
+
+
+async def declare(call: Call) -> Reply:
+    config = messages.Declare.parse(call.body).config
+    if config.name != call.buffer:
+        raise InvalidInput(f"the config is for {config.name!r}, but the subject is for {call.buffer!r}")
+    buffer = await call.worker.store.database.write(lambda transaction: buffers.declare(transaction, config))
+    # Created before the reply, so that a publish can follow at once. Failing that, the feeder keeps trying.
+    with contextlib.suppress(Unavailable):
+        await call.worker.streams.ensure(call.buffer)
+    call.worker.feeders.start(call.buffer, buffer.id)
+    return _description(call, buffer.id, buffer.config)
+
+
+async def list_buffers(call: Call) -> Reply:
+    after = messages.List.parse(call.body).after
+    page = await call.worker.store.database.read(
+        lambda transaction: buffers.page(transaction, after, _BUFFERS_PER_PAGE)
+    )
+    return {
+        "buffers": [_description(call, *buffer) for buffer in page],
+        "more": len(page) == _BUFFERS_PER_PAGE,
+    }
+
+
+async def stats(call: Call) -> Reply:
+    # In this order, a message that is stored in between is counted twice rather than not at all.
+    backlog = await call.backlog()
+    stats = await call.look(
+        lambda ledger: reports.stats(ledger) | _description(call, ledger.buffer.id, ledger.config)
+    )
+    return stats | {"publish_backlog": backlog, "ended": stats["ended"] and not backlog}
+
+
+async def count(call: Call) -> Reply:
+    filters = messages.CountItems.parse(call.body).filters
+    return {"count": await call.look(lambda ledger: reports.count(ledger, filters))}
+
+
+async def query(call: Call) -> Reply:
+    request, room = messages.Query.parse(call.body), call.worker.connection.message_bytes
+    return await call.look(lambda ledger: reports.page(ledger, request, room))
+
+
+async def set_aside(call: Call) -> Reply:
+    return {"messages": await call.look(reports.set_aside)}
+
+
+async def update(call: Call) -> Reply:
+    request = messages.Update.parse(call.body)
+    await call.once(request, lambda ledger: buffers.update(ledger, request.changes))
+    return await describe(call)
+
+
+async def delete(call: Call) -> Reply:
+    buffer_id = messages.Delete.parse(call.body).buffer_id
+    gone = True
+    # An earlier copy of this request may have got this far and no further.
+    with contextlib.suppress(UnknownBuffer):
+        gone = await call.change(lambda ledger: buffers.mark_deleted(ledger, buffer_id))
+    if gone:
+        await call.worker.streams.delete(call.buffer)
+    return {}
+
+
+async def end(call: Call) -> Reply:
+    await call.once(messages.Change.parse(call.body), buffers.end)
+    return {}
+
+
+async def reset(call: Call) -> Reply:
+    request = messages.Span.parse(call.body)
+    return await call.once(request, lambda ledger: amendments.reset(ledger, request))
+
+
+async def discard(call: Call) -> Reply:
+    request = messages.Discard.parse(call.body)
+    return await call.once(request, lambda ledger: amendments.discard(ledger, request))
+
+
+async def drop_consumer(call: Call) -> Reply:
+    request = messages.DropConsumer.parse(call.body)
+    await call.once(request, lambda ledger: consumers.drop(ledger, request.consumer))
+    return {}
+
+
+VERBS = {
+    "describe": describe,
+    "declare": declare,
+    "list": list_buffers,
+    "stats": stats,
+    "count": count,
+    "query": query,
+    "set_aside": set_aside,
+    "update": update,
+    "delete": delete,
+    "end": end,
+    "reset": reset,
+    "discard": discard,
+    "drop_consumer": drop_consumer,
+}

@@ -1,0 +1,201 @@
+"""Feeding published messages to the same code as writes."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+
+from xxhash import xxh3_128_hexdigest
+
+from rollq.core.checks import check_id
+from rollq.core.connection import Connection
+from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge, UnknownBuffer
+from rollq.core.pacing import backoff
+from rollq.core.packing import unpack
+from rollq.core.tasks import stop
+from rollq.worker.ingest.group_commit import Intake, parse_part
+from rollq.worker.ingest.jetstream import ACK_WAIT, JetStreamOff, Published, Streams
+from rollq.worker.monitoring.logs import Complaints
+from rollq.worker.store.facade import Store
+from rollq.worker.store.managing import amendments
+from rollq.worker.store.writing.writes import Part
+from rollq.worker.wakeups import Wakeups
+
+log = logging.getLogger(__name__)
+
+_NEVER_STORABLE = (InvalidInput, TooLarge)
+_LOOK_FOR_JETSTREAM = 10.0
+_PAUSE_AFTER_FAILURE = 0.25
+_LOOK_FOR_STRAYS = 3.0
+
+
+class Feeders:
+    """One task for each buffer. A message is acknowledged only after its commit."""
+
+    def __init__(
+        self, connection: Connection, streams: Streams, store: Store, intake: Intake, wakeups: Wakeups
+    ) -> None:
+        self._connection = connection
+        self._streams = streams
+        self._store = store
+        self._intake = intake
+        self._wakeups = wakeups
+        self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._complaints = Complaints(log)
+
+    def start(self, buffer: str, buffer_id: int) -> None:
+        if (buffer, buffer_id) not in self._tasks and not self._wakeups.closing:
+            self._tasks[buffer, buffer_id] = asyncio.create_task(self._feed(buffer))
+
+    def follow(self, buffers: Mapping[str, int]) -> None:
+        """Feed exactly these buffers."""
+        for key, task in list(self._tasks.items()):
+            if task.done() or key not in buffers.items():
+                self._tasks.pop(key).cancel()
+        for buffer, buffer_id in buffers.items():
+            self.start(buffer, buffer_id)
+
+    async def close(self) -> None:
+        tasks = list(self._tasks.values())
+        self.follow({})
+        await stop(*tasks)
+
+    async def _feed(self, buffer: str) -> None:
+        """Pull, and look after the stream whenever that fails.
+
+        The two run side by side, because a cluster can serve pulls seconds before its API answers again.
+        """
+        trouble = asyncio.Event()
+        with contextlib.suppress(UnknownBuffer):
+            await self._prepare(buffer)
+            chores = [
+                asyncio.create_task(self._pull(buffer, trouble)),
+                asyncio.create_task(self._rescue_strays(buffer)),
+            ]
+            try:
+                while await trouble.wait():
+                    await self._prepare(buffer)
+                    trouble.clear()
+            finally:
+                await stop(*chores)
+
+    async def _prepare(self, buffer: str) -> None:
+        for pause in backoff(0.1):
+            try:
+                # Checked first, or the stream of a buffer that was just deleted would be created again.
+                await self._store.look(buffer, lambda _: None)
+                await self._streams.ensure(buffer)
+                return
+            except UnknownBuffer:
+                raise
+            except JetStreamOff:
+                await asyncio.sleep(_LOOK_FOR_JETSTREAM)
+            except Exception as error:
+                self._complain(buffer, error)
+            await asyncio.sleep(pause)
+
+    async def _pull(self, buffer: str, trouble: asyncio.Event) -> None:
+        in_doubt = True
+        while True:
+            try:
+                if messages := await self._streams.pull(buffer, in_doubt=in_doubt):
+                    async with self._holding(messages):
+                        await self._store_all(buffer, messages)
+                in_doubt = False
+            except Exception as error:
+                # One failure is no news: a dropped connection, a change of leader, or a deleted buffer.
+                if in_doubt or not isinstance(error, RollqError):
+                    self._complain(buffer, error)
+                in_doubt = True
+                trouble.set()
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+
+    async def _rescue_strays(self, buffer: str) -> None:
+        """Take messages straight from the stream when its head stops moving.
+
+        A NATS server that is killed can bring back acknowledged messages and never deliver them, and a
+        cluster's consumer can stall. Storing a message twice is harmless, so the cause does not matter.
+        """
+        earlier = None
+        while True:
+            await asyncio.sleep(_LOOK_FOR_STRAYS)
+            try:
+                head = await self._streams.head(buffer)
+                stalled, earlier = head == earlier, head
+                while stalled and head and (stray := await self._streams.get(buffer, head)):
+                    await self._store_all(buffer, [stray])
+                    await self._streams.remove(buffer, stray)
+                    head = stray.sequence + 1
+            except RollqError as error:
+                # Most often no message is left, or another worker or an acknowledgement removed it first.
+                log.debug("stopped looking for strays of %r: %s", buffer, error)
+            except Exception as error:
+                self._complain(buffer, error)
+
+    def _complain(self, buffer: str, error: Exception) -> None:
+        if isinstance(error, RollqError):
+            self._complaints.note("publishes are waiting", error)
+        else:
+            log.error("cannot feed %r", buffer, exc_info=error)
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, messages: list[Published]) -> AsyncIterator[None]:
+        """Keep the messages that are still in the list from being delivered again, then give them back."""
+
+        async def keep() -> None:
+            while True:
+                await asyncio.sleep(ACK_WAIT / 4)
+                await self._tell(messages, b"+WPI")
+
+        keeper = asyncio.create_task(keep())
+        try:
+            yield
+        finally:
+            keeper.cancel()
+            await self._tell(messages, b"-NAK")
+
+    async def _tell(self, messages: Sequence[Published], word: bytes) -> None:
+        # If this is lost the messages come again, which their write ids make harmless.
+        with contextlib.suppress(RollqError):
+            for message in list(messages):
+                if message.reply:
+                    await self._connection.publish(message.reply, word)
+
+    async def _store_all(self, buffer: str, messages: list[Published]) -> None:
+        """Store or set aside each message, in order, taking it out of the list once that is done."""
+
+        async def finish(message: Published, refusal: RollqError | None = None) -> None:
+            if refusal is not None:
+                await self._set_aside(buffer, message, refusal)
+            messages[:] = [other for other in messages if other is not message]
+            await self._tell([message], b"+ACK")
+
+        parts: dict[Published, Part] = {}
+        for message in list(messages):
+            try:
+                parts[message] = parse_part(message.data)
+            except _NEVER_STORABLE as error:
+                await finish(message, error)
+        with self._wakeups.listen(buffer) as changed:
+            while messages:
+                outcomes = await self._intake.submit(buffer, [parts[message] for message in messages])
+                for message, outcome in list(zip(messages, outcomes, strict=True)):
+                    if isinstance(outcome, (dict, *_NEVER_STORABLE)):
+                        await finish(message, None if isinstance(outcome, dict) else outcome)
+                if any(isinstance(outcome, BufferFull) for outcome in outcomes):
+                    await self._wakeups.wait(changed, 1)
+
+    async def _set_aside(self, buffer: str, message: Published, refusal: RollqError) -> None:
+        write_id = None
+        with contextlib.suppress(InvalidInput, LookupError, TypeError):
+            write_id = check_id(unpack(message.data)["write_id"])
+        reason = str(refusal)[:1000].encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+        # The same message, delivered again, is counted once.
+        key = f"aside:{message.sequence}:{xxh3_128_hexdigest(message.data)}"
+        await self._store.change(
+            buffer,
+            lambda ledger: ledger.once(
+                key, lambda: amendments.set_aside(ledger, bytes(message.data), write_id, reason)
+            ),
+        )
+        self._complaints.note(f"set aside a message published to {buffer!r}", refusal)

@@ -1,0 +1,107 @@
+"""Prometheus metrics. docs/monitoring.md lists them.
+
+Counters and histograms count what this worker did, so they add up across workers. Gauges describe buffers,
+which all workers share, so only the worker that holds the reporting duty exports them.
+"""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from rollq.core.filters import STATES
+from rollq.worker.store.model.entities import Buffer
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_VERSIONS = (0, 1, 2, 3, 4, 6, 8, 16, 32, 64)
+
+# Each gauge of a buffer: its help text, and its field in the buffer's stats.
+_BUFFER_GAUGES = {
+    "stored_bytes": ("Payload bytes in the database.", "bytes"),
+    "waiting_reads": ("Consumers whose read is waiting.", "waiting_reads"),
+    "open_writers": ("Writers that have acquired the buffer.", "writers"),
+    "active_consumers": ("Consumers that hold a lease.", "consumers"),
+    "publish_backlog_messages": ("Published messages not yet stored.", "publish_backlog"),
+    "set_aside_messages": ("Published messages that could never be stored.", "set_aside"),
+    "seconds_since_write": ("Time since the last write was stored.", "seconds_since_write"),
+    "newest_model_version": ("Highest model version written.", "newest_model_version"),
+    "floor_model_version": ("Lowest floor among the active consumers.", "floor"),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        own: dict[str, Any] = {"namespace": "rollq", "registry": self._registry}
+        self.requests = Histogram(
+            "request_seconds",
+            "Time to answer a request, less any wait for data.",
+            ["verb"],
+            buckets=_SECONDS,
+            **own,
+        )
+        self.errors = Counter("errors", "Requests answered with an error.", ["verb", "code"], **own)
+        self.overloads = Counter("overloads", "Requests asked to come back later.", **own)
+        self.expired_leases = Counter("expired_leases", "Consumers taken for dead.", **own)
+        self.dependency_up = Gauge(
+            "dependency_up", "Whether NATS or the database answers.", ["dependency"], **own
+        )
+        self._written = Counter("written_items", "Items stored.", ["buffer"], **own)
+        self._written_bytes = Counter("written_bytes", "Payload bytes stored.", ["buffer"], **own)
+        self._served = Counter("served_items", "Items put into new batches.", ["buffer"], **own)
+        self.sent_bytes = Counter("sent_bytes", "Payload bytes sent to clients.", ["buffer"], **own)
+        self._staleness = Histogram(
+            "staleness_versions",
+            "Model versions by which a served item trails the newest one written.",
+            ["buffer"],
+            buckets=_VERSIONS,
+            **own,
+        )
+        self._missing: set[str] = set()
+
+    def count_commit(self, name: str, before: Buffer, after: Buffer) -> None:
+        if after.written > before.written:
+            self._written.labels(name).inc(after.written - before.written)
+            self._written_bytes.labels(name).inc(after.bytes_written - before.bytes_written)
+
+    def count_served(self, name: str, staleness: Sequence[int]) -> None:
+        self._served.labels(name).inc(len(staleness))
+        histogram = self._staleness.labels(name)
+        for versions in staleness:
+            histogram.observe(versions)
+
+    def follow(self, buffers: Iterable[str]) -> None:
+        """Keep series for exactly these buffers, so that labels stay bounded and rates start from zero."""
+        current = set(buffers)
+        counters = self._written, self._written_bytes, self._served, self.sent_bytes
+        # A buffer can come, be counted and go between two calls, so ask the series themselves.
+        counted = {s.labels["buffer"] for one in counters for family in one.collect() for s in family.samples}
+        missing = counted - current
+        for metric in (*counters, self._staleness):
+            for name in current:
+                metric.labels(name)
+            # Only when missing twice: a buffer may have been created since the list was read.
+            for name in missing & self._missing:
+                with contextlib.suppress(KeyError):
+                    metric.remove(name)
+        self._missing = missing
+
+    def render(self, buffers: Sequence[dict[str, Any]]) -> bytes:
+        """The exposition text, with gauges for the buffers whose stats are given."""
+        shared: dict[str, Any] = {"namespace": "rollq", "registry": CollectorRegistry()}
+        items = Gauge("items", "Items by state; deleted ones stay counted.", ["buffer", "state"], **shared)
+        capacity = Gauge("capacity_items", "The buffer's capacity, if it has one.", ["buffer"], **shared)
+        gauges = {
+            field: Gauge(name, text, ["buffer"], **shared) for name, (text, field) in _BUFFER_GAUGES.items()
+        }
+        for stats in buffers:
+            for state in STATES:
+                items.labels(stats["name"], state).set(stats[state])
+            if stats["config"]["capacity"] is not None:
+                capacity.labels(stats["name"]).set(stats["config"]["capacity"])
+            for field, gauge in gauges.items():
+                if stats[field] is not None:
+                    gauge.labels(stats["name"]).set(stats[field])
+        return generate_latest(self._registry) + generate_latest(shared["registry"])

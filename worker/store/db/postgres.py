@@ -1,0 +1,268 @@
+"""PostgreSQL: any number of workers, kept apart by the lock on each buffer's row."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
+
+import asyncpg
+from sqlalchemy import Column, Connection, Table, bindparam, func, literal_column, select, true
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.types import NullType
+from sqlalchemy.util import await_
+
+from rollq.core.errors import InvalidInput, Unavailable
+from rollq.core.limits import MIB
+from rollq.core.protocol import Transient
+from rollq.core.settings import redact
+from rollq.worker.store.db.base import Database, T, Work
+from rollq.worker.store.db.statements import ZERO, Among, Lookup, Now, Query, Rows, Transaction
+
+_LARGE_BLOB = 8192
+_SCHEMA_LOCK = int.from_bytes(b"rollq")
+
+_SETTINGS = """
+-- A frozen worker must not hold a buffer's lock for long.
+SET {scope} idle_in_transaction_session_timeout = '8s';
+SET {scope} statement_timeout = '60s';
+-- Statistics lag far behind a queue. Every statement here has an index made for it, so pin it to that.
+SET {scope} plan_cache_mode = force_generic_plan;
+SET {scope} enable_seqscan = off;
+SET {scope} enable_bitmapscan = off;
+SET {scope} enable_sort = off;
+SET {scope} enable_hashjoin = off;
+SET {scope} enable_mergejoin = off;
+SET {scope} jit = off;
+-- The arrays of a bulk insert would otherwise spill to disk.
+SET {scope} work_mem = '64MB';
+-- Confirmed means synced, whatever the server's default is or becomes. A stricter setting stays.
+SELECT set_config('synchronous_commit', CASE WHEN now = 'off' THEN 'on' ELSE now END, '{scope}' = 'LOCAL')
+FROM current_setting('synchronous_commit') AS now;
+"""
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
+_BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
+# Classes of SQLSTATE: connection, rollback, resources, operator intervention, system error; then a lock
+# timeout, the idle timeout above, and a primary that has become a standby.
+_TRANSIENT = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
+# Login, a missing database or schema, privileges, and corruption.
+_FATAL = ("28", "3D", "3F", "42501", "XX")
+
+
+@compiles(Now, "postgresql")
+def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
+    return "date_part('epoch', clock_timestamp())"
+
+
+@compiles(Among, "postgresql")
+def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} = ANY({values})"
+
+
+def _type_of(column: Column[Any]) -> str:
+    dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
+    return column.type.compile(dialect).partition(" COLLATE")[0]
+
+
+def _names(columns: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in columns)
+
+
+class _Change(NamedTuple):
+    """The shape of a change to one table. Its rows come from a relation named `given`."""
+
+    table: Table
+    columns: tuple[str, ...]
+    keys: tuple[str, ...]
+    action: Literal["insert", "insert new", "update", "delete"]
+    one_row: bool
+
+    def sql(self, first_parameter: int) -> str:
+        table, columns = self.table.name, self.columns + self.keys
+        # With an array for each column, the statement is the same however many rows there are.
+        values = ", ".join(
+            f"${number}::{_type_of(self.table.c[name])}{'' if self.one_row else '[]'}"
+            for number, name in enumerate(columns, first_parameter)
+        )
+        given = (
+            f"{f'(VALUES ({values}))' if self.one_row else f'unnest({values})'} AS given({_names(columns)})"
+        )
+        # A plain join on the keys would let the planner walk a table that it believes to be small.
+        match = " AND ".join(f'probe."{key}" = given."{key}"' for key in self.keys)
+        probe = f"{table}.ctid = (SELECT ctid FROM {table} AS probe WHERE {match})"
+        if self.action == "update":
+            assignments = ", ".join(f'"{name}" = given."{name}"' for name in self.columns)
+            return f"UPDATE {table} SET {assignments} FROM {given} WHERE {probe}"
+        if self.action == "delete":
+            return f"DELETE FROM {table} USING {given} WHERE {probe}"
+        conflict = " ON CONFLICT DO NOTHING" if self.action == "insert new" else ""
+        return f"INSERT INTO {table} ({_names(columns)}) SELECT * FROM {given}{conflict}"
+
+
+@functools.lru_cache(maxsize=512)
+def _together(changes: tuple[_Change, ...]) -> str:
+    starts = accumulate((len(change.columns + change.keys) for change in changes), initial=1)
+    steps = (f"step{start} AS ({change.sql(start)})" for change, start in zip(changes, starts, strict=False))
+    return f"WITH {', '.join(steps)} SELECT"
+
+
+class _Transaction(Transaction):
+    """Holds changes back until the next query or the commit, and sends them in one round trip."""
+
+    exclusive = False
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._changes: list[_Change] = []
+        self._values: list[Any] = []
+
+    @staticmethod
+    @functools.cache
+    def spell(lookup: Lookup) -> Query:
+        # With `= ANY(keys)` the planner may leave the keys out of the index condition and filter a whole
+        # buffer by them. A lateral subquery, fenced by OFFSET 0, leaves it no such choice.
+        keys = bindparam("keys", type_=NullType()).op("::")(literal_column(f"{_type_of(lookup.column)}[]"))
+        wanted = func.unnest(keys).table_valued("key").render_derived("wanted")
+        probe = lookup.query.where(lookup.column == wanted.c.key).correlate(wanted)
+        found = probe.offset(ZERO).lateral("found")
+        return select(found).select_from(wanted.join(found, true()))
+
+    def fetch(self, sql: str, values: list[Any]) -> Rows:
+        self.send_changes()
+        rows: Rows = await_(self.driver.fetch(sql, *values))
+        return rows
+
+    def insert_many(
+        self, table: Table, columns: tuple[str, ...], rows: Rows, *, skip_existing: bool = False
+    ) -> None:
+        self._hold(
+            _Change(table, columns, (), "insert new" if skip_existing else "insert", len(rows) == 1), rows
+        )
+
+    def insert_blobs(self, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
+        if sum(len(row[-1]) for row in rows) < _LARGE_BLOB * len(rows):
+            super().insert_blobs(table, columns, rows)
+            return
+        # Arrays would be copied several times over at both ends, which costs more than a statement a row.
+        self.send_changes()
+        await_(self.driver.executemany(_Change(table, columns, (), "insert new", True).sql(1), rows))
+
+    def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
+        self._hold(_Change(table, columns, keys, "update", len(rows) == 1), rows)
+
+    def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
+        self._hold(_Change(table, (), keys, "delete", len(rows) == 1), rows)
+
+    def _hold(self, change: _Change, rows: Rows) -> None:
+        if not rows:
+            return
+        # The steps of one statement cannot see each other's work.
+        if any(earlier.table is change.table for earlier in self._changes):
+            self.send_changes()
+        self._changes.append(change)
+        self._values += rows[0] if change.one_row else zip(*rows, strict=True)
+
+    def send_changes(self) -> None:
+        if self._changes:
+            sql, values = _together(tuple(self._changes)), self._values
+            self._changes, self._values = [], []
+            await_(self.driver.execute(sql, *values))
+
+
+def _has_own_session(connection: Connection) -> bool:
+    """Whether settings outlast a transaction on this connection. If so, they have been made on return."""
+    if "own_session" not in connection.info:
+        driver: Any = connection.connection.driver_connection
+        # A pooler passes a client from session to session, and so greets it with a made-up process id.
+        own = await_(driver.fetchval("SELECT pg_backend_pid()")) == driver.get_server_pid()
+        if own:
+            await_(driver.execute(_SETTINGS.format(scope="SESSION")))
+        connection.info["own_session"] = own
+    return bool(connection.info["own_session"])
+
+
+class Postgres(Database):
+    writers = 4
+    commit_bytes = MIB
+
+    def __init__(self, url: str, connections: int, retries: int, retry_interval: float) -> None:
+        super().__init__(f"PostgreSQL at {redact(url)}", retries, retry_interval)
+
+        async def connect() -> Any:
+            # asyncpg reads the URL itself, because it knows libpq's options, such as sslmode.
+            try:
+                return await asyncpg.connect(url, timeout=3, command_timeout=70)
+            except ValueError:
+                # Its message may quote the password.
+                raise InvalidInput(f"the database URL {redact(url)} is malformed") from None
+
+        self._engine = create_async_engine(
+            "postgresql+asyncpg://",
+            async_creator=connect,
+            isolation_level="AUTOCOMMIT",
+            pool_size=connections,
+            max_overflow=0,
+            pool_timeout=None,
+            pool_use_lifo=True,
+            hide_parameters=True,
+        )
+
+    async def _transact(self, work: Work[T], *, writing: bool) -> T:
+        def run(connection: Connection) -> T:
+            driver: Any = connection.connection.driver_connection
+            try:
+                own_session = _has_own_session(connection)
+                if own_session and not writing:
+                    # Each statement sees what was committed before it, in a transaction or not.
+                    return work(_Transaction(connection))
+                await_(driver.execute(_BEGIN if own_session else _BEGIN_BEHIND_A_POOLER))
+                result = work(transaction := _Transaction(connection))
+                transaction.send_changes()
+                await_(driver.execute("COMMIT"))
+            except BaseException as error:
+                if isinstance(error, Exception) and self._diagnose(error) is None:
+                    await_(driver.execute("ROLLBACK"))
+                else:
+                    driver.terminate()
+                    connection.invalidate()
+                raise
+            return result
+
+        try:
+            async with self._engine.connect() as connection:
+                return await connection.run_sync(run)
+        except Exception as error:
+            if self._diagnose(error) is not None:
+                # The idle connections went the same way, and each would cost an attempt.
+                await self.close()
+            raise
+
+    def _diagnose(self, error: Exception) -> Unavailable | None:
+        cause: Any = error
+        if isinstance(error, DBAPIError) and error.orig is not None:
+            cause = error.orig.__cause__ or error.orig
+        state = getattr(cause, "sqlstate", None) or ""
+        if state == "53100":
+            return Transient(f"the disk of {self.label} is full; free some space, or set retention")
+        lost = isinstance(cause, OSError | asyncpg.InterfaceError | asyncpg.InternalClientError)
+        if state.startswith(_TRANSIENT) or (lost and not isinstance(cause, ValueError)):
+            return Transient(f"{self.label} is not available: {str(cause) or 'timed out'}")
+        if state.startswith(_FATAL):
+            return Unavailable(f"{self.label} refused: {cause}")
+        return None
+
+    def _lock_schema(self, connection: Connection) -> None:
+        # A statement of its own, so that the next one sees what the lock's last holder committed.
+        connection.execute(select(func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
+
+    async def close(self) -> None:
+        # asyncpg waits for each goodbye to be answered, which a dead connection never does.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._engine.dispose()

@@ -1,0 +1,1 @@
+"""Declaring, amending, reporting on and cleaning up buffers."""

@@ -1,0 +1,1 @@
+"""What is stored, what follows from it, and the ledger that keeps the two in step."""

@@ -1,0 +1,68 @@
+"""Writing items' rows with as few values as will do. Passing values costs more than storing them."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import bindparam, update
+
+from rollq.worker.store.db.statements import BUFFER, Transaction
+from rollq.worker.store.model.entities import Item
+from rollq.worker.store.model.schema import items
+
+Row = tuple[Any, ...]
+
+FIELDS = Item.__struct_fields__
+# The fields are laid out so that each kind of change touches one stretch of them.
+_AMENDED, _RARE, _USED, STATE, LANE, _ORDER = map(
+    FIELDS.index, ("reward", "tid", "uses", "state", "lane", "sort_key")
+)
+_UNTOUCHED = Item.__struct_defaults__[: STATE - _RARE]
+
+IN_RANGE = items.c.position.between(bindparam("first"), bindparam("last"))
+# From this many neighbours on, a statement for their range beats a row for each.
+_WORTH_A_RANGE = 32
+_UPDATE_RANGE = (
+    update(items)
+    .where(items.c.buffer_id == BUFFER, IN_RANGE)
+    .values({name: bindparam(name) for name in FIELDS[_USED:_ORDER]})
+)
+
+
+def insert(transaction: Transaction, buffer_id: int, rows: Sequence[Row]) -> None:
+    owner = buffer_id, buffer_id
+    if all(row[_RARE:STATE] == _UNTOUCHED for row in rows):
+        columns = FIELDS[:_RARE] + FIELDS[STATE:]
+        rows = [row[:_RARE] + row[STATE:] + owner for row in rows]
+    else:
+        columns, rows = FIELDS, [row + owner for row in rows]
+    transaction.insert_many(items, (*columns, "buffer_id", "scope"), rows)
+
+
+def save(transaction: Transaction, buffer_id: int, changes: Iterable[tuple[Row, Row]]) -> None:
+    """Update rows, each given as it is stored and as it should be. A column left out spares its indexes."""
+    amended, reordered, used = [], [], []
+    for stored, row in changes:
+        if row[_AMENDED:_USED] != stored[_AMENDED:_USED]:
+            amended.append(row)
+        elif row[_ORDER:] != stored[_ORDER:]:
+            reordered.append(row)
+        else:
+            used.append((row[0], row[_USED:_ORDER]))
+
+    used.sort()
+    scattered = []
+    for (_, values), run in groupby(enumerate(used), lambda pair: (pair[1][0] - pair[0], pair[1][1])):
+        positions = [position for _, (position, _) in run]
+        if len(positions) < _WORTH_A_RANGE:
+            scattered += [(*values, buffer_id, position) for position in positions]
+        else:
+            named = dict(zip(FIELDS[_USED:_ORDER], values, strict=True))
+            transaction.all(_UPDATE_RANGE, buffer=buffer_id, first=positions[0], last=positions[-1], **named)
+
+    keys = "buffer_id", "position"
+    transaction.update_many(items, keys, FIELDS[_USED:_ORDER], scattered)
+    for start, rows in ((_USED, reordered), (_AMENDED, amended)):
+        transaction.update_many(
+            items, keys, FIELDS[start:], [(*row[start:], buffer_id, row[0]) for row in rows]
+        )

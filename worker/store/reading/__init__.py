@@ -1,0 +1,1 @@
+"""Handing items out, in numbered batches."""
