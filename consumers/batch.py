@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, overload
 
+from rollq.client.fronts import run_async, run_blocking
 from rollq.consumers.membership import Membership
 from rollq.consumers.options import Demand
-from rollq.core.client import run_async, run_blocking
 from rollq.core.errors import InvalidInput
-from rollq.core.pacing import Deadline
-from rollq.core.protocol import Entry
+from rollq.transport.flow_control import Deadline
+from rollq.transport.protocol import Entry
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any, Literal, Self, overload
 
 from rollq.core.checks import brief, check_int, check_number
 from rollq.core.errors import InvalidInput
-from rollq.core.experience import CustomField, Experience, as_tensor
+from rollq.items.experience import CustomField, Experience, as_tensor
 
 # isort: split
-import torch  # after rollq.core.experience, which says what to install if torch is missing
+import torch  # after rollq.items.experience, which says what to install if torch is missing
 from torch import Tensor
 
 _PER_TOKEN = ("logprobs", "advantages", "returns", "token_level_reward", "teacher_logprobs")

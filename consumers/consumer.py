@@ -2,10 +2,7 @@
 
 from typing import Self, Unpack
 
-from rollq.consumers.batch import AsyncBatch, Batch
-from rollq.consumers.options import ConsumerOptions
-from rollq.consumers.reader import Reader
-from rollq.core.client import (
+from rollq.client.fronts import (
     AsyncClient,
     BlockingClient,
     Client,
@@ -14,11 +11,14 @@ from rollq.core.client import (
     run_async,
     run_blocking,
 )
+from rollq.client.session import Session
+from rollq.consumers.batch import AsyncBatch, Batch
+from rollq.consumers.engine import Reader
+from rollq.consumers.options import ConsumerOptions
 from rollq.core.config import BufferConfig
 from rollq.core.errors import EndOfStream
-from rollq.core.pacing import DEFAULT_TIMEOUT, Default, Timeout
-from rollq.core.session import Session
-from rollq.core.settings import ConnectionOptions, ConnectionSettings
+from rollq.transport.flow_control import DEFAULT_TIMEOUT, Default, Timeout
+from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 
 
 class BaseConsumer(Client[Reader]):

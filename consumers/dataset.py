@@ -11,7 +11,7 @@ from rollq.core.config import BufferConfig
 from rollq.core.errors import EndOfStream, InvalidInput
 
 # isort: split
-import rollq.core.experience  # noqa: F401 (it says what to install if torch is missing)
+import rollq.items.experience  # noqa: F401 (it says what to install if torch is missing)
 
 # isort: split
 from torch import distributed

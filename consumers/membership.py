@@ -5,11 +5,11 @@ import contextlib
 import logging
 from typing import Any
 
+from rollq.client.session import Parse, Session
 from rollq.consumers.options import ConsumerOptions
 from rollq.core.errors import LeaseLost, RollqError, UnknownBuffer
-from rollq.core.pacing import Deadline
-from rollq.core.protocol import unpack_reply
-from rollq.core.session import Parse, Session
+from rollq.transport.flow_control import Deadline
+from rollq.transport.protocol import unpack_reply
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Generic, TypeVar, overload
 
+from rollq.client.fronts import run_async, run_blocking
 from rollq.consumers.batch import AsyncBatch, BaseBatch, Batch, Delivery
 from rollq.consumers.consumer import AsyncConsumer, BaseConsumer, Consumer
 from rollq.core.checks import brief, check_int, check_number, suggest
-from rollq.core.client import run_async, run_blocking
 from rollq.core.errors import InvalidInput
-from rollq.core.pacing import Default, Timeout
+from rollq.transport.flow_control import Default, Timeout
 
 B = TypeVar("B", bound=BaseBatch)
 C = TypeVar("C", bound=BaseConsumer)

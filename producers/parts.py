@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollq.client.download import load_codec
 from rollq.core.config import Kind
-from rollq.core.download import load_codec
 from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
 from rollq.core.packing import Bytes, Chunks, pack_around
-from rollq.core.protocol import new_upload_id
-from rollq.core.records import Encoded, Row, cut, seal_task
-from rollq.core.task import Task
+from rollq.items.records import Encoded, Row, cut, seal_task
+from rollq.items.task import Task
+from rollq.transport.protocol import new_upload_id
 
 # Bounds on what msgpack adds to a piece, and on a row's numbers.
 _PIECE_OVERHEAD = 5

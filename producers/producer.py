@@ -2,12 +2,12 @@
 
 from typing import Literal, Unpack
 
-from rollq.core.client import AsyncClient, BlockingClient, Client, awaitable, blocking
+from rollq.client.fronts import AsyncClient, BlockingClient, Client, awaitable, blocking
+from rollq.client.session import Session
 from rollq.core.config import BufferConfig
-from rollq.core.pacing import DEFAULT_TIMEOUT
-from rollq.core.session import Session
-from rollq.core.settings import ConnectionOptions, ConnectionSettings
 from rollq.producers.writer import Writer
+from rollq.transport.flow_control import DEFAULT_TIMEOUT
+from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 
 
 class _Producer(Client[Writer]):

@@ -10,17 +10,17 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import Any, Literal
 
-from rollq.core import protocol
+from rollq.client.session import Description, Session, name_of, new_id
 from rollq.core.checks import brief, check_id, check_number
 from rollq.core.config import BufferConfig
-from rollq.core.connection import NoResponders
 from rollq.core.errors import BufferFull, InvalidInput, TooLarge, Unavailable
 from rollq.core.limits import MAX_UID_BYTES, PART_LIFETIME
-from rollq.core.pacing import Deadline, Default, Timeout, backoff
-from rollq.core.protocol import Transient
-from rollq.core.session import Description, Session, name_of, new_id
-from rollq.core.task import Task
+from rollq.items.task import Task
 from rollq.producers.parts import Encoding, Part, encoder_for, kind_of, split
+from rollq.transport import protocol
+from rollq.transport.connection import NoResponders
+from rollq.transport.flow_control import Deadline, Default, Timeout, backoff
+from rollq.transport.protocol import Transient
 
 # JetStream's codes for a stream, an account, or a server that is out of room.
 _STREAM_FULL = {10002, 10023, 10047, 10077}

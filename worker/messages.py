@@ -28,7 +28,7 @@ from rollq.core.limits import (
     MAX_WRITE_ITEMS,
     PIECE_BYTES,
 )
-from rollq.core.protocol import MAX_WAIT
+from rollq.transport.protocol import MAX_WAIT
 
 MAX_PIECES = MAX_WRITE_ITEMS + MAX_WRITE_BYTES // PIECE_BYTES
 _Piece = Annotated[int, Field(ge=0, le=MAX_PIECES)]

@@ -6,13 +6,13 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
+from rollq.core.cancellation import stop
 from rollq.core.config import compare
-from rollq.core.connection import Connection
 from rollq.core.errors import InvalidInput, RollqError
-from rollq.core.pacing import backoff
-from rollq.core.protocol import Transient
-from rollq.core.settings import redact
-from rollq.core.tasks import stop
+from rollq.transport.connection import Connection
+from rollq.transport.flow_control import backoff
+from rollq.transport.protocol import Transient
+from rollq.transport.settings import redact
 from rollq.worker.api.call import Facilities
 from rollq.worker.api.dispatch import Dispatcher
 from rollq.worker.ingest.feeders import Feeders

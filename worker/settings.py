@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from rollq.core.checks import Count, Seconds
 from rollq.core.config import BufferConfig
 from rollq.core.limits import MIB
-from rollq.core.settings import ConnectionSettings
+from rollq.transport.settings import ConnectionSettings
 
 _Port = Annotated[int, Field(ge=0, le=65535)]
 

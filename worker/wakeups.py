@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from rollq.core import protocol
-from rollq.core.connection import Connection
 from rollq.core.errors import RollqError
-from rollq.core.framing import Message
+from rollq.transport import protocol
+from rollq.transport.connection import Connection
+from rollq.transport.framing import Message
 
 
 class Wakeups:

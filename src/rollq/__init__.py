@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from rollq.consumers.strategies import SampleStrategy as SampleStrategy
     from rollq.consumers.strategies import create_strategy as create_strategy
     from rollq.core.config import BufferConfig as BufferConfig
-    from rollq.core.eid import EID as EID
     from rollq.core.errors import BufferFull as BufferFull
     from rollq.core.errors import ConfigConflict as ConfigConflict
     from rollq.core.errors import CorruptItem as CorruptItem
@@ -37,9 +36,10 @@ if TYPE_CHECKING:
     from rollq.core.errors import TooLarge as TooLarge
     from rollq.core.errors import Unavailable as Unavailable
     from rollq.core.errors import UnknownBuffer as UnknownBuffer
-    from rollq.core.experience import CustomField as CustomField
-    from rollq.core.experience import Experience as Experience
-    from rollq.core.task import Task as Task
+    from rollq.items.eid import EID as EID
+    from rollq.items.experience import CustomField as CustomField
+    from rollq.items.experience import Experience as Experience
+    from rollq.items.task import Task as Task
     from rollq.pipeline.data.export import export as export
     from rollq.pipeline.data.load import LoadResult as LoadResult
     from rollq.pipeline.data.load import load as load
@@ -64,13 +64,13 @@ _NAMES = {
         "AsyncMixSampleStrategy AsyncSampleStrategy MixSampleStrategy SampleStrategy create_strategy"
     ),
     "core.config": "BufferConfig",
-    "core.eid": "EID",
+    "items.eid": "EID",
     "core.errors": (
         "BufferFull ConfigConflict CorruptItem EndOfStream InvalidInput LeaseLost "
         "NotAuthorized ReadTimeout RollqError TooLarge Unavailable UnknownBuffer"
     ),
-    "core.experience": "CustomField Experience",
-    "core.task": "Task",
+    "items.experience": "CustomField Experience",
+    "items.task": "Task",
     "pipeline.data.export": "export",
     "pipeline.data.load": "LoadResult load",
     "pipeline.operator": "Operator OperatorError",

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from rollq import Admin, BufferConfig, ConfigConflict, InvalidInput, LeaseLost, NotAuthorized, UnknownBuffer
-from rollq.core import protocol
 from rollq.core.packing import pack
-from rollq.core.records import seal_task
+from rollq.items.records import seal_task
 from rollq.producers.parts import split
+from rollq.transport import protocol
 from tests.conftest import DATABASES
 from tests.support.service import eventually, unique
 

@@ -8,7 +8,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from rollq import Admin, InvalidInput, NotAuthorized, RollqError
-from rollq.core.settings import ConnectionSettings
+from rollq.transport.settings import ConnectionSettings
 from tests.access.keys import Operator, user_key
 from tests.support.processes import Nats, Worker, free_port
 from tests.support.service import Service

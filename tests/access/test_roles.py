@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 from rollq import Admin, BufferConfig, NotAuthorized, UnknownBuffer
-from rollq.core import protocol
-from rollq.core.session import Session
-from rollq.core.settings import ConnectionSettings
+from rollq.client.session import Session
+from rollq.transport import protocol
+from rollq.transport.settings import ConnectionSettings
 from rollq.worker.api import consuming, producing
 from rollq.worker.api.dispatch import VERBS
 from tests.deploy.support import make_passwords, nats_with_roles

@@ -7,7 +7,7 @@ import pytest
 
 from rollq import NotAuthorized, Unavailable, UnknownBuffer
 from rollq.cli.tables import compact
-from rollq.core import protocol
+from rollq.transport import protocol
 from tests.cli.invoke import as_json, invoke, rows, unwrapped
 from tests.support.processes import Nats, Process, Worker, rollq_command
 from tests.support.service import Service, eventually, experience, unique

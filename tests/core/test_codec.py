@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollq import EID, CustomField, Experience, InvalidInput
-from rollq.core import codec
 from rollq.core.limits import MAX_DEPTH
-from rollq.core.records import open_record
+from rollq.items import codec
+from rollq.items.records import open_record
 from tests.support.processes import ROOT
 
 

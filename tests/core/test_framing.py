@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollq.core.framing import Message, Receiver, frame
 from rollq.core.packing import pack_around
+from rollq.transport.framing import Message, Receiver, frame
 
 
 class Control(asyncio.Protocol):

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from rollq import Experience, InvalidInput, RollqError
-from rollq.core import codec, protocol
 from rollq.core.packing import unpack
-from rollq.core.records import open_record, seal_plain
+from rollq.items import codec
+from rollq.items.records import open_record, seal_plain
 from rollq.producers.parts import split
+from rollq.transport import protocol
 from rollq.worker.ingest.group_commit import parse_part
 from tests.support.fuzzing import ANYTHING, mutations
 

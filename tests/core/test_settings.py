@@ -8,8 +8,8 @@ import pytest
 import rollq
 from rollq import BufferConfig, Consumer, InvalidInput, Producer, Unavailable
 from rollq.cli.options import read_settings_file
-from rollq.core.pacing import Window
-from rollq.core.settings import redact
+from rollq.transport.flow_control import Window
+from rollq.transport.settings import redact
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.db.urls import database_for
 

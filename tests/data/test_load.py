@@ -218,7 +218,7 @@ def test_other_formats_are_streamed_by_datasets_as_a_hub_name_is(loads, monkeypa
     ],
 )
 def test_a_missing_extra_is_named(loads, monkeypatch, module, name, options, extra):
-    import rollq.core.experience  # noqa: F401 (it must be loaded while torch is there)
+    import rollq.items.experience  # noqa: F401 (it must be loaded while torch is there)
 
     source = loads.file(name, "") if name else loads.folder
     monkeypatch.setitem(sys.modules, module, None)

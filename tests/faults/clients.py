@@ -29,7 +29,7 @@ _LEAD = 9
 # Forking from a process that has imported torch saves seconds on each restart.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "rollq.core.codec", "rollq.consumers.consumer", "rollq.producers.producer"]
+    ["pytest", "rollq.items.codec", "rollq.consumers.consumer", "rollq.producers.producer"]
 )
 
 

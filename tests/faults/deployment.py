@@ -6,9 +6,9 @@ import json
 import time
 from dataclasses import dataclass, field
 
-from rollq.core.connection import Connection
-from rollq.core.protocol import Transient
-from rollq.core.settings import ConnectionSettings
+from rollq.transport.connection import Connection
+from rollq.transport.protocol import Transient
+from rollq.transport.settings import ConnectionSettings
 from tests.faults.proxy import Proxy
 from tests.support.processes import Nats, Postgres, Worker, free_port
 

@@ -9,14 +9,14 @@ import pytest
 import uvloop
 
 from rollq import BufferConfig
-from rollq.core import connection as connection_module
-from rollq.core import session as session_module
-from rollq.core.connection import Connection
+from rollq.client import session as session_module
+from rollq.client.session import Session
 from rollq.core.limits import MIB
 from rollq.core.packing import pack
-from rollq.core.protocol import Transient, pack_result
-from rollq.core.session import Session
-from rollq.core.settings import ConnectionSettings
+from rollq.transport import connection as connection_module
+from rollq.transport.connection import Connection
+from rollq.transport.protocol import Transient, pack_result
+from rollq.transport.settings import ConnectionSettings
 from rollq.worker.ingest.group_commit import Intake, parse_part
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store

@@ -7,7 +7,7 @@ import nats as nats_py
 import pytest
 
 from rollq import AsyncConsumer, AsyncProducer, BufferConfig
-from rollq.core.connection import Connection
+from rollq.transport.connection import Connection
 from rollq.worker.ingest import feeders, jetstream
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings

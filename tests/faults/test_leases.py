@@ -7,7 +7,7 @@ import time
 import pytest
 
 from rollq import AsyncConsumer, AsyncProducer, BufferConfig
-from rollq.core.protocol import Transient
+from rollq.transport.protocol import Transient
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.managing import retention

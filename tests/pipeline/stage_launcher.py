@@ -11,11 +11,11 @@ import signal
 import sys
 import traceback
 
-import rollq.core.codec
+import rollq.items.codec
 import rollq.pipeline.input_file
 import rollq.pipeline.stage  # noqa: F401
 from rollq.cli.main import main
-from rollq.core.session import Session
+from rollq.client.session import Session
 
 
 def arrange_kill(moment, verb, occurrence):

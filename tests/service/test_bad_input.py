@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rollq import AsyncProducer, CorruptItem, InvalidInput, RollqError, TooLarge
-from rollq.core import codec
-from rollq.core.records import Encoded
+from rollq.items import codec
+from rollq.items.records import Encoded
 from rollq.producers.parts import split
 from rollq.worker.api.dispatch import VERBS
 from tests.support.fuzzing import mutations

@@ -18,8 +18,8 @@ from rollq import (
     Unavailable,
     UnknownBuffer,
 )
-from rollq.core import codec
 from rollq.core.limits import MIB, PIECE_BYTES
+from rollq.items import codec
 from rollq.producers.parts import split
 from tests.support.processes import free_port
 from tests.support.service import eventually, experience, unique, versions

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rollq import BufferConfig
-from rollq.core.records import Encoded, Row
+from rollq.items.records import Encoded, Row
 from rollq.producers.parts import split
 from rollq.worker import messages
 from rollq.worker.ingest.group_commit import parse_part

@@ -1,9 +1,9 @@
 """Requests made by hand, for what the clients would never send."""
 
-from rollq.core.client import run_blocking
+from rollq.client.fronts import run_blocking
+from rollq.client.session import Session
 from rollq.core.packing import pack
-from rollq.core.session import Session
-from rollq.core.settings import ConnectionSettings
+from rollq.transport.settings import ConnectionSettings
 
 
 class Wire:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollq.core import records
+from rollq.items import records
 from tests.support.processes import Process, rollq_command
 
 

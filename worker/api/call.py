@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from rollq.core.connection import Connection
 from rollq.core.errors import InvalidInput, Unavailable
 from rollq.core.packing import Bytes, unpack
+from rollq.transport.connection import Connection
 from rollq.worker import messages
 from rollq.worker.ingest.feeders import Feeders
 from rollq.worker.ingest.group_commit import Intake

@@ -6,7 +6,7 @@ import time
 from msgspec.structs import astuple
 
 from rollq.core.packing import Blob
-from rollq.core.protocol import Entry
+from rollq.transport.protocol import Entry
 from rollq.worker import messages
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.store.managing import amendments

@@ -7,14 +7,14 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from rollq.core import protocol
+from rollq.core.cancellation import stop
 from rollq.core.checks import check_name
 from rollq.core.errors import RollqError, TooLarge, Unavailable
-from rollq.core.framing import Message
 from rollq.core.limits import KIB, MESSAGE_BYTES
 from rollq.core.packing import Chunks
-from rollq.core.protocol import Transient
-from rollq.core.tasks import stop
+from rollq.transport import protocol
+from rollq.transport.framing import Message
+from rollq.transport.protocol import Transient
 from rollq.worker.api import administering, consuming, producing
 from rollq.worker.api.call import Call, Facilities, Handler
 from rollq.worker.monitoring.logs import Complaints

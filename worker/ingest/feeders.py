@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 from xxhash import xxh3_128_hexdigest
 
+from rollq.core.cancellation import stop
 from rollq.core.checks import check_id
-from rollq.core.connection import Connection
 from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge, UnknownBuffer
-from rollq.core.pacing import backoff
 from rollq.core.packing import unpack
-from rollq.core.tasks import stop
+from rollq.transport.connection import Connection
+from rollq.transport.flow_control import backoff
 from rollq.worker.ingest.group_commit import Intake, parse_part
 from rollq.worker.ingest.jetstream import ACK_WAIT, JetStreamOff, Published, Streams
 from rollq.worker.monitoring.logs import Complaints

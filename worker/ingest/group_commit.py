@@ -9,14 +9,14 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct
 from xxhash import xxh3_128_hexdigest
 
+from rollq.core.cancellation import stop
 from rollq.core.checks import check_id, check_text
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput, RollqError
 from rollq.core.limits import MAX_WRITE_PARTS, MIB, PIECE_BYTES
 from rollq.core.packing import Bytes, unpack, unpacker
-from rollq.core.protocol import new_upload_id
-from rollq.core.records import Row, cut, seal_plain
-from rollq.core.tasks import stop
+from rollq.items.records import Row, cut, seal_plain
+from rollq.transport.protocol import new_upload_id
 from rollq.worker import messages
 from rollq.worker.store.facade import Store
 from rollq.worker.store.writing.writes import Outcome, Part, check_layout

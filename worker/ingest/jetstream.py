@@ -14,12 +14,12 @@ from typing import Any
 
 import nats.errors
 
-from rollq.core import protocol
-from rollq.core.connection import Connection, NoResponders
 from rollq.core.errors import NotAuthorized, Unavailable
-from rollq.core.framing import Message
-from rollq.core.nats_client import LOST, metadata
-from rollq.core.protocol import Transient
+from rollq.transport import protocol
+from rollq.transport.connection import Connection, NoResponders
+from rollq.transport.framing import Message
+from rollq.transport.nats_client import LOST, metadata
+from rollq.transport.protocol import Transient
 from rollq.worker.settings import WorkerSettings
 
 # How long a dead worker's messages wait before another gets them.

@@ -9,8 +9,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import select
 
+from rollq.client.session import new_id
 from rollq.core.errors import RollqError, Unavailable, UnknownBuffer
-from rollq.core.session import new_id
 from rollq.worker.api import administering
 from rollq.worker.api.call import Call, Facilities
 from rollq.worker.store.db.statements import Now

@@ -3,10 +3,10 @@
 from typing import Unpack
 
 from rollq.admin.operations import Operations
-from rollq.core.client import AsyncClient, BlockingClient, Client, awaitable, blocking
-from rollq.core.pacing import DEFAULT_TIMEOUT
-from rollq.core.session import Session
-from rollq.core.settings import ConnectionOptions, ConnectionSettings
+from rollq.client.fronts import AsyncClient, BlockingClient, Client, awaitable, blocking
+from rollq.client.session import Session
+from rollq.transport.flow_control import DEFAULT_TIMEOUT
+from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 
 
 class _Admin(Client[Operations]):

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from rollq.admin.reports import ConsumerStats, ItemInfo, SetAside, Stats, from_wire
-from rollq.core import protocol
+from rollq.client.download import Decoder, decode_document, decoder_for, download
+from rollq.client.session import Description, Session
 from rollq.core.checks import check_id, check_int, check_name
 from rollq.core.config import BufferConfig
-from rollq.core.download import Decoder, decode_document, decoder_for, download
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import FilterOptions, Filters
 from rollq.core.limits import MAX_PAGE_ITEMS
-from rollq.core.protocol import Entry
-from rollq.core.records import Document
-from rollq.core.session import Description, Session
+from rollq.items.records import Document
+from rollq.transport import protocol
+from rollq.transport.protocol import Entry
 
 
 def _checked(filters: FilterOptions) -> dict[str, Any]:

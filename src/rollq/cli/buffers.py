@@ -17,7 +17,7 @@ from rollq.core.checks import brief
 from rollq.core.config import FIXED_FIELDS, BufferConfig
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import FilterOptions
-from rollq.core.settings import ConnectionOptions
+from rollq.transport.settings import ConnectionOptions
 
 if TYPE_CHECKING:
     from rollq.admin.admin import Admin

@@ -13,7 +13,7 @@ from rollq.cli.options import client_command
 from rollq.cli.output import printable
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import FilterOptions
-from rollq.core.settings import ConnectionOptions
+from rollq.transport.settings import ConnectionOptions
 
 _Kind = StrEnum("_Kind", ["task", "sft", "dpo", "experience"])
 _Progress = Annotated[bool, Option(help="Draw a progress bar, on a terminal.")]

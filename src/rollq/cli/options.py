@@ -12,7 +12,7 @@ import typer
 from rollq.cli.flags import Command, with_flags
 from rollq.core.checks import suggest
 from rollq.core.errors import InvalidInput
-from rollq.core.settings import DEFAULT_URL, ConnectionSettings
+from rollq.transport.settings import DEFAULT_URL, ConnectionSettings
 from rollq.worker.settings import ServeSettings
 
 _FLAGS = {

@@ -15,7 +15,7 @@ import typer
 
 from rollq.cli.options import client_command
 from rollq.cli.output import printable
-from rollq.core.settings import ConnectionOptions
+from rollq.transport.settings import ConnectionOptions
 
 app = typer.Typer(help="Run operators between buffers.", no_args_is_help=True)
 

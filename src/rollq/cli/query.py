@@ -8,7 +8,7 @@ from rollq.cli.filters import filter_flags
 from rollq.cli.options import client_command
 from rollq.cli.tables import TIMEOUT, AsJson, Timeout
 from rollq.core.filters import FilterOptions
-from rollq.core.settings import ConnectionOptions
+from rollq.transport.settings import ConnectionOptions
 
 
 @client_command

@@ -9,7 +9,7 @@ from rollq.admin.reports import ItemInfo
 from rollq.cli.output import printable
 from rollq.cli.tables import console, facts, natural_width, print_json, table, text
 from rollq.core.limits import MIB
-from rollq.core.records import Document
+from rollq.items.records import Document
 from rollq.ui.contents import as_text, open_items, previews
 from rollq.ui.plain import to_json
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from rollq.cli.options import client_command
 from rollq.cli.tables import TIMEOUT, AsJson, Timeout
-from rollq.core.settings import ConnectionOptions
+from rollq.transport.settings import ConnectionOptions
 
 
 @client_command

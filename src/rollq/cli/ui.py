@@ -6,7 +6,7 @@ from typer import Option
 
 from rollq.cli.options import client_command
 from rollq.cli.tables import Timeout
-from rollq.core.settings import ConnectionOptions
+from rollq.transport.settings import ConnectionOptions
 
 
 @client_command

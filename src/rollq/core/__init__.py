@@ -1,1 +1,1 @@
-"""What clients and workers share: data types, formats, errors and the NATS connection."""
+"""What every other layer uses: errors, limits, checks, and a buffer's config and filters."""

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from rollq.core.checks import Checked, Finite
-from rollq.core.experience import Experience, as_tensor
+from rollq.items.experience import Experience, as_tensor
 from rollq.pipeline.operator import (
     Operator,
     Result,

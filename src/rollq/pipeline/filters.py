@@ -3,7 +3,7 @@
 import math
 
 from rollq.core.checks import Checked, Finite
-from rollq.core.experience import Experience
+from rollq.items.experience import Experience
 from rollq.pipeline.operator import (
     Operator,
     Result,

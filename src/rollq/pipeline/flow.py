@@ -8,15 +8,15 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rollq.client.session import new_id
 from rollq.core.checks import brief, check_id, check_number
 from rollq.core.errors import InvalidInput, RollqError, Unavailable
-from rollq.core.experience import Experience
-from rollq.core.pacing import Timeout
-from rollq.core.session import new_id
+from rollq.items.experience import Experience
 from rollq.pipeline.callers import Caller
 from rollq.pipeline.operator import Operator, OperatorError
 from rollq.pipeline.registry import label
 from rollq.producers.producer import AsyncProducer, Producer
+from rollq.transport.flow_control import Timeout
 
 if TYPE_CHECKING:
     from rollq.pipeline.input_file import InputFile

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rollq.core.errors import InvalidInput, Unavailable
-from rollq.core.experience import Experience
+from rollq.items.experience import Experience
 from rollq.pipeline.data.rows import experience_to_json
 from rollq.pipeline.operator import refuse
 

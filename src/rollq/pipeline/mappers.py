@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from rollq.core.checks import Checked, Finite
-from rollq.core.experience import Experience, as_tensor
+from rollq.items.experience import Experience, as_tensor
 from rollq.pipeline.operator import Operator, Result, number_of, reward_of, summary
 
 

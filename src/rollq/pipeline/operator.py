@@ -7,7 +7,7 @@ from typing import Any
 
 from rollq.core.checks import brief, check_number
 from rollq.core.errors import InvalidInput, RollqError
-from rollq.core.experience import Experience
+from rollq.items.experience import Experience
 
 Result = tuple[list[Experience], Mapping[str, Any]]
 

@@ -5,16 +5,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
+from rollq.client.session import name_of
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
-from rollq.core.experience import Experience
-from rollq.core.pacing import DEFAULT_TIMEOUT, Default, Timeout
-from rollq.core.session import name_of
-from rollq.core.settings import ConnectionOptions
+from rollq.items.experience import Experience
 from rollq.pipeline.callers import AsyncCaller, BlockingCaller, Caller, finish
 from rollq.pipeline.flow import AnyProducer, Flow
 from rollq.pipeline.registry import OperatorSpec, resolve
 from rollq.producers.producer import AsyncProducer, Producer
+from rollq.transport.flow_control import DEFAULT_TIMEOUT, Default, Timeout
+from rollq.transport.settings import ConnectionOptions
 
 if TYPE_CHECKING:
     from rollq.pipeline.input_file import InputFile

@@ -11,14 +11,14 @@ from collections.abc import Callable
 
 from rollq.admin.admin import AsyncAdmin
 from rollq.admin.reports import Stats
+from rollq.client.session import name_of
 from rollq.consumers.batch import AsyncBatch
 from rollq.consumers.consumer import AsyncConsumer
 from rollq.core.config import BufferConfig
 from rollq.core.errors import EndOfStream, InvalidInput, ReadTimeout, RollqError, Unavailable
-from rollq.core.session import name_of
-from rollq.core.settings import ConnectionOptions
 from rollq.pipeline.pipeline import AsyncPipeline
 from rollq.pipeline.stage_config import StageConfig
+from rollq.transport.settings import ConnectionOptions
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
+from rollq.client.session import name_of
 from rollq.core.checks import Checked, Id, check_name
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_BATCH_ITEMS
-from rollq.core.session import name_of
 
 
 def _buffer(value: object) -> str | BufferConfig:

@@ -9,7 +9,7 @@ from rollq.admin.admin import AsyncAdmin
 from rollq.admin.reports import ItemInfo
 from rollq.core.errors import CorruptItem
 from rollq.core.limits import MIB
-from rollq.core.records import Document
+from rollq.items.records import Document
 from rollq.ui.plain import to_json
 
 _PREVIEW_CHARACTERS = 240

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from rollq.admin.reports import ItemInfo
-from rollq.core.records import TENSOR_FIELDS, Document
+from rollq.items.records import TENSOR_FIELDS, Document
 from rollq.ui.contents import as_text, shape_of, split_message
 from rollq.ui.tokens import decode, sequences
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollq.core.arrays import Array
 from rollq.core.errors import InvalidInput
-from rollq.core.records import Document
+from rollq.items.arrays import Array
+from rollq.items.records import Document
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -15,8 +15,8 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import Connection
 
 from rollq.core.errors import RollqError, Unavailable
-from rollq.core.pacing import backoff
-from rollq.core.protocol import Transient
+from rollq.transport.flow_control import backoff
+from rollq.transport.protocol import Transient
 from rollq.worker.store.db.statements import Conflict, Transaction
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,8 @@ from sqlalchemy.util import await_
 
 from rollq.core.errors import InvalidInput, Unavailable
 from rollq.core.limits import MIB
-from rollq.core.protocol import Transient
-from rollq.core.settings import redact
+from rollq.transport.protocol import Transient
+from rollq.transport.settings import redact
 from rollq.worker.store.db.base import Database, T, Work
 from rollq.worker.store.db.statements import ZERO, Among, Lookup, Now, Query, Rows, Transaction
 

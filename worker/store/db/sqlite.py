@@ -18,7 +18,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from rollq.core.errors import Unavailable
 from rollq.core.limits import MIB
-from rollq.core.protocol import Transient
+from rollq.transport.protocol import Transient
 from rollq.worker.store.db.base import Database, T, Work
 from rollq.worker.store.db.sqlite_wal import Checkpointer
 from rollq.worker.store.db.statements import Among, Lookup, Now, Query, Rows, Transaction

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rollq.core.errors import InvalidInput
-from rollq.core.settings import redact
+from rollq.transport.settings import redact
 from rollq.worker.store.db.base import Database
 from rollq.worker.store.db.postgres import Postgres
 from rollq.worker.store.db.sqlite import SQLite

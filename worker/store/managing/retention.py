@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Table, bindparam, false, or_, select
 
 from rollq.core.limits import MIB, PART_LIFETIME, REQUEST_LIFETIME
-from rollq.core.records import piece_count
+from rollq.items.records import piece_count
 from rollq.worker.store.db.statements import BUFFER, LIMIT, Lookup, Now, Transaction
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Item, Lane

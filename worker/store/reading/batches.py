@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import bindparam, literal_column, select
 
 from rollq.core.packing import pack, unpacker
-from rollq.core.protocol import Entry
+from rollq.transport.protocol import Entry
 from rollq.worker.store.db.statements import BUFFER, ZERO, Lookup, Statement
 from rollq.worker.store.model.entities import Consumer, Item, Reward
 from rollq.worker.store.model.ledger import Ledger

@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select
 from rollq.core.errors import TooLarge
 from rollq.core.limits import MESSAGE_BYTES, PIECE_BYTES
 from rollq.core.packing import Blob, Chunks
-from rollq.core.records import piece_count
+from rollq.items.records import piece_count
 from rollq.worker import messages
 from rollq.worker.store.db.statements import BUFFER, Lookup, Transaction
 from rollq.worker.store.model import schema

@@ -11,8 +11,8 @@ from rollq.core.config import BufferConfig, Kind
 from rollq.core.errors import InvalidInput, RollqError, TooLarge
 from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
 from rollq.core.packing import Chunks, pack, unpacker
-from rollq.core.protocol import Transient
-from rollq.core.records import Row, piece_count
+from rollq.items.records import Row, piece_count
+from rollq.transport.protocol import Transient
 from rollq.worker.store.db.statements import BUFFER, Conflict, Lookup, Transaction
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Item, Reward

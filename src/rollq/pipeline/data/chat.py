@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollq.core.checks import brief, suggest
-from rollq.core.eid import EID
 from rollq.core.errors import InvalidInput
-from rollq.core.experience import Experience
+from rollq.items.eid import EID
+from rollq.items.experience import Experience
 from rollq.pipeline.data.common import find_column, missing_column, suffix_for
 from rollq.pipeline.data.template import Messages, Template, Tools, shared_length
 

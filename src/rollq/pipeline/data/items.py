@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from rollq.core.checks import brief
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
-from rollq.core.records import Encoded, open_record, seal_task
-from rollq.core.task import Task
+from rollq.items.records import Encoded, open_record, seal_task
+from rollq.items.task import Task
 from rollq.pipeline.data.common import Row, at, find_column, missing_column, suffix_for
 from rollq.pipeline.data.rows import experience_from_row, exported_kind, task_from_row
 from rollq.pipeline.data.tagged import tag
@@ -41,7 +41,7 @@ Convert = Callable[[dict[Any, Any], int], Any]
 def seal(item: Any) -> Encoded:
     if isinstance(item, Task):
         return seal_task(item.raw_task, item.priority)
-    from rollq.core.codec import encode
+    from rollq.items.codec import encode
 
     return encode(item)
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Literal, Unpack, get_args
 
 from rollq.admin.admin import Admin
+from rollq.client.session import name_of
 from rollq.core.checks import brief, check_id, suggest
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput, RollqError, UnknownBuffer
-from rollq.core.pacing import DEFAULT_TIMEOUT
-from rollq.core.session import name_of
-from rollq.core.settings import ConnectionOptions
 from rollq.pipeline.data import items, sources
 from rollq.pipeline.data.common import log, need, progress_bar
 from rollq.pipeline.data.loader import Loader
 from rollq.pipeline.data.writes import plan_writes
 from rollq.producers.producer import Producer
+from rollq.transport.flow_control import DEFAULT_TIMEOUT
+from rollq.transport.settings import ConnectionOptions
 
 LoadKind = Literal["task", "sft", "dpo", "experience"]
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from rollq.core.checks import brief, suggest
 from rollq.core.config import Kind
-from rollq.core.eid import EID
 from rollq.core.errors import InvalidInput
-from rollq.core.records import TENSOR_FIELDS, Document, open_record
-from rollq.core.task import Task
+from rollq.items.eid import EID
+from rollq.items.records import TENSOR_FIELDS, Document, open_record
+from rollq.items.task import Task
 from rollq.pipeline.data.tagged import MALFORMED, Bits, dumps, from_column, tag
 
 if TYPE_CHECKING:
-    from rollq.core.experience import Experience
+    from rollq.items.experience import Experience
 
 MARKER = "rollq"
 _MARKS: dict[Kind, str] = {"experience": "experience/1", "task": "task/1"}
@@ -80,7 +80,7 @@ def experience_to_json(experience: "Experience") -> str:
 
 
 def experience_to_row(experience: "Experience") -> dict[str, Any]:
-    from rollq.core.codec import encode
+    from rollq.items.codec import encode
 
     # By way of the stored form, so that a file takes and refuses just what a buffer does.
     summary, record = encode(experience)
@@ -124,7 +124,7 @@ def _reading(column: str) -> Iterator[None]:
 
 def experience_from_row(row: Mapping[str, Any], suffix: str) -> "Experience":
     """Only `tokens` is required. `suffix` stands in for a missing one."""
-    from rollq.core.experience import CustomField, Experience, torch  # type: ignore[attr-defined]
+    from rollq.items.experience import CustomField, Experience, torch  # type: ignore[attr-defined]
 
     for name in row:
         if name not in COLUMNS["experience"]:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rollq.core.arrays import CARRIED, Array, ArrayReader, Elements, Wire, as_array, as_wire, widen
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
+from rollq.items.arrays import CARRIED, Array, ArrayReader, Elements, Wire, as_array, as_wire, widen
 
 _DOUBLE = struct.Struct(">d")
 

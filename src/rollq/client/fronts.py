@@ -16,8 +16,8 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
+from rollq.core.cancellation import may_fail_unseen
 from rollq.core.errors import InvalidInput
-from rollq.core.tasks import may_fail_unseen
 
 if sys.platform == "win32":
     from asyncio import new_event_loop as _new_event_loop

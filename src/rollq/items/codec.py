@@ -3,13 +3,13 @@
 import functools
 from typing import Any
 
-from rollq.core.arrays import ArrayWriter, Elements, Wire, as_array
 from rollq.core.checks import check_int, check_number
-from rollq.core.eid import EID
 from rollq.core.errors import InvalidInput
-from rollq.core.experience import CustomField, Experience, as_tensor
 from rollq.core.packing import Bytes
-from rollq.core.records import (
+from rollq.items.arrays import ArrayWriter, Elements, Wire, as_array
+from rollq.items.eid import EID
+from rollq.items.experience import CustomField, Experience, as_tensor
+from rollq.items.records import (
     PLAIN_EIDS,
     RUN_FIELDS,
     TENSOR_FIELDS,
@@ -20,10 +20,10 @@ from rollq.core.records import (
     open_record,
     seal_experience,
 )
-from rollq.core.values import Misfit, flatten, write_tensor
+from rollq.items.values import Misfit, flatten, write_tensor
 
 # isort: split
-import torch  # after rollq.core.experience, which says what to install if torch is missing
+import torch  # after rollq.items.experience, which says what to install if torch is missing
 from torch import Tensor
 
 _NUMBERS = frozenset({"reward", "priority"})

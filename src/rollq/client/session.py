@@ -8,15 +8,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rollq.core import protocol
 from rollq.core.checks import check_name
 from rollq.core.config import BufferConfig, compare
-from rollq.core.connection import Connection
 from rollq.core.errors import Unavailable, UnknownBuffer
-from rollq.core.pacing import Deadline, Default, Timeout, Window, backoff
 from rollq.core.packing import Chunks, pack
-from rollq.core.protocol import Transient
-from rollq.core.settings import ConnectionSettings
+from rollq.transport import protocol
+from rollq.transport.connection import Connection
+from rollq.transport.flow_control import Deadline, Default, Timeout, Window, backoff
+from rollq.transport.protocol import Transient
+from rollq.transport.settings import ConnectionSettings
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from rollq.core.errors import TooLarge
-from rollq.core.framing import Message, Receiver, frame
 from rollq.core.limits import MIB
 from rollq.core.packing import Chunks
+from rollq.transport.framing import Message, Receiver, frame
 
 Callback = Callable[[Message], object]
 

@@ -17,13 +17,13 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 from msgspec import Meta, Struct, ValidationError, convert
 from xxhash import xxh3_64_intdigest
 
-from rollq.core.arrays import ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire, from_list
 from rollq.core.checks import brief, check_int, check_number, check_text, suggest
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_ID_BYTES, MAX_INT, MAX_WRITE_BYTES, MIN_INT, PIECE_BYTES
 from rollq.core.packing import Bytes, pack, pack_into, unpacker
-from rollq.core.values import Misfit, flatten, restore
+from rollq.items.arrays import ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire, from_list
+from rollq.items.values import Misfit, flatten, restore
 
 Document = dict[str, Any]
 

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from rollq.client.session import Description, Session
 from rollq.core.errors import CorruptItem, InvalidInput
 from rollq.core.limits import MAX_PAGE_ITEMS, PIECE_BYTES
-from rollq.core.pacing import Deadline
 from rollq.core.packing import Bytes
-from rollq.core.protocol import Entry, reply_unpacker
-from rollq.core.records import Document, open_record, piece_count
-from rollq.core.session import Description, Session
-from rollq.core.task import Task
+from rollq.items.records import Document, open_record, piece_count
+from rollq.items.task import Task
+from rollq.transport.flow_control import Deadline
+from rollq.transport.protocol import Entry, reply_unpacker
 
 Decoder = Callable[[Entry, Bytes], Any]
 
@@ -104,7 +104,7 @@ async def download(
 
 async def load_codec() -> Any:
     """Import the experience codec. torch takes seconds to load, which must not stall lease renewals."""
-    name = "rollq.core.codec"
+    name = "rollq.items.codec"
     if name in sys.modules:
         return importlib.import_module(name)
     return await asyncio.to_thread(importlib.import_module, name)

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, TypedDict
 
+from rollq.client.download import decoder_for, download
+from rollq.client.session import Session, name_of
 from rollq.consumers.batch import Delivery
 from rollq.consumers.cursor import Cursor
 from rollq.consumers.membership import Membership
 from rollq.consumers.options import ConsumerOptions, Demand
-from rollq.core import protocol
+from rollq.core.cancellation import may_fail_unseen
 from rollq.core.checks import check_int
 from rollq.core.config import BufferConfig
-from rollq.core.download import decoder_for, download
 from rollq.core.errors import (
     CorruptItem,
     EndOfStream,
@@ -26,11 +27,10 @@ from rollq.core.errors import (
     Unavailable,
 )
 from rollq.core.limits import MAX_PAGE_ITEMS, MIN_INT
-from rollq.core.pacing import Deadline, Default, Timeout
-from rollq.core.protocol import Entry
-from rollq.core.records import check_priority
-from rollq.core.session import Session, name_of
-from rollq.core.tasks import may_fail_unseen
+from rollq.items.records import check_priority
+from rollq.transport import protocol
+from rollq.transport.flow_control import Deadline, Default, Timeout
+from rollq.transport.protocol import Entry
 
 log = logging.getLogger(__name__)
 

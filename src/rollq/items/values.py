@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from msgspec.msgpack import Ext
 
-from rollq.core.arrays import CARRIED, ArrayReader, ArrayWriter, Wire, as_array, as_wire
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_DEPTH, MIN_INT
+from rollq.items.arrays import CARRIED, ArrayReader, ArrayWriter, Wire, as_array, as_wire
 
 _TUPLE, _TENSOR, _ARRAY, _SCALAR = (Ext(code, b"") for code in (1, 2, 3, 4))
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})

@@ -17,12 +17,12 @@ from collections.abc import Iterator
 import nats.errors
 
 from rollq.core.errors import InvalidInput, NotAuthorized, RollqError, Unavailable
-from rollq.core.framing import Message
 from rollq.core.limits import ENVELOPE_BYTES, MESSAGE_BYTES, MIN_MESSAGE_BYTES
-from rollq.core.nats_client import LOST, Callback, Client, cancellable
 from rollq.core.packing import Chunks
-from rollq.core.protocol import Transient
-from rollq.core.settings import ConnectionSettings, redact
+from rollq.transport.framing import Message
+from rollq.transport.nats_client import LOST, Callback, Client, cancellable
+from rollq.transport.protocol import Transient
+from rollq.transport.settings import ConnectionSettings, redact
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Experiences and tasks, and the records that they are stored as. No I/O."""

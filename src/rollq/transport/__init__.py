@@ -1,0 +1,1 @@
+"""The NATS connection and the wire protocol, which clients and workers share."""
