@@ -36,18 +36,18 @@ if TYPE_CHECKING:
     from rollq.core.errors import TooLarge as TooLarge
     from rollq.core.errors import Unavailable as Unavailable
     from rollq.core.errors import UnknownBuffer as UnknownBuffer
+    from rollq.data.exporting.export import export as export
+    from rollq.data.loading.load import LoadResult as LoadResult
+    from rollq.data.loading.load import load as load
     from rollq.items.eid import EID as EID
     from rollq.items.experience import CustomField as CustomField
     from rollq.items.experience import Experience as Experience
     from rollq.items.task import Task as Task
-    from rollq.pipeline.data.export import export as export
-    from rollq.pipeline.data.load import LoadResult as LoadResult
-    from rollq.pipeline.data.load import load as load
-    from rollq.pipeline.operator import Operator as Operator
-    from rollq.pipeline.operator import OperatorError as OperatorError
+    from rollq.pipeline.operators.base import Operator as Operator
+    from rollq.pipeline.operators.base import OperatorError as OperatorError
+    from rollq.pipeline.operators.registry import create_operator as create_operator
     from rollq.pipeline.pipeline import AsyncPipeline as AsyncPipeline
     from rollq.pipeline.pipeline import Pipeline as Pipeline
-    from rollq.pipeline.registry import create_operator as create_operator
     from rollq.producers.producer import AsyncProducer as AsyncProducer
     from rollq.producers.producer import Producer as Producer
     from rollq.producers.writer import Receipt as Receipt
@@ -71,11 +71,11 @@ _NAMES = {
     ),
     "items.experience": "CustomField Experience",
     "items.task": "Task",
-    "pipeline.data.export": "export",
-    "pipeline.data.load": "LoadResult load",
-    "pipeline.operator": "Operator OperatorError",
+    "data.exporting.export": "export",
+    "data.loading.load": "LoadResult load",
+    "pipeline.operators.base": "Operator OperatorError",
     "pipeline.pipeline": "AsyncPipeline Pipeline",
-    "pipeline.registry": "create_operator",
+    "pipeline.operators.registry": "create_operator",
     "producers.producer": "AsyncProducer Producer",
     "producers.writer": "Receipt",
 }

@@ -52,4 +52,4 @@ def loads_on_both(rq, tmp_path):
 
 @pytest.fixture
 def small_writes(monkeypatch):
-    monkeypatch.setattr("rollq.pipeline.data.writes.WRITE_ROWS", 4)
+    monkeypatch.setattr("rollq.data.loading.writes.WRITE_ROWS", 4)

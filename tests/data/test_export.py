@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import rollq
 from rollq import EID, CustomField, Experience, Task
-from rollq.pipeline.data.rows import experience_from_row, experience_to_json
+from rollq.data.exporting.rows import experience_from_row, experience_to_json
 from tests.support.service import eventually, experience, unique
 
 FORMATS = ["out.jsonl", "out.jsonl.gz", "out.parquet"]
@@ -152,7 +152,7 @@ def test_pandas_and_datasets_open_rows_that_have_little_in_common(loads, source,
 
 
 def test_a_column_that_starts_late_gets_a_warning_whose_advice_works(loads, monkeypatch, caplog):
-    monkeypatch.setattr("rollq.pipeline.data.export._TYPE_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr("rollq.data.exporting.export._TYPE_SAMPLE_BYTES", 20_000)
     buffer = loads.rq.buffer()
     loads.rq.producer(buffer).write([experience(reward=None if n < 60 else 1.0) for n in range(120)])
     path = loads.export(buffer, "out.jsonl")
@@ -170,8 +170,8 @@ def test_an_export_edited_in_pandas_loads_as_edited(loads, source):
 
 def test_filters_choose_rows_across_pages(loads_on_both, monkeypatch):
     loads = loads_on_both
-    monkeypatch.setattr("rollq.pipeline.data.export.MAX_PAGE_ITEMS", 5)
-    monkeypatch.setattr("rollq.pipeline.data.export.PAGE_BYTES", 400)
+    monkeypatch.setattr("rollq.data.exporting.export.MAX_PAGE_ITEMS", 5)
+    monkeypatch.setattr("rollq.data.exporting.export.PAGE_BYTES", 400)
     buffer = loads.rq.buffer()
     loads.rq.producer(buffer).write([experience(n, task=n % 2, reward=n / 10) for n in range(30)])
 
@@ -282,7 +282,7 @@ def test_experiences_are_not_loaded_as_tasks(loads, source):
 
 def between_pages(monkeypatch, action):
     """Run `action` once, after the export has listed its items and made its first row."""
-    from rollq.pipeline.data import export
+    from rollq.data.exporting import export
 
     actions, convert = [action], export.experience_to_row
 
@@ -298,7 +298,7 @@ def test_an_export_passes_over_what_is_deleted_or_written_meanwhile(loads, monke
     buffer = loads.rq.buffer(retention_bytes=0)
     loads.rq.producer(buffer).write([experience(n) for n in range(1, 9)])
     monkeypatch.setattr(
-        "rollq.pipeline.data.export.PAGE_BYTES", 4 * loads.rq.admin.list_items(buffer)[0].size
+        "rollq.data.exporting.export.PAGE_BYTES", 4 * loads.rq.admin.list_items(buffer)[0].size
     )
 
     def change():
@@ -316,7 +316,7 @@ def test_an_export_passes_over_what_is_deleted_or_written_meanwhile(loads, monke
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_failed_export_leaves_the_old_file_and_nothing_else(loads, source, monkeypatch, name):
     path = loads.file(name, "old")
-    monkeypatch.setattr("rollq.pipeline.data.export.PAGE_BYTES", 1)
+    monkeypatch.setattr("rollq.data.exporting.export.PAGE_BYTES", 1)
     between_pages(monkeypatch, lambda: loads.rq.admin.delete_buffer(source))
     with pytest.raises(rollq.UnknownBuffer):
         loads.export(source, name)

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollq import InvalidInput
-from rollq.pipeline.data.sources import Reading, read
-from rollq.pipeline.data.text import Text
+from rollq.data.sources.opening import Reading, read
+from rollq.data.sources.text import Text
 
 ROWS = [
     {"question": "Café; or tea, then?", "answer": "007", "date": "2024-01-02"},

@@ -49,7 +49,7 @@ def test_an_interrupted_load_can_be_run_again_whatever_the_size_of_its_writes(lo
 
     with pytest.raises(KeyboardInterrupt):
         loads.load(interrupted())
-    monkeypatch.setattr("rollq.pipeline.data.writes.WRITE_ROWS", 3)
+    monkeypatch.setattr("rollq.data.loading.writes.WRITE_ROWS", 3)
     assert counts(loads.load(numbered(0, 15))) == (7, 8)
     assert loads.tasks() == numbered(0, 15)
 

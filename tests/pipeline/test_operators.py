@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollq import Experience, InvalidInput, create_operator
-from rollq.pipeline.registry import BUILT_IN
+from rollq.pipeline.operators.registry import BUILT_IN
 from tests.support.service import experience
 
 RECORDED = json.loads(Path(__file__).with_name("operators.json").read_text())

@@ -88,7 +88,7 @@ def load(
     """Load tasks, SFT or DPO data, or an export. Run again, it stores only what is missing."""
     options: dict[str, Any] = locals() | {"kind": kind.value, "chat_template": _read_template(chat_template)}
     del options["column"], options["connection"]
-    from rollq.pipeline.data import load as loading
+    from rollq.data.loading import load as loading
 
     _show_notes()
     result = loading.load(**options, columns=_columns(column or []), **connection)
@@ -107,7 +107,7 @@ def export(
     connection: ConnectionOptions,
 ) -> None:
     """Write experiences or tasks to a file that pandas, datasets and `rollq load` read."""
-    from rollq.pipeline.data import export as exporting
+    from rollq.data.exporting import export as exporting
 
     _show_notes()
     count = exporting.export(buffer, file, progress=progress, **filters, **connection)

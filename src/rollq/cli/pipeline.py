@@ -34,7 +34,7 @@ def run(
     from rollq.pipeline.stage_config import StageConfig
 
     config = StageConfig.read(stage_file)
-    from rollq.pipeline.operator import OperatorError
+    from rollq.pipeline.operators.base import OperatorError
     from rollq.pipeline.stage import Stage
 
     # A module beside the file can then be named as "module:Class", from whatever folder the stage starts.

@@ -1,1 +1,1 @@
-"""What happens to experiences on their way into a buffer: operators, stages, and files in and out."""
+"""What happens to experiences on their way into a buffer: operators and stages."""

@@ -13,8 +13,8 @@ from rollq.core.checks import brief, check_id, check_number
 from rollq.core.errors import InvalidInput, RollqError, Unavailable
 from rollq.items.experience import Experience
 from rollq.pipeline.callers import Caller
-from rollq.pipeline.operator import Operator, OperatorError
-from rollq.pipeline.registry import label
+from rollq.pipeline.operators.base import Operator, OperatorError
+from rollq.pipeline.operators.registry import label
 from rollq.producers.producer import AsyncProducer, Producer
 from rollq.transport.flow_control import Timeout
 

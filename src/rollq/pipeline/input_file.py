@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rollq.core.errors import InvalidInput, Unavailable
+from rollq.data.exporting.rows import experience_to_json
 from rollq.items.experience import Experience
-from rollq.pipeline.data.rows import experience_to_json
-from rollq.pipeline.operator import refuse
+from rollq.pipeline.operators.base import refuse
 
 # A journal entry is a write id's hash and the offset at which its lines begin. It is synced before
 # the lines are, and gets its newline after them, so an entry without one marks lines to take back.

@@ -11,7 +11,7 @@ from rollq.core.errors import InvalidInput
 from rollq.items.experience import Experience
 from rollq.pipeline.callers import AsyncCaller, BlockingCaller, Caller, finish
 from rollq.pipeline.flow import AnyProducer, Flow
-from rollq.pipeline.registry import OperatorSpec, resolve
+from rollq.pipeline.operators.registry import OperatorSpec, resolve
 from rollq.producers.producer import AsyncProducer, Producer
 from rollq.transport.flow_control import DEFAULT_TIMEOUT, Default, Timeout
 from rollq.transport.settings import ConnectionOptions

@@ -15,9 +15,9 @@ from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import FilterOptions, Filters
 from rollq.core.limits import MAX_PAGE_ITEMS, MIB
-from rollq.pipeline.data.common import log, need, progress_bar
-from rollq.pipeline.data.rows import COLUMNS, experience_to_row, task_to_row
-from rollq.pipeline.data.tagged import dumps
+from rollq.data.common import log, need, progress_bar
+from rollq.data.exporting.rows import COLUMNS, experience_to_row, task_to_row
+from rollq.data.exporting.tagged import dumps
 from rollq.transport.flow_control import DEFAULT_TIMEOUT
 from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 

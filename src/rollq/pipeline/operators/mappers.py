@@ -5,7 +5,7 @@ from typing import Literal
 
 from rollq.core.checks import Checked, Finite
 from rollq.items.experience import Experience, as_tensor
-from rollq.pipeline.operator import Operator, Result, number_of, reward_of, summary
+from rollq.pipeline.operators.base import Operator, Result, number_of, reward_of, summary
 
 
 class MaskResponseTruncated(Checked, Operator):

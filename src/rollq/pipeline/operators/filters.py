@@ -4,7 +4,7 @@ import math
 
 from rollq.core.checks import Checked, Finite
 from rollq.items.experience import Experience
-from rollq.pipeline.operator import (
+from rollq.pipeline.operators.base import (
     Operator,
     Result,
     deviation,

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from rollq.core.checks import brief
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
+from rollq.data.common import Row, at, find_column, missing_column, suffix_for
+from rollq.data.exporting.rows import experience_from_row, exported_kind, task_from_row
+from rollq.data.exporting.tagged import tag
 from rollq.items.records import Encoded, open_record, seal_task
 from rollq.items.task import Task
-from rollq.pipeline.data.common import Row, at, find_column, missing_column, suffix_for
-from rollq.pipeline.data.rows import experience_from_row, exported_kind, task_from_row
-from rollq.pipeline.data.tagged import tag
 
 # How far apart the members of a group may be in a file that does not say where its groups end.
 _GROUP_REACH = 1024

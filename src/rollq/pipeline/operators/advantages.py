@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rollq.core.checks import Checked, Finite
 from rollq.items.experience import Experience, as_tensor
-from rollq.pipeline.operator import (
+from rollq.pipeline.operators.base import (
     Operator,
     Result,
     deviation,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MIB
-from rollq.pipeline.data.items import Entry, Group
+from rollq.data.loading.items import Entry, Group
 
 WRITE_ROWS = 1000
 WRITE_BYTES = 8 * MIB

@@ -13,9 +13,9 @@ from xxhash import xxh3_128_hexdigest
 
 from rollq.admin.admin import Admin
 from rollq.core.errors import InvalidInput
+from rollq.data.common import log
+from rollq.data.loading.items import Entry, identity, seal
 from rollq.items.task import Task
-from rollq.pipeline.data.common import log
-from rollq.pipeline.data.items import Entry, identity, seal
 from rollq.producers.producer import Producer
 
 

@@ -10,10 +10,11 @@ from rollq.client.session import name_of
 from rollq.core.checks import brief, check_id, suggest
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput, RollqError, UnknownBuffer
-from rollq.pipeline.data import items, sources
-from rollq.pipeline.data.common import log, need, progress_bar
-from rollq.pipeline.data.loader import Loader
-from rollq.pipeline.data.writes import plan_writes
+from rollq.data.common import log, need, progress_bar
+from rollq.data.loading import items
+from rollq.data.loading.loader import Loader
+from rollq.data.loading.writes import plan_writes
+from rollq.data.sources import opening
 from rollq.producers.producer import Producer
 from rollq.transport.flow_control import DEFAULT_TIMEOUT
 from rollq.transport.settings import ConnectionOptions
@@ -34,7 +35,7 @@ class LoadResult:
 
 def load(
     buffer: str | BufferConfig,
-    source: sources.Source,
+    source: opening.Source,
     *,
     kind: LoadKind,
     name: str | None = None,
@@ -62,7 +63,7 @@ def load(
     """
     if kind not in get_args(LoadKind):
         raise InvalidInput(f"there is no kind {brief(kind)}; {suggest(kind, get_args(LoadKind))}")
-    how = sources.Reading(
+    how = opening.Reading(
         format=format,
         encoding=encoding,
         delimiter=delimiter,
@@ -78,7 +79,7 @@ def load(
         _refuse(kind, tokenizer=tokenizer, chat_template=chat_template, system_prompt=system_prompt)
     if lowest_first and priority_column is None:
         raise InvalidInput("--lowest-first needs --priority-column")
-    rows = sources.read(source, how)
+    rows = opening.read(source, how)
     with contextlib.ExitStack() as stack:
         admin = stack.enter_context(Admin(timeout=timeout, **connection))
         config = _config(admin, buffer, kind, prioritised=priority_column is not None)
@@ -92,7 +93,7 @@ def load(
             convert = _tokenising(kind, tokenizer, chat_template, columns or {}, system_prompt)
         # The producer declares the buffer with its first write, so a source that is refused creates none.
         producer = stack.enter_context(Producer(config, timeout=timeout, **connection))
-        known_as = sources.default_name(source, how) if name is None else check_id(name, "name")
+        known_as = opening.default_name(source, how) if name is None else check_id(name, "name")
         loader = Loader(config.name, producer, admin, known_as, vouched=name is not None)
         writes = plan_writes(items.entries(rows, convert, config, grouped=kind == "experience"))
         try:
@@ -121,8 +122,8 @@ def _tokenising(
         raise InvalidInput(
             f"--kind {kind} needs --tokenizer: the name or the folder of the model's tokenizer"
         )
-    from rollq.pipeline.data.chat import Chat
-    from rollq.pipeline.data.template import Template
+    from rollq.data.loading.chat import Chat
+    from rollq.data.loading.template import Template
 
     return items.to_chat(Chat(kind, Template(tokenizer, chat_template), columns, system_prompt).convert)
 

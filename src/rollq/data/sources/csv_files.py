@@ -9,8 +9,8 @@ from itertools import chain, islice
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MIB
-from rollq.pipeline.data.common import Row, log
-from rollq.pipeline.data.text import Text
+from rollq.data.common import Row, log
+from rollq.data.sources.text import Text
 
 _SAMPLE_LINES = 200
 # Numbers, dates and sentences are data or titles, not the names of columns.

@@ -14,10 +14,10 @@ from pydantic import BeforeValidator, Field
 from rollq.core.checks import Checked, Positive, brief, suggest
 from rollq.core.errors import InvalidInput, RollqError
 from rollq.core.limits import MIB
-from rollq.pipeline.data.common import Row, need
-from rollq.pipeline.data.csv_files import read_csv
-from rollq.pipeline.data.json_files import read_json
-from rollq.pipeline.data.text import Text
+from rollq.data.common import Row, need
+from rollq.data.sources.csv_files import read_csv
+from rollq.data.sources.json_files import read_json
+from rollq.data.sources.text import Text
 
 Source = str | os.PathLike[str] | Iterable[Mapping[Any, Any]]
 

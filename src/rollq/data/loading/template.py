@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollq.core.errors import InvalidInput
-from rollq.pipeline.data.common import need
+from rollq.data.common import need
 
 Messages = list[dict[str, Any]]
 Tools = list[Any] | None

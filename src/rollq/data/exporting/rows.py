@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from rollq.core.checks import brief, suggest
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
+from rollq.data.exporting.tagged import MALFORMED, Bits, dumps, from_column, tag
 from rollq.items.eid import EID
 from rollq.items.records import TENSOR_FIELDS, Document, open_record
 from rollq.items.task import Task
-from rollq.pipeline.data.tagged import MALFORMED, Bits, dumps, from_column, tag
 
 if TYPE_CHECKING:
     from rollq.items.experience import Experience

@@ -14,8 +14,8 @@ from typing import Any
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import KIB
-from rollq.pipeline.data.common import Row
-from rollq.pipeline.data.text import Text
+from rollq.data.common import Row
+from rollq.data.sources.text import Text
 
 # Files that were joined have byte-order marks in the middle. A comma too many or too few hides no row.
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e]*")

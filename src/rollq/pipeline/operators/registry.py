@@ -10,8 +10,8 @@ from pydantic import Field
 
 from rollq.core.checks import Checked, brief, suggest
 from rollq.core.errors import InvalidInput
-from rollq.pipeline import advantages, filters, mappers
-from rollq.pipeline.operator import Operator
+from rollq.pipeline.operators import advantages, filters, mappers
+from rollq.pipeline.operators.base import Operator
 
 ENTRY_POINTS = "rollq.operators"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from rollq.core.checks import brief, suggest
 from rollq.core.errors import InvalidInput
+from rollq.data.common import find_column, missing_column, suffix_for
+from rollq.data.loading.template import Messages, Template, Tools, shared_length
 from rollq.items.eid import EID
 from rollq.items.experience import Experience
-from rollq.pipeline.data.common import find_column, missing_column, suffix_for
-from rollq.pipeline.data.template import Messages, Template, Tools, shared_length
 
 _FIELDS = {
     "sft": ("messages", "prompt", "response", "system", "tools"),

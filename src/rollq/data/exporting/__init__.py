@@ -1,0 +1,1 @@
+"""Items as the rows of an export, and back."""

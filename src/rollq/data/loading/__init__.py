@@ -1,0 +1,1 @@
+"""Turning rows into tasks and experiences, and storing each once."""

@@ -1,0 +1,1 @@
+"""What an operator is, the built-in ones, and how they are found by name."""
