@@ -13,7 +13,7 @@ from rollq.client.fronts import (
 )
 from rollq.client.session import Session
 from rollq.consumers.batch import AsyncBatch, Batch
-from rollq.consumers.engine import Reader
+from rollq.consumers.engine import ConsumerEngine
 from rollq.consumers.options import ConsumerOptions
 from rollq.core.config import BufferConfig
 from rollq.core.errors import EndOfStream
@@ -21,7 +21,7 @@ from rollq.transport.flow_control import DEFAULT_TIMEOUT, Default, Timeout
 from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 
 
-class BaseConsumer(Client[Reader]):
+class BaseConsumer(Client[ConsumerEngine]):
     def __init__(
         self,
         buffer: str | BufferConfig,
@@ -77,10 +77,10 @@ class BaseConsumer(Client[Reader]):
             dp_size=dp_size,
             void_unfit=void_unfit,
         )
-        super().__init__(lambda: Reader(buffer, Session(settings, "consumer", timeout), options))
+        super().__init__(lambda: ConsumerEngine(buffer, Session(settings, "consumer", timeout), options))
 
 
-class Consumer(BaseConsumer, BlockingClient[Reader]):
+class Consumer(BaseConsumer, BlockingClient[ConsumerEngine]):
     """Reads batches from one buffer. Iterating yields them until the end of the stream.
 
     Closing normally acknowledges the last batch. After an exception, a named consumer gets that batch
@@ -102,9 +102,9 @@ class Consumer(BaseConsumer, BlockingClient[Reader]):
             if delivery.take():
                 return batch
 
-    state_dict = blocking(Reader.state_dict)
-    load_state_dict = blocking(Reader.load_state_dict)
-    update_priorities = blocking(Reader.update_priorities)
+    state_dict = blocking(ConsumerEngine.state_dict)
+    load_state_dict = blocking(ConsumerEngine.load_state_dict)
+    update_priorities = blocking(ConsumerEngine.update_priorities)
 
     def __iter__(self) -> Self:
         return self
@@ -116,7 +116,7 @@ class Consumer(BaseConsumer, BlockingClient[Reader]):
             raise StopIteration from None
 
 
-class AsyncConsumer(BaseConsumer, AsyncClient[Reader]):
+class AsyncConsumer(BaseConsumer, AsyncClient[ConsumerEngine]):
     """`Consumer` for asyncio. Cancelling a read loses nothing."""
 
     async def read(
@@ -134,9 +134,9 @@ class AsyncConsumer(BaseConsumer, AsyncClient[Reader]):
             if delivery.take():
                 return batch
 
-    state_dict = awaitable(Reader.state_dict)
-    load_state_dict = awaitable(Reader.load_state_dict)
-    update_priorities = awaitable(Reader.update_priorities)
+    state_dict = awaitable(ConsumerEngine.state_dict)
+    load_state_dict = awaitable(ConsumerEngine.load_state_dict)
+    update_priorities = awaitable(ConsumerEngine.update_priorities)
 
     def __aiter__(self) -> Self:
         return self

@@ -55,7 +55,7 @@ class _Answer(TypedDict, total=False):
 _unpack_answer = protocol.reply_unpacker(_Answer)
 
 
-class Reader:
+class ConsumerEngine:
     def __init__(self, buffer: str | BufferConfig, session: Session, options: ConsumerOptions) -> None:
         self.options = options
         self._declared = buffer

@@ -97,7 +97,7 @@ class Encoding:
 
 
 @dataclass
-class Part:
+class OutgoingPart:
     header: dict[str, Any]
     number: int = 0
     first_piece: int = 0
@@ -112,16 +112,16 @@ class Part:
         return pack_around(fields, self.pieces)
 
 
-def split(write_id: str, kind: Kind, items: Iterable[Encoded], room: int) -> Iterator[Part]:
+def split(write_id: str, kind: Kind, items: Iterable[Encoded], room: int) -> Iterator[OutgoingPart]:
     """The parts of one attempt at a write. Its own id keeps them apart from those of any other attempt."""
-    part = Part({"write_id": write_id, "upload": new_upload_id(), "kind": kind})
+    part = OutgoingPart({"write_id": write_id, "upload": new_upload_id(), "kind": kind})
     for row, record in items:
         row_size = _ROW_OVERHEAD + 4 * len(row.batch + row.task + row.suffix)
         for piece in cut(record):
             size = len(piece) + _PIECE_OVERHEAD + row_size
             if part.size + size > room:
                 yield part
-                part = Part(part.header, part.number + 1, part.first_piece + len(part.pieces))
+                part = OutgoingPart(part.header, part.number + 1, part.first_piece + len(part.pieces))
             if row_size:
                 part.rows.append(row)
                 row_size = 0

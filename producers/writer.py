@@ -16,7 +16,7 @@ from rollq.core.config import BufferConfig
 from rollq.core.errors import BufferFull, InvalidInput, TooLarge, Unavailable
 from rollq.core.limits import MAX_UID_BYTES, PART_LIFETIME
 from rollq.items.task import Task
-from rollq.producers.parts import Encoding, Part, encoder_for, kind_of, split
+from rollq.producers.parts import Encoding, OutgoingPart, encoder_for, kind_of, split
 from rollq.transport import protocol
 from rollq.transport.connection import NoResponders
 from rollq.transport.flow_control import Deadline, Default, Timeout, backoff
@@ -169,14 +169,14 @@ class Writer:
         positions = range(first, first + count) if first else range(0)
         return Receipt(write_id, count, positions, stored.get("duplicate", False), tuple(encoding.skipped))
 
-    def _split(self, write_id: str, encoding: Encoding) -> Iterator[Part]:
+    def _split(self, write_id: str, encoding: Encoding) -> Iterator[OutgoingPart]:
         return split(write_id, encoding.kind, encoding, self._session.connection.message_bytes)
 
     async def _store(self, write_id: str, encoding: Encoding, deadline: Deadline) -> dict[str, Any]:
         stored: dict[str, Any] = {}
-        refused: list[tuple[Part, BufferFull]] = []
+        refused: list[tuple[OutgoingPart, BufferFull]] = []
 
-        async def send(part: Part) -> None:
+        async def send(part: OutgoingPart) -> None:
             try:
                 stored.update(await self._session.send(self._buffer, "write", part.message(), deadline))
             except BufferFull as error:
@@ -211,7 +211,7 @@ class Writer:
             if len(parts) == 1 or time.time() - started < PART_LIFETIME / 2:
                 return {}
 
-    async def _enqueue_part(self, deadline: Deadline, part: Part) -> None:
+    async def _enqueue_part(self, deadline: Deadline, part: OutgoingPart) -> None:
         # No Nats-Msg-Id: the write id in SQL is what deduplicates, and on NATS 2.9 a repeated id can make
         # the replicas of a stream disagree and lose a message.
         data = part.message()

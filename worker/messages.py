@@ -70,7 +70,7 @@ class List(Request):
     after: Text = ""
 
 
-class Writer(Change):
+class WriterChange(Change):
     writer: Id
 
 

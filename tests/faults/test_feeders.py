@@ -16,7 +16,7 @@ from tests.support.service import unique
 
 
 async def test_feeding_waits_neither_for_a_lost_pull_nor_for_the_api(nats, tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "_PULL_WAIT", 3600)
+    monkeypatch.setattr(jetstream, "_PULL_WAIT", 3600)
     pulling, pull = asyncio.Event(), jetstream.Streams.pull
 
     async def watched_pull(self, buffer, **options):
@@ -71,7 +71,7 @@ async def test_messages_that_jetstream_keeps_but_never_delivers_are_stored_once(
 
 
 async def test_a_pull_stays_cancelled_when_its_connection_is_gone(nats, monkeypatch):
-    monkeypatch.setattr(streams, "_PULL_WAIT", 3600)
+    monkeypatch.setattr(jetstream, "_PULL_WAIT", 3600)
     settings = WorkerSettings(url=nats.url, prefix=unique())
     connection = Connection(settings, "worker")
     source = jetstream.Streams(connection, settings)

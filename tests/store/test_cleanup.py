@@ -96,7 +96,7 @@ def test_old_batch_records_expire_unless_open_or_behind_a_checkpoint(direct):
 
 
 def test_under_retention_no_table_but_the_write_ids_grows(direct, monkeypatch):
-    monkeypatch.setattr(cleanup, "_LEAST_RECORD_AGE", 0)
+    monkeypatch.setattr(retention, "_LEAST_RECORD_AGE", 0)
     buffer = direct.buffer(retention_bytes=20)
     consumer = direct.join(buffer, "t")
     for number in range(1, 31):

@@ -61,7 +61,7 @@ def test_a_commit_that_may_have_been_copied_starts_no_checkpoint(log, monkeypatc
 
 def test_commits_that_never_pause_do_not_grow_the_log(log, tmp_path, monkeypatch):
     writer, spare, checkpointer = log
-    monkeypatch.setattr(sqlite_log, "LONGEST_LOG", 5 * BLOB)
+    monkeypatch.setattr(sqlite_wal, "LONGEST_LOG", 5 * BLOB)
     # This connection's snapshot holds back the first pass, as a commit during it would.
     with contextlib.closing(sqlite3.connect(tmp_path / "test.db", isolation_level=None)) as reader:
         monkeypatch.setattr(sqlite_wal.os, "fsync", lambda _: reader.rollback())

@@ -27,12 +27,12 @@ async def room(call: Call) -> Reply:
 
 
 async def acquire(call: Call) -> Reply:
-    request = messages.Writer.parse(call.body)
+    request = messages.WriterChange.parse(call.body)
     return {"writers": await call.once(request, lambda ledger: buffers.acquire(ledger, request.writer))}
 
 
 async def release(call: Call) -> Reply:
-    request = messages.Writer.parse(call.body)
+    request = messages.WriterChange.parse(call.body)
     return {"writers": await call.once(request, lambda ledger: buffers.release(ledger, request.writer))}
 
 

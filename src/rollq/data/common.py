@@ -18,7 +18,7 @@ from rollq.core.errors import InvalidInput
 log = logging.getLogger("rollq.data")
 
 
-class Row(NamedTuple):
+class SourceRow(NamedTuple):
     place: str
     """Where a person finds it, such as "train.jsonl, line 7"."""
     values: dict[Any, Any]

@@ -20,7 +20,7 @@ from rollq.core.errors import InvalidInput, NotAuthorized, RollqError, Unavailab
 from rollq.core.limits import ENVELOPE_BYTES, MESSAGE_BYTES, MIN_MESSAGE_BYTES
 from rollq.core.packing import Chunks
 from rollq.transport.framing import Message
-from rollq.transport.nats_client import LOST, Callback, Client, cancellable
+from rollq.transport.nats_client import LOST, Callback, NatsClient, cancellable
 from rollq.transport.protocol import Transient
 from rollq.transport.settings import ConnectionSettings, redact
 
@@ -44,7 +44,7 @@ class Connection:
         """Counts connections made, so that a caller can tell whether it may have missed messages."""
         self._role = role
         self._servers = settings.servers
-        self._client: Client | None = None
+        self._client: NatsClient | None = None
         self._inbox = f"{settings.inbox}.{secrets.token_hex(8)}"
         self._tokens = itertools.count()
         self._pending: dict[str, tuple[str, asyncio.Future[Message]]] = {}
@@ -72,7 +72,7 @@ class Connection:
         """How much content one message can take."""
         return min(self.max_payload, MESSAGE_BYTES) - ENVELOPE_BYTES
 
-    async def ensure(self) -> Client:
+    async def ensure(self) -> NatsClient:
         """Return a live client, making one attempt at each server if there is none."""
         if self._client is None or not self._client.is_connected:
             async with self._dialing:
@@ -107,8 +107,8 @@ class Connection:
             client.listen(f"{self._inbox}.*", self._on_reply)
             self._subscriptions = [client.listen(*wanted) for wanted in self._wanted]
 
-    async def _connect(self, server: str) -> Client:
-        client = Client()
+    async def _connect(self, server: str) -> NatsClient:
+        client = NatsClient()
         causes: list[Exception] = []
 
         async def on_error(error: Exception) -> None:
@@ -146,7 +146,7 @@ class Connection:
             raise _explain(causes[0] if causes else error, server) from None
         return client
 
-    def _learn_cluster(self, client: Client, server: str) -> None:
+    def _learn_cluster(self, client: NatsClient, server: str) -> None:
         # A peer is advertised by address, which a certificate for a host name would not match.
         if server.startswith("tls://") or self.settings.tls_ca or self.settings.tls_cert:
             return

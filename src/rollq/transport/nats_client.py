@@ -43,7 +43,7 @@ def metadata(message: Message) -> Msg.Metadata:
     return Msg.Metadata._from_reply(message.reply)
 
 
-class Client(nats.aio.client.Client):
+class NatsClient(nats.aio.client.Client):
     def __init__(self) -> None:
         super().__init__()
         self._listeners: dict[int, Callback] = {}

@@ -8,7 +8,7 @@ from rollq.core.filters import STATES, Filters
 from rollq.worker import messages
 from rollq.worker.store.db.statements import BUFFER, LIMIT, Among, Query
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Consumer, Item, Reward
+from rollq.worker.store.model.entities import ConsumerRecord, Item, Reward
 from rollq.worker.store.model.ledger import CONSUMERS, INDEXED_ITEMS, ITEMS, Ledger
 from rollq.worker.store.reading import batches, why_waiting
 from rollq.worker.store.reading.consumers import shown_floor
@@ -109,7 +109,7 @@ def stats(ledger: Ledger) -> dict[str, Any]:
     counted = (*STATES, "written", "deleted", "served", "bytes", "bytes_written", "set_aside")
     explained: dict[tuple[Any, ...], str] = {}
 
-    def reason(consumer: Consumer) -> str | None:
+    def reason(consumer: ConsumerRecord) -> str | None:
         if consumer.waiting_until <= ledger.now:
             return None
         # A hundred explorers that wait for tasks all wait for the same reason.

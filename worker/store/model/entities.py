@@ -191,7 +191,7 @@ def _draw(seed: int, position: int, uses: int) -> int:
 
 
 @dataclass(slots=True)
-class Consumer:
+class ConsumerRecord:
     id: str
     name: str | None
     next_number: int

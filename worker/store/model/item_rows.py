@@ -10,7 +10,7 @@ from rollq.worker.store.db.statements import BUFFER, Transaction
 from rollq.worker.store.model.entities import Item
 from rollq.worker.store.model.schema import items
 
-Row = tuple[Any, ...]
+Values = tuple[Any, ...]
 
 FIELDS = Item.__struct_fields__
 # The fields are laid out so that each kind of change touches one stretch of them.
@@ -29,7 +29,7 @@ _UPDATE_RANGE = (
 )
 
 
-def insert(transaction: Transaction, buffer_id: int, rows: Sequence[Row]) -> None:
+def insert(transaction: Transaction, buffer_id: int, rows: Sequence[Values]) -> None:
     owner = buffer_id, buffer_id
     if all(row[_RARE:STATE] == _UNTOUCHED for row in rows):
         columns = FIELDS[:_RARE] + FIELDS[STATE:]
@@ -39,7 +39,7 @@ def insert(transaction: Transaction, buffer_id: int, rows: Sequence[Row]) -> Non
     transaction.insert_many(items, (*columns, "buffer_id", "scope"), rows)
 
 
-def save(transaction: Transaction, buffer_id: int, changes: Iterable[tuple[Row, Row]]) -> None:
+def save(transaction: Transaction, buffer_id: int, changes: Iterable[tuple[Values, Values]]) -> None:
     """Update rows, each given as it is stored and as it should be. A column left out spares its indexes."""
     amended, reordered, used = [], [], []
     for stored, row in changes:

@@ -19,7 +19,7 @@ from rollq.core.errors import LeaseLost, UnknownBuffer
 from rollq.core.packing import pack, unpack
 from rollq.worker.store.db.statements import BUFFER, Lookup, Now, Query, Statement, Transaction
 from rollq.worker.store.model import item_rows, schema
-from rollq.worker.store.model.entities import Buffer, Consumer, Item, Lane, place
+from rollq.worker.store.model.entities import Buffer, ConsumerRecord, Item, Lane, place
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def _select(table: Table, fields: tuple[str, ...]) -> Query:
     return select(*(table.c[name] for name in fields))
 
 
-BUFFER_FIELDS, CONSUMER_FIELDS = _fields(Buffer), _fields(Consumer)
+BUFFER_FIELDS, CONSUMER_FIELDS = _fields(Buffer), _fields(ConsumerRecord)
 _buffer_row, _consumer_row = attrgetter(*BUFFER_FIELDS), attrgetter(*CONSUMER_FIELDS)
 _standing = itemgetter(item_rows.STATE, item_rows.LANE)
 
@@ -87,7 +87,7 @@ class Ledger:
         """Whether a read or write that is waiting should look again."""
         # Each with its row as stored, or None if it is new.
         self._items: dict[int, tuple[Item, tuple[Any, ...] | None]] = {}
-        self._consumers: dict[str, tuple[Consumer, tuple[Any, ...] | None]] = {}
+        self._consumers: dict[str, tuple[ConsumerRecord, tuple[Any, ...] | None]] = {}
 
     @classmethod
     def open(cls, transaction: Transaction, name: str, *, lock: bool = True) -> "Ledger":
@@ -146,7 +146,7 @@ class Ledger:
         for item in items:
             del self._items[item.position]
 
-    def consumer(self, consumer_id: str) -> Consumer:
+    def consumer(self, consumer_id: str) -> ConsumerRecord:
         if consumer_id not in self._consumers and not self.consumers(_CONSUMER, consumer=consumer_id):
             raise LeaseLost(
                 f"{self.buffer.name!r} no longer knows this consumer: its lease expired, or it was dropped. "
@@ -154,15 +154,15 @@ class Ledger:
             )
         return self._consumers[consumer_id][0]
 
-    def consumers(self, statement: Statement, **parameters: Any) -> list[Consumer]:
+    def consumers(self, statement: Statement, **parameters: Any) -> list[ConsumerRecord]:
         """Run a refinement of `CONSUMERS`. Changes to the consumers are saved."""
         rows = self.all(statement, **parameters)
-        return [self._consumers.setdefault(row[0], (Consumer(*row), tuple(row)))[0] for row in rows]
+        return [self._consumers.setdefault(row[0], (ConsumerRecord(*row), tuple(row)))[0] for row in rows]
 
-    def add_consumer(self, consumer: Consumer) -> None:
+    def add_consumer(self, consumer: ConsumerRecord) -> None:
         self._consumers[consumer.id] = consumer, None
 
-    def delete_consumer(self, consumer: Consumer) -> None:
+    def delete_consumer(self, consumer: ConsumerRecord) -> None:
         del self._consumers[consumer.id]
         self.transaction.delete_many(schema.consumers, ("id",), [(consumer.id,)])
 
@@ -223,7 +223,7 @@ class Ledger:
             self._count(after, +1)
             item_rows.save(self.transaction, buffer.id, changed)
 
-    def _count(self, rows: Iterable[item_rows.Row], sign: int) -> None:
+    def _count(self, rows: Iterable[item_rows.Values], sign: int) -> None:
         for (state, lane), count in Counter(map(_standing, rows)).items():
             setattr(self.buffer, state, getattr(self.buffer, state) + sign * count)
             if lane == Lane.QUEUE:

@@ -12,7 +12,7 @@ from sqlalchemy import bindparam, literal_column, select
 from rollq.core.packing import pack, unpacker
 from rollq.transport.protocol import Entry
 from rollq.worker.store.db.statements import BUFFER, ZERO, Lookup, Statement
-from rollq.worker.store.model.entities import Consumer, Item, Reward
+from rollq.worker.store.model.entities import ConsumerRecord, Item, Reward
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.model.schema import batches
 
@@ -28,7 +28,7 @@ _unpack_lines = unpacker(list[Line], "manifest")
 
 
 @dataclass(slots=True)
-class Batch:
+class BatchRecord:
     consumer_id: str
     number: int
     status: str
@@ -50,7 +50,7 @@ class Batch:
         return lines
 
 
-_FIELDS = tuple(field.name for field in fields(Batch))
+_FIELDS = tuple(field.name for field in fields(BatchRecord))
 _row = attrgetter(*_FIELDS)
 _c = batches.c
 IS_OPEN = _c.status == literal_column("'open'")
@@ -63,28 +63,30 @@ _OPEN = BATCHES.where(IS_OPEN).order_by(_c.number)
 _OPEN_NUMBERS = _OPEN.with_only_columns(_c.number)
 
 
-def load(ledger: Ledger, consumer: Consumer, query: Statement, **parameters: Any) -> list[Batch]:
-    return [Batch(*row) for row in ledger.all(query, consumer=consumer.id, **parameters)]
+def load(ledger: Ledger, consumer: ConsumerRecord, query: Statement, **parameters: Any) -> list[BatchRecord]:
+    return [BatchRecord(*row) for row in ledger.all(query, consumer=consumer.id, **parameters)]
 
 
-def numbered(ledger: Ledger, consumer: Consumer, numbers: Sequence[int]) -> list[Batch]:
+def numbered(ledger: Ledger, consumer: ConsumerRecord, numbers: Sequence[int]) -> list[BatchRecord]:
     return load(ledger, consumer, _NUMBERED, keys=numbers) if numbers else []
 
 
-def unacknowledged(ledger: Ledger, consumer: Consumer) -> list[Batch]:
+def unacknowledged(ledger: Ledger, consumer: ConsumerRecord) -> list[BatchRecord]:
     return load(ledger, consumer, _OPEN)
 
 
-def unacknowledged_numbers(ledger: Ledger, consumer: Consumer) -> list[int]:
+def unacknowledged_numbers(ledger: Ledger, consumer: ConsumerRecord) -> list[int]:
     return ledger.column(_OPEN_NUMBERS, consumer=consumer.id)
 
 
-def _save(ledger: Ledger, changed: Iterable[Batch]) -> None:
+def _save(ledger: Ledger, changed: Iterable[BatchRecord]) -> None:
     rows = [(batch.status, batch.pinned, batch.acks, batch.consumer_id, batch.number) for batch in changed]
     ledger.transaction.update_many(batches, ("consumer_id", "number"), ("status", "pinned", "acks"), rows)
 
 
-def _contents(ledger: Ledger, chosen: Sequence[Batch]) -> list[tuple[Batch, list[tuple[Line, Item]]]]:
+def _contents(
+    ledger: Ledger, chosen: Sequence[BatchRecord]
+) -> list[tuple[BatchRecord, list[tuple[Line, Item]]]]:
     """Each batch with those of its items that are still stored."""
     lines = [batch.lines for batch in chosen]
     found = ledger.at([line.position for some in lines for line in some])
@@ -94,7 +96,9 @@ def _contents(ledger: Ledger, chosen: Sequence[Batch]) -> list[tuple[Batch, list
     ]
 
 
-def record(ledger: Ledger, consumer: Consumer, unit: str, size: int, chosen: Sequence[Item]) -> list[Line]:
+def record(
+    ledger: Ledger, consumer: ConsumerRecord, unit: str, size: int, chosen: Sequence[Item]
+) -> list[Line]:
     """Give these items the consumer's next number. No items record the end of the stream."""
     buffer, lines = ledger.buffer, []
     for item in chosen:
@@ -117,7 +121,7 @@ def record(ledger: Ledger, consumer: Consumer, unit: str, size: int, chosen: Seq
             )
         )
     status = "open" if chosen else "end"
-    batch = Batch(
+    batch = BatchRecord(
         *(consumer.id, consumer.next_number, status, bool(chosen), "[]", unit, size),
         *(buffer.discards, buffer.carry, ledger.now, pack(lines)),
     )
@@ -128,7 +132,7 @@ def record(ledger: Ledger, consumer: Consumer, unit: str, size: int, chosen: Seq
 
 
 def acknowledge(
-    ledger: Ledger, consumer: Consumer, chosen: Sequence[Batch], rank: int = 0, ranks: int = 1
+    ledger: Ledger, consumer: ConsumerRecord, chosen: Sequence[BatchRecord], rank: int = 0, ranks: int = 1
 ) -> None:
     """Note one rank's acknowledgement. The last rank's settles the batch."""
     changed = [batch for batch in chosen if batch.status == "open"]
@@ -150,7 +154,7 @@ def acknowledge(
     _save(ledger, changed)
 
 
-def void(ledger: Ledger, consumer: Consumer, chosen: Sequence[Batch], *, failed: bool) -> None:
+def void(ledger: Ledger, consumer: ConsumerRecord, chosen: Sequence[BatchRecord], *, failed: bool) -> None:
     """Give the items their uses back. If the consumer `failed` on them, that counts as an attempt."""
     live = sorted((b for b in chosen if b.status in ("open", "acknowledged")), key=lambda b: -b.number)
     limit = ledger.config.max_attempts
@@ -172,7 +176,7 @@ def void(ledger: Ledger, consumer: Consumer, chosen: Sequence[Batch], *, failed:
     _save(ledger, live)
 
 
-def set_pinned(ledger: Ledger, chosen: Sequence[Batch], pinned: bool) -> int:
+def set_pinned(ledger: Ledger, chosen: Sequence[BatchRecord], pinned: bool) -> int:
     """Keep batches from retention, or let them go. Returns how many of their items are gone already."""
     missing = 0
     for batch, contents in _contents(ledger, chosen):

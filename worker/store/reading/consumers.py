@@ -11,7 +11,7 @@ from rollq.core.limits import MIN_INT
 from rollq.worker import messages
 from rollq.worker.store.db.statements import LIMIT
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Consumer
+from rollq.worker.store.model.entities import ConsumerRecord
 from rollq.worker.store.model.ledger import CONSUMERS, STEP, Ledger
 from rollq.worker.store.reading import batches, floors
 
@@ -41,7 +41,9 @@ def join(ledger: Ledger, request: messages.Join) -> dict[str, Any]:
         consumer = found[0]
         consumer.lease = request.lease
     else:
-        consumer = Consumer(secrets.token_hex(12), request.name, request.start, request.lease, ledger.now)
+        consumer = ConsumerRecord(
+            secrets.token_hex(12), request.name, request.start, request.lease, ledger.now
+        )
         ledger.add_consumer(consumer)
     _renew(ledger, consumer)
     return {
@@ -53,14 +55,14 @@ def join(ledger: Ledger, request: messages.Join) -> dict[str, Any]:
     }
 
 
-def _renew(ledger: Ledger, consumer: Consumer) -> None:
+def _renew(ledger: Ledger, consumer: ConsumerRecord) -> None:
     consumer.lease_until = ledger.now + consumer.lease
     if not consumer.active:
         consumer.active = True
         floors.review(ledger)
 
 
-def settle(ledger: Ledger, request: messages.Settle) -> Consumer:
+def settle(ledger: Ledger, request: messages.Settle) -> ConsumerRecord:
     """Renew the lease and apply the verdicts that ride on a request. Applying them again changes nothing."""
     consumer = ledger.consumer(request.consumer)
     found = batches.numbered(ledger, consumer, request.ack + request.nack + request.void)
@@ -72,7 +74,7 @@ def settle(ledger: Ledger, request: messages.Settle) -> Consumer:
     return consumer
 
 
-def leave(ledger: Ledger, consumer: Consumer, *, failed: bool = False) -> None:
+def leave(ledger: Ledger, consumer: ConsumerRecord, *, failed: bool = False) -> None:
     """A named consumer keeps its place and its batches; an unnamed one gives them back and is forgotten."""
     if consumer.name is None:
         _remove(ledger, consumer, failed=failed)
@@ -97,7 +99,7 @@ def drop(ledger: Ledger, name: str) -> None:
     _remove(ledger, found[0], failed=False)
 
 
-def _remove(ledger: Ledger, consumer: Consumer, *, failed: bool) -> None:
+def _remove(ledger: Ledger, consumer: ConsumerRecord, *, failed: bool) -> None:
     batches.void(ledger, consumer, batches.unacknowledged(ledger, consumer), failed=failed)
     batches.set_pinned(ledger, batches.load(ledger, consumer, _PINNED), False)
     ledger.transaction.all(_FORGET_BATCHES, consumer=consumer.id)
@@ -126,7 +128,7 @@ def checkpoint(ledger: Ledger, request: messages.Checkpoint) -> dict[str, Any] |
     return None if len(unpinned) == _BATCHES_PER_STEP else {"next": consumer.next_number}
 
 
-def check_number(consumer: Consumer, number: int) -> None:
+def check_number(consumer: ConsumerRecord, number: int) -> None:
     if number > consumer.next_number:
         raise InvalidInput(
             f"this consumer is at batch {number}, but the database has reached only {consumer.next_number}. "

@@ -11,10 +11,10 @@ from rollq.core.limits import MAX_SHARE_ITEMS, MIN_INT
 from rollq.worker import messages
 from rollq.worker.store.db.statements import BUFFER, Transaction
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Consumer
+from rollq.worker.store.model.entities import ConsumerRecord
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.reading import batches, consumers, floors, selection
-from rollq.worker.store.reading.batches import Batch, Line
+from rollq.worker.store.reading.batches import BatchRecord, Line
 from rollq.worker.store.reading.selection import Choice, Want
 from rollq.worker.store.writing import capacity, groups
 
@@ -106,7 +106,7 @@ def read(ledger: Ledger, request: messages.Read, *, first: bool, stream_empty: b
     return Waiting(request.since or ledger.buffer.written + 1, supply.items, retry_in)
 
 
-def _arrive(ledger: Ledger, request: messages.Read) -> Consumer:
+def _arrive(ledger: Ledger, request: messages.Read) -> ConsumerRecord:
     consumer = consumers.settle(ledger, request)
     consumers.check_number(consumer, request.number)
     floor = consumer.floor if request.floor is None else request.floor
@@ -121,7 +121,7 @@ def _arrive(ledger: Ledger, request: messages.Read) -> Consumer:
 
 
 def _at_the_end(
-    ledger: Ledger, consumer: Consumer, request: messages.Read, want: Want, supply: selection.Supply
+    ledger: Ledger, consumer: ConsumerRecord, request: messages.Read, want: Want, supply: selection.Supply
 ) -> Outcome | None:
     """What is left for a read that cannot be filled. None while more may yet become readable."""
     if ledger.buffer.held:
@@ -142,7 +142,7 @@ def _at_the_end(
     return Verdict.END
 
 
-def _serve(ledger: Ledger, consumer: Consumer, request: messages.Read, choice: Choice) -> Served:
+def _serve(ledger: Ledger, consumer: ConsumerRecord, request: messages.Read, choice: Choice) -> Served:
     buffer = ledger.buffer
     lines = batches.record(
         ledger, consumer, request.unit, request.size, [i for unit in choice.units for i in unit]
@@ -167,7 +167,7 @@ def _share(ledger: Ledger, lines: Sequence[Line], unit: str, request: messages.R
     return Served(ledger.buffer.id, share, min(line.version for line in lines))
 
 
-def _recorded(ledger: Ledger, consumer: Consumer, request: messages.Read) -> Outcome:
+def _recorded(ledger: Ledger, consumer: ConsumerRecord, request: messages.Read) -> Outcome:
     found = batches.numbered(ledger, consumer, [request.number])
     if not found or found[0].status == "void":
         return Verdict.SKIP
@@ -186,7 +186,7 @@ def _recorded(ledger: Ledger, consumer: Consumer, request: messages.Read) -> Out
     return Verdict.UNFIT
 
 
-def _fits(batch: Batch, lines: Sequence[Line], request: messages.Read) -> bool:
+def _fits(batch: BatchRecord, lines: Sequence[Line], request: messages.Read) -> bool:
     count = len(batches.units(lines, batch.unit))
     return (
         (batch.unit, batch.size) == (request.unit, request.size)

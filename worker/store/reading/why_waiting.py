@@ -4,7 +4,7 @@ from sqlalchemy import func, select
 
 from rollq.core.limits import MIN_INT
 from rollq.worker.store.db.statements import BUFFER
-from rollq.worker.store.model.entities import Consumer, Hold, Item, Reward
+from rollq.worker.store.model.entities import ConsumerRecord, Hold, Item, Reward
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.model.schema import writers
 from rollq.worker.store.reading import reads, selection
@@ -18,7 +18,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def explain(ledger: Ledger, consumer: Consumer) -> str:
+def explain(ledger: Ledger, consumer: ConsumerRecord) -> str:
     buffer, groups = ledger.buffer, consumer.unit == "groups"
     floor = MIN_INT if consumer.floor is None else consumer.floor
     supply = selection.supply(ledger, selection.Want(groups, consumer.wanted, floor))

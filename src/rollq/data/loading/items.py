@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rollq.core.checks import brief
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
-from rollq.data.common import Row, at, find_column, missing_column, suffix_for
+from rollq.data.common import SourceRow, at, find_column, missing_column, suffix_for
 from rollq.data.exporting.rows import experience_from_row, exported_kind, task_from_row
 from rollq.data.exporting.tagged import tag
 from rollq.items.records import Encoded, open_record, seal_task
@@ -25,7 +25,7 @@ class Group(NamedTuple):
     """The position of its last member."""
 
 
-class Entry(NamedTuple):
+class LoadedItem(NamedTuple):
     item: Any
     place: str
     progress: float | None
@@ -54,7 +54,9 @@ def identity(item: Any) -> str:
     return json.dumps(tag(open_record(record, summary.size)["task"]), sort_keys=True)
 
 
-def entries(rows: Iterable[Row], convert: Convert, config: BufferConfig, *, grouped: bool) -> Iterator[Entry]:
+def entries(
+    rows: Iterable[SourceRow], convert: Convert, config: BufferConfig, *, grouped: bool
+) -> Iterator[LoadedItem]:
     """Each item is checked here, where a refusal can still name its line."""
     for number, row in enumerate(rows, 1):
         with at(row.place):
@@ -63,7 +65,7 @@ def entries(rows: Iterable[Row], convert: Convert, config: BufferConfig, *, grou
             if limit and size > limit:
                 raise InvalidInput(f"the row has {size} bytes, over max_experience_bytes={limit}")
         position, group = _place_in_group(row.values, item, number) if grouped else (number, None)
-        yield Entry(item, row.place, row.progress, size, position, group)
+        yield LoadedItem(item, row.place, row.progress, size, position, group)
 
 
 def _place_in_group(values: dict[Any, Any], experience: Any, number: int) -> tuple[int, Group | None]:

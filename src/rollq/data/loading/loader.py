@@ -14,7 +14,7 @@ from xxhash import xxh3_128_hexdigest
 from rollq.admin.admin import Admin
 from rollq.core.errors import InvalidInput
 from rollq.data.common import log
-from rollq.data.loading.items import Entry, identity, seal
+from rollq.data.loading.items import LoadedItem, identity, seal
 from rollq.items.task import Task
 from rollq.producers.producer import Producer
 
@@ -35,8 +35,8 @@ class Loader:
     def full_name(self) -> str:
         return self.name if self._namesakes == 1 else f"{self.name}#{self._namesakes}"
 
-    def run(self, writes: Iterator[list[Entry]], report: Callable[[int, float | None], None]) -> None:
-        pending: list[Entry] = []
+    def run(self, writes: Iterator[list[LoadedItem]], report: Callable[[int, float | None], None]) -> None:
+        pending: list[LoadedItem] = []
         while pending or (pending := next(filter(None, writes), [])):
             before = self.stored + self.already_stored
             write_id = f"load:{xxh3_128_hexdigest(ascii(self.full_name).encode())}:{before}"
@@ -57,7 +57,7 @@ class Loader:
             report(self.stored + self.already_stored, pending[-1].progress)
             pending = pending[receipt.count :]
 
-    def _is_stored(self, entries: list[Entry], positions: range) -> bool:
+    def _is_stored(self, entries: list[LoadedItem], positions: range) -> bool:
         """True if the entries are what lies at the positions, false if that came from another source."""
         found = self.admin.query(
             self.buffer, limit=None, position_min=positions.start, position_max=positions.stop - 1

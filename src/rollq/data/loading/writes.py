@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MIB
-from rollq.data.loading.items import Entry, Group
+from rollq.data.loading.items import Group, LoadedItem
 
 WRITE_ROWS = 1000
 WRITE_BYTES = 8 * MIB
@@ -14,7 +14,7 @@ _PATIENCE = 8
 
 class _Held:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[LoadedItem] = []
         self.groups: dict[str, Group] = {}
         self.size = 0
         # The entries up to here share no group with a later one.
@@ -25,7 +25,7 @@ class _Held:
     def fullness(self) -> float:
         return max(len(self.entries) / WRITE_ROWS, self.size / WRITE_BYTES)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: LoadedItem) -> None:
         self.entries.append(entry)
         self.size += entry.size
         if entry.group:
@@ -33,22 +33,22 @@ class _Held:
         if entry.position >= self._reach:
             self.whole = len(self.entries)
 
-    def clashes(self, entry: Entry) -> bool:
+    def clashes(self, entry: LoadedItem) -> bool:
         """In one write, two groups with the same `tid` would become one."""
         held = entry.group and self.groups.get(entry.group.tid)
         return bool(held and entry.group and held.number != entry.group.number)
 
-    def _keep(self, entries: list[Entry]) -> None:
+    def _keep(self, entries: list[LoadedItem]) -> None:
         self.entries, self.groups, self.size, self.whole, self._reach = [], {}, 0, 0, 0
         for entry in entries:
             self.add(entry)
 
-    def take_in_order(self) -> list[Entry]:
+    def take_in_order(self) -> list[LoadedItem]:
         taken = self.entries[: self.whole]
         self._keep(self.entries[self.whole :])
         return taken
 
-    def take_finished(self, and_group: Group | None = None) -> list[Entry]:
+    def take_finished(self, and_group: Group | None = None) -> list[LoadedItem]:
         """Take the finished groups from among the unfinished."""
         position = self.entries[-1].position
         waiting = {tid for tid, group in self.groups.items() if group.end > position}
@@ -58,7 +58,7 @@ class _Held:
         return taken
 
 
-def plan_writes(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+def plan_writes(entries: Iterable[LoadedItem]) -> Iterator[list[LoadedItem]]:
     """Before an error from `entries` is passed on, the whole groups that precede it are given out."""
     held = _Held()
     limit = float(_PATIENCE)

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MIB
-from rollq.data.common import Row, log
+from rollq.data.common import SourceRow, log
 from rollq.data.sources.text import Text
 
 _SAMPLE_LINES = 200
@@ -82,7 +82,7 @@ def _find_layout(
     return best
 
 
-def read_csv(text: Text, delimiter: str | None, header_line: int | None) -> Iterator[Row]:
+def read_csv(text: Text, delimiter: str | None, header_line: int | None) -> Iterator[SourceRow]:
     # The limit belongs to the process, and its default is less than a long prompt.
     csv.field_size_limit(max(csv.field_size_limit(), 256 * MIB))
     lines = (line.lstrip("\ufeff") for line in iter(text.readline, ""))
@@ -110,7 +110,7 @@ def _records(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[tupl
         ) from None
 
 
-def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[Row]:
+def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[SourceRow]:
     records = _records(text, lines, layout)
     place, header = next(records)
     names = [name.strip() for name in header]
@@ -138,6 +138,6 @@ def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[Row]:
                     f"{place}: column {index + 1} holds {brief(cell)}, but has no name. "
                     "Name it, or say where the names are with --header-line"
                 )
-        yield Row(
+        yield SourceRow(
             place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, text.progress
         )

@@ -14,7 +14,7 @@ from typing import Any
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import KIB
-from rollq.data.common import Row
+from rollq.data.common import SourceRow
 from rollq.data.sources.text import Text
 
 # Files that were joined have byte-order marks in the middle. A comma too many or too few hides no row.
@@ -106,20 +106,20 @@ class _Scanner:
             self._advance(self._index + length)
             return value
 
-    def row(self) -> Row:
+    def row(self) -> SourceRow:
         self.peek()
         place, value = self.place, self.value()
         if type(value) is not dict:
             raise InvalidInput(f"{place}: a row must be a JSON object, not {brief(value)}")
-        return Row(place, value, self._text.progress)
+        return SourceRow(place, value, self._text.progress)
 
-    def array(self) -> Iterator[Row]:
+    def array(self) -> Iterator[SourceRow]:
         while not self.take("]"):
             if not self.peek():
                 raise InvalidInput(f"{self.place}: the file ends before the array does, so it is cut short")
             yield self.row()
 
-    def array_under(self, field: str) -> Iterator[Row]:
+    def array_under(self, field: str) -> Iterator[SourceRow]:
         found = False
         if self.take("{"):
             while not self.take("}"):
@@ -135,7 +135,7 @@ class _Scanner:
             raise InvalidInput(f"{self._text.path} is not an object with an array under {brief(field)}")
 
 
-def read_json(text: Text, field: str | None) -> Iterator[Row]:
+def read_json(text: Text, field: str | None) -> Iterator[SourceRow]:
     scanner = _Scanner(text)
     if field is not None:
         yield from scanner.array_under(field)
@@ -152,7 +152,7 @@ def read_json(text: Text, field: str | None) -> Iterator[Row]:
         raise InvalidInput(f"{scanner.place}: more follows the array of rows; a file can hold only one")
 
 
-def _refuse_table(only: Row) -> None:
+def _refuse_table(only: SourceRow) -> None:
     """A file's only object may be one row, or the whole data set in a wrapper."""
     advice = "If the object is one row, put [ ] round it"
     for key, value in only.values.items():

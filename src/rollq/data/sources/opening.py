@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from rollq.core.checks import Checked, Positive, brief, suggest
 from rollq.core.errors import InvalidInput, RollqError
 from rollq.core.limits import MIB
-from rollq.data.common import Row, need
+from rollq.data.common import SourceRow, need
 from rollq.data.sources.csv_files import read_csv
 from rollq.data.sources.json_files import read_json
 from rollq.data.sources.text import Text
@@ -56,7 +56,7 @@ def default_name(source: Source, how: Reading) -> str:
     return ":".join(part for part in (name, how.subset, how.split, how.field) if part)
 
 
-def read(source: Source, how: Reading) -> Iterator[Row]:
+def read(source: Source, how: Reading) -> Iterator[SourceRow]:
     if not isinstance(source, str | os.PathLike):
         return _read_rows(source, "the data set", how.split)
     path = Path(source).expanduser()
@@ -70,7 +70,7 @@ def read(source: Source, how: Reading) -> Iterator[Row]:
     return _read_file(path, how)
 
 
-def _read_file(path: Path, how: Reading) -> Iterator[Row]:
+def _read_file(path: Path, how: Reading) -> Iterator[SourceRow]:
     suffixes = {suffix.lower() for suffix in path.suffixes}
     try:
         file = path.open("rb")
@@ -91,7 +91,7 @@ def _read_file(path: Path, how: Reading) -> Iterator[Row]:
             raise InvalidInput(f"{path} is neither JSON nor Parquet. If it is a table, say --format csv")
 
 
-def _read_parquet(path: Path) -> Iterator[Row]:
+def _read_parquet(path: Path) -> Iterator[SourceRow]:
     arrow, parquet = need("pyarrow", "Parquet"), need("pyarrow.parquet", "Parquet")
     number = 0
     try:
@@ -102,7 +102,9 @@ def _read_parquet(path: Path) -> Iterator[Row]:
             for batch in file.iter_batches(64, columns=names, use_threads=False):
                 for values in batch.to_pylist():
                     number += 1
-                    yield Row(f"{path}, row {number}", _as_text(values), number / file.metadata.num_rows)
+                    yield SourceRow(
+                        f"{path}, row {number}", _as_text(values), number / file.metadata.num_rows
+                    )
     except (arrow.ArrowException, OSError) as error:
         raise InvalidInput(f"{path}, row {number + 1}: this is not Parquet, or is damaged: {error}") from None
 
@@ -127,7 +129,7 @@ def _choose_split(splits: Mapping[Any, Any], split: str | None, label: str) -> A
     return by_name[chosen]
 
 
-def _read_rows(rows: Any, label: str, split: str | None = None) -> Iterator[Row]:
+def _read_rows(rows: Any, label: str, split: str | None = None) -> Iterator[SourceRow]:
     if isinstance(rows, Mapping) and rows and all(hasattr(one, "features") for one in rows.values()):
         rows = _choose_split(rows, split, label)
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
@@ -137,10 +139,10 @@ def _read_rows(rows: Any, label: str, split: str | None = None) -> Iterator[Row]
         place = f"{label}, row {number}"
         if not isinstance(values, Mapping):
             raise InvalidInput(f"{place}: a row must be a dict, not {brief(values)}")
-        yield Row(place, _as_text(values), number / total if total else None)
+        yield SourceRow(place, _as_text(values), number / total if total else None)
 
 
-def _read_data_set(name: str, how: Reading) -> Iterator[Row]:
+def _read_data_set(name: str, how: Reading) -> Iterator[SourceRow]:
     attempt = f"{name} is not a file, and reading it as a data set"
     datasets = need("datasets", attempt)
     try:
