@@ -51,7 +51,7 @@ bench: setup $(VENV)/.dev
 # The long run of the fault suite; docs/faults.md describes it. ARGS=--help lists the flags.
 .PHONY: chaos
 chaos: dev
-	$(BIN)/python -m tests.faults $(ARGS)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 # Has a real kube-apiserver, Compose, promtool and actionlint check deploy/ and the workflow.
 .PHONY: check-deploy

@@ -10,6 +10,7 @@ from rollq.worker.local_nats import find_nats_server
 from tests.support import containers
 from tests.support.processes import Nats, Postgres, Worker, find_postgres
 from tests.support.service import Service, unique
+from tests.support.wire import Wire
 
 DATABASES = ["sqlite", "postgres"]
 
@@ -96,3 +97,9 @@ def rq_sqlite(_shared_service):
 @pytest.fixture
 def rq_postgres(_shared_service):
     yield from _shared_service("postgres")
+
+
+@pytest.fixture
+def wire(rq):
+    with Wire(rq) as send:
+        yield send

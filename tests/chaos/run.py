@@ -6,9 +6,9 @@ import math
 import time
 
 import rollq
-from tests.faults import checker, clients, schedule
-from tests.faults.deployment import deploy
-from tests.faults.journal import Journals
+from tests.chaos import checker, clients, schedule
+from tests.chaos.deployment import deploy
+from tests.chaos.journal import Journals
 from tests.support.processes import Worker
 
 # How long the run waits for a step before it calls the service stuck.

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from rollq.transport.connection import Connection
 from rollq.transport.protocol import Transient
 from rollq.transport.settings import ConnectionSettings
-from tests.faults.proxy import Proxy
 from tests.support.processes import Nats, Postgres, Worker, free_port
+from tests.support.proxy import Proxy
 
 LAYOUTS = {"sqlite": "SQLite, 1 worker, 1 NATS server", "postgres": "PostgreSQL, 3 workers, 3 NATS nodes"}
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults import checker, report, schedule
-from tests.faults.deployment import LAYOUTS
-from tests.faults.run import run
+from tests.chaos import checker, report, schedule
+from tests.chaos.deployment import LAYOUTS
+from tests.chaos.run import run
 from tests.support.processes import Worker
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 import rollq
-from tests.faults.checker import GROUP_SIZE, RANKS
-from tests.faults.journal import Journal, Journals
+from tests.chaos.checker import GROUP_SIZE, RANKS
+from tests.chaos.journal import Journal, Journals
 
 BUFFERS = [
     rollq.BufferConfig(name="named"),

@@ -21,7 +21,7 @@ from rollq.worker.ingest.group_commit import Intake, parse_part
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
 from rollq.worker.store.managing import buffers
-from tests.faults.proxy import Proxy, proxied
+from tests.support.proxy import Proxy, proxied
 from tests.support.service import unique
 
 # Reached only if something hangs. What the tests rule out would take `FOREVER`.

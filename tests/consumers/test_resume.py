@@ -5,9 +5,9 @@ import random
 import pytest
 
 from rollq import Experience
+from tests.consumers import programs
+from tests.consumers.programs import CHECKPOINT_STEP, LAST_STEP, RUNS, VOCABULARY
 from tests.support.service import eventually
-from tests.training import programs
-from tests.training.programs import CHECKPOINT_STEP, LAST_STEP, RUNS, VOCABULARY
 
 BATCH_SIZE = 8
 

@@ -5,8 +5,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from rollq import ConsumerDataset, InvalidInput, ReadTimeout, collate
+from tests.consumers import programs
 from tests.support.service import experience, versions
-from tests.training import programs
 
 
 @pytest.fixture

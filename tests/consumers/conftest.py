@@ -2,10 +2,10 @@ import multiprocessing
 
 import pytest
 
-from tests.training.children import Child
+from tests.consumers.children import Child
 
 # Importing these takes seconds, so one server does it once and forks every child.
-PRELOAD = ["pytest", "torch._dynamo", "tests.training.programs"]
+PRELOAD = ["pytest", "torch._dynamo", "tests.consumers.programs"]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.managing import retention
 from rollq.worker.upkeep import Upkeep
-from tests.faults.proxy import proxied
+from tests.support.proxy import proxied
 from tests.support.service import unique
 
 LEASE = 2

@@ -11,7 +11,7 @@ from rollq.transport.connection import Connection
 from rollq.worker.ingest import feeders, jetstream
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
-from tests.faults.proxy import proxied
+from tests.support.proxy import proxied
 from tests.support.service import unique
 
 

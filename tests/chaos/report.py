@@ -5,8 +5,8 @@ import sys
 import time
 from collections import Counter
 
-from tests.faults import checker, schedule
-from tests.faults.run import run
+from tests.chaos import checker, schedule
+from tests.chaos.run import run
 
 
 def say(line):

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 
-from tests.faults import checker
-from tests.faults.checker import Evidence, Outage, Stored
-from tests.faults.journal import Journal, Journals
+from tests.chaos import checker
+from tests.chaos.checker import Evidence, Outage, Stored
+from tests.chaos.journal import Journal, Journals
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tests.faults.deployment import LAYOUTS
-from tests.faults.report import run_and_count, say, table
+from tests.chaos.deployment import LAYOUTS
+from tests.chaos.report import run_and_count, say, table
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=108, help="on each layout (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--layout", choices=LAYOUTS, help="default: both")
