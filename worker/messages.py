@@ -77,7 +77,7 @@ class WriterChange(Change):
 class Rewards(Request):
     rewards: Annotated[
         dict[Annotated[str, AfterValidator(lambda key: check_id(key, "key", MAX_UID_BYTES))], float],
-        Field(max_length=MAX_PAGE_ITEMS, fail_fast=True),
+        Field(max_length=MAX_PAGE_ITEMS),
     ]
 
 

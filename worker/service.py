@@ -7,19 +7,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 from rollq.core.cancellation import stop
+from rollq.core.complaints import Complaints
 from rollq.core.config import compare
 from rollq.core.errors import InvalidInput, RollqError
 from rollq.transport.connection import Connection
 from rollq.transport.flow_control import backoff
 from rollq.transport.protocol import Transient
 from rollq.transport.settings import redact
-from rollq.worker.api.call import Facilities
+from rollq.worker.api import administering
+from rollq.worker.api.call import Call, Facilities
 from rollq.worker.api.dispatch import Dispatcher
 from rollq.worker.ingest.feeders import Feeders
 from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.jetstream import Streams
 from rollq.worker.monitoring.health import Health
-from rollq.worker.monitoring.logs import Complaints
 from rollq.worker.monitoring.metrics import Metrics
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.db.sqlite import SQLite
@@ -87,7 +88,10 @@ async def _declare(worker: Facilities, settings: WorkerSettings) -> None:
 async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
     """Serve requests for as long as the block runs, then finish those in hand."""
     worker = _assemble(settings)
-    connection, database, health = worker.connection, worker.store.database, Health(worker)
+    connection, database = worker.connection, worker.store.database
+    health = Health(
+        connection, database, worker.metrics, lambda name: administering.stats(Call(worker, name))
+    )
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(database.close)
         stack.push_async_callback(connection.close)

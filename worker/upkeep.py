@@ -7,10 +7,10 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from rollq.core.complaints import Complaints
 from rollq.core.errors import RollqError, UnknownBuffer
 from rollq.core.limits import PART_LIFETIME, REQUEST_LIFETIME
 from rollq.worker.api.call import Facilities
-from rollq.worker.monitoring.logs import Complaints
 from rollq.worker.store.managing import buffers, retention
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.reading import consumers, floors

@@ -9,6 +9,7 @@ from typing import Any
 
 from rollq.core.cancellation import stop
 from rollq.core.checks import check_name
+from rollq.core.complaints import Complaints
 from rollq.core.errors import RollqError, TooLarge, Unavailable
 from rollq.core.limits import KIB, MESSAGE_BYTES
 from rollq.core.packing import Chunks
@@ -17,7 +18,6 @@ from rollq.transport.framing import Message
 from rollq.transport.protocol import Transient
 from rollq.worker.api import administering, consuming, producing
 from rollq.worker.api.call import Call, Facilities, Handler
-from rollq.worker.monitoring.logs import Complaints
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from xxhash import xxh3_128_hexdigest
 
 from rollq.core.cancellation import stop
 from rollq.core.checks import check_id
+from rollq.core.complaints import Complaints
 from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge, UnknownBuffer
 from rollq.core.packing import unpack
 from rollq.transport.connection import Connection
 from rollq.transport.flow_control import backoff
 from rollq.worker.ingest.group_commit import Intake, parse_part
 from rollq.worker.ingest.jetstream import ACK_WAIT, JetStreamOff, Published, Streams
-from rollq.worker.monitoring.logs import Complaints
 from rollq.worker.store.facade import Store
 from rollq.worker.store.managing import amendments
 from rollq.worker.store.writing.writes import Part

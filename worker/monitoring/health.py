@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
@@ -11,8 +11,9 @@ from sqlalchemy import select
 
 from rollq.client.session import new_id
 from rollq.core.errors import RollqError, Unavailable, UnknownBuffer
-from rollq.worker.api import administering
-from rollq.worker.api.call import Call, Facilities
+from rollq.transport.connection import Connection
+from rollq.worker.monitoring.metrics import Metrics
+from rollq.worker.store.db.base import Database
 from rollq.worker.store.db.statements import Now
 from rollq.worker.store.managing import buffers, duties
 
@@ -23,11 +24,19 @@ _REPORTING_LEASE = 75.0
 
 
 class Health:
-    def __init__(self, worker: Facilities) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        database: Database,
+        metrics: Metrics,
+        stats: Callable[[str], Awaitable[dict[str, Any]]],
+    ) -> None:
         self.serving = False
         """Started, and not yet draining."""
-        self._worker = worker
-        self._database = worker.store.database
+        self._connection = connection
+        self._database = database
+        self._series = metrics
+        self._stats = stats
         self._id = new_id()
         self._reporting = False
 
@@ -67,13 +76,13 @@ class Health:
         return web.Response(text="ok\n")
 
     async def _dependencies(self) -> dict[str, bool]:
-        up = {"nats": self._worker.connection.connected, "database": False}
+        up = {"nats": self._connection.connected, "database": False}
         if self.serving:
             with contextlib.suppress(RollqError, TimeoutError):
                 async with asyncio.timeout(_PROBE_TIMEOUT):
                     up["database"] = await self._database.read(lambda tx: bool(tx.scalar(select(Now()))))
         for dependency, state in up.items():
-            self._worker.metrics.dependency_up.labels(dependency).set(state)
+            self._series.dependency_up.labels(dependency).set(state)
         return up
 
     async def _ready(self, _: web.Request) -> web.Response:
@@ -94,9 +103,7 @@ class Health:
         elif up["database"]:
             # A worker without NATS cannot see the backlogs, and lets the duty pass to one that can.
             await self.resign()
-        return web.Response(
-            body=self._worker.metrics.render(stats), headers={"Content-Type": CONTENT_TYPE_LATEST}
-        )
+        return web.Response(body=self._series.render(stats), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _report(self, stats: list[dict[str, Any]]) -> None:
         self._reporting = await self._database.write(
@@ -104,4 +111,4 @@ class Health:
         )
         for name in await self._database.read(buffers.names) if self._reporting else ():
             with contextlib.suppress(UnknownBuffer):
-                stats.append(await administering.stats(Call(self._worker, name)))
+                stats.append(await self._stats(name))

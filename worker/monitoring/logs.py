@@ -2,10 +2,7 @@
 
 import json
 import logging
-import time
 from datetime import UTC, datetime
-
-_REPEAT_AFTER = 60.0
 
 
 class _Json(logging.Formatter):
@@ -30,17 +27,3 @@ def configure(log_format: str, level: str) -> None:
     logging.getLogger("rollq").setLevel(level.upper())
     # The pool logs a traceback for each connection that an outage breaks; we say it once, in words.
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
-
-
-class Complaints:
-    """Logs each kind of trouble once a minute, however many requests run into it."""
-
-    def __init__(self, log: logging.Logger) -> None:
-        self._log = log
-        self._quiet_until: dict[str, float] = {}
-
-    def note(self, what: str, cause: Exception) -> None:
-        now = time.monotonic()
-        if now >= self._quiet_until.get(what, 0):
-            self._quiet_until[what] = now + _REPEAT_AFTER
-            self._log.warning("%s: %s", what, cause)

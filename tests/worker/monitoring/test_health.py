@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from rollq import Unavailable
-from rollq.worker.monitoring.logs import Complaints
+from rollq.core.complaints import Complaints
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from tests.deploy.support import WatchedWorker, get, values
@@ -84,7 +84,7 @@ def test_json_logs_are_quiet_until_something_is_wrong(tmp_path, nats):
 def test_a_traceback_or_a_warning_is_one_line_of_json():
     program = """
 import logging, warnings
-from rollq.worker import logs
+from rollq.worker.monitoring import logs
 logs.configure("json", "info")
 try:
     1 / 0

@@ -12,8 +12,8 @@ import threading
 from concurrent.futures import Executor
 from pathlib import Path
 
+from rollq.core.complaints import Complaints
 from rollq.core.limits import MIB
-from rollq.worker.monitoring.logs import Complaints
 
 log = logging.getLogger(__name__)
 
