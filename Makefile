@@ -58,3 +58,8 @@ chaos: dev
 check-deploy: setup $(VENV)/.dev
 	@scripts/get-deploy-tools check
 	$(BIN)/pytest tests/deploy/check_with_tools.py
+
+# Builds an environment for each training framework, and runs its adapter's tests in it.
+.PHONY: test-integrations
+test-integrations: setup
+	scripts/test-integrations $(ARGS)

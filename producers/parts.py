@@ -9,14 +9,13 @@ from rollq.client.download import load_codec
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
-from rollq.core.packing import Bytes, Chunks, pack_around
+from rollq.core.packing import Bytes, Chunks, pack, pack_around
 from rollq.items.records import Encoded, Row, cut, seal_task
 from rollq.items.task import Task
 from rollq.transport.protocol import new_upload_id
 
-# Bounds on what msgpack adds to a piece, and on a row's numbers.
+# The most that msgpack adds to a piece.
 _PIECE_OVERHEAD = 5
-_ROW_OVERHEAD = 82
 
 Encoder = Callable[[Any], Encoded]
 
@@ -116,7 +115,7 @@ def split(write_id: str, kind: Kind, items: Iterable[Encoded], room: int) -> Ite
     """The parts of one attempt at a write. Its own id keeps them apart from those of any other attempt."""
     part = OutgoingPart({"write_id": write_id, "upload": new_upload_id(), "kind": kind})
     for row, record in items:
-        row_size = _ROW_OVERHEAD + 4 * len(row.batch + row.task + row.suffix)
+        row_size = len(pack(row))
         for piece in cut(record):
             size = len(piece) + _PIECE_OVERHEAD + row_size
             if part.size + size > room:

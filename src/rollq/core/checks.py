@@ -49,6 +49,14 @@ def check_id(text: object, what: str = "id", limit: int = MAX_ID_BYTES) -> str:
     return check_text(text, what, limit)
 
 
+def check_field_name(name: object) -> str:
+    if not isinstance(name, str) or not name.isprintable() or not 1 <= len(name) <= MAX_NAME_LENGTH:
+        raise InvalidInput(
+            f"the field name {brief(name)} must be 1 to {MAX_NAME_LENGTH} printable characters"
+        )
+    return name
+
+
 def check_int(value: Any, what: str, low: int = MIN_INT, high: int = MAX_INT) -> int:
     """Accept any integer type, such as numpy's, but no bool or float."""
     try:
@@ -101,6 +109,7 @@ class Checked(BaseModel, extra="forbid", frozen=True):
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+FieldName = Annotated[str, AfterValidator(check_field_name)]
 Text = Annotated[str, AfterValidator(check_text)]
 Id = Annotated[str, AfterValidator(check_id)]
 Int64 = Annotated[int, Field(ge=MIN_INT, le=MAX_INT)]

@@ -19,6 +19,7 @@ MAX_NAME_LENGTH = 64
 # Ids are indexed, and PostgreSQL refuses index keys over 2,704 bytes.
 MAX_ID_BYTES = 256
 MAX_UID_BYTES = 900
+MAX_FIELDS = 128
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 16
 MAX_INT = 2**63 - 1

@@ -20,7 +20,7 @@ from xxhash import xxh3_64_intdigest
 from rollq.core.checks import brief, check_int, check_number, check_text, suggest
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import MAX_ID_BYTES, MAX_INT, MAX_WRITE_BYTES, MIN_INT, PIECE_BYTES
+from rollq.core.limits import MAX_FIELDS, MAX_ID_BYTES, MAX_INT, MAX_WRITE_BYTES, MIN_INT, PIECE_BYTES
 from rollq.core.packing import Bytes, pack, pack_into, unpacker
 from rollq.items.arrays import ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire, from_list
 from rollq.items.values import Misfit, flatten, restore
@@ -102,6 +102,13 @@ class Row(Struct, array_like=True, gc=False):
     run: _Int = 0
     step: _Int = 0
     suffix: _IdPart = ""
+    source: _IdPart = ""
+    fields: Annotated[list[str], Meta(max_length=MAX_FIELDS)] | None = None
+    """The names of the fields that it was written with. None if its writer does not say."""
+    layout: bytes | None = None
+    """Where its large fields lie in the record, so that a consumer can leave them out."""
+    flaw: _IdPart | None = None
+    """Which per-token field does not have the length of the response, if any."""
 
     @property
     def uid(self) -> str:

@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -17,6 +16,7 @@ from sqlalchemy import Connection
 from rollq.core.errors import RollqError, Unavailable
 from rollq.transport.flow_control import backoff
 from rollq.transport.protocol import Transient
+from rollq.worker.clock import Clock
 from rollq.worker.store.db.statements import Conflict, Transaction
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Database(abc.ABC):
     def __init__(self, label: str, retries: int, retry_interval: float) -> None:
         self.label = label
         """Names the database in logs and errors, without a password."""
+        self.clock = Clock()
         self.failed_at = 0.0
         """When, on the monotonic clock, the database last failed to serve."""
         self._retries = retries
@@ -54,11 +55,15 @@ class Database(abc.ABC):
         return await self._retrying(work, writing=False)
 
     async def _retrying(self, work: Work[T], *, writing: bool) -> T:
+        def on_time(transaction: Transaction) -> T:
+            transaction.skew = self.clock.skew
+            return work(transaction)
+
         pauses = backoff(self._retry_interval / 4, self._retry_interval)
         failures = 0
         while True:
             try:
-                return await self._transact(work, writing=writing)
+                return await self._transact(on_time, writing=writing)
             except Conflict:
                 continue
             except RollqError:
@@ -67,7 +72,7 @@ class Database(abc.ABC):
                 failure = self._diagnose(error)
                 if failure is None:
                     raise
-            self.failed_at = time.monotonic()
+            self.failed_at = self.clock.monotonic()
             failures += 1
             if not isinstance(failure, Transient) or failures > self._retries:
                 raise failure

@@ -22,7 +22,7 @@ from rollq.core.limits import MIB
 from rollq.transport.protocol import Transient
 from rollq.transport.settings import redact
 from rollq.worker.store.db.base import Database, T, Work
-from rollq.worker.store.db.statements import ZERO, Among, Lookup, Now, Query, Rows, Transaction
+from rollq.worker.store.db.statements import ZERO, Among, Lookup, Now, Query, Rows, Transaction, or_add
 
 _LARGE_BLOB = 8192
 _SCHEMA_LOCK = int.from_bytes(b"rollq")
@@ -80,7 +80,7 @@ class _Change(NamedTuple):
     table: Table
     columns: tuple[str, ...]
     keys: tuple[str, ...]
-    action: Literal["insert", "insert new", "update", "delete"]
+    action: Literal["insert", "insert new", "add", "update", "delete"]
     one_row: bool
 
     def sql(self, first_parameter: int) -> str:
@@ -102,6 +102,8 @@ class _Change(NamedTuple):
         if self.action == "delete":
             return f"DELETE FROM {table} USING {given} WHERE {probe}"
         conflict = " ON CONFLICT DO NOTHING" if self.action == "insert new" else ""
+        if self.action == "add":
+            conflict = f" {or_add(self.table, self.keys, self.columns)}"
         return f"INSERT INTO {table} ({_names(columns)}) SELECT * FROM {given}{conflict}"
 
 
@@ -155,6 +157,9 @@ class _Transaction(Transaction):
 
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
         self._hold(_Change(table, columns, keys, "update", len(rows) == 1), rows)
+
+    def add_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
+        self._hold(_Change(table, columns, keys, "add", len(rows) == 1), rows)
 
     def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
         self._hold(_Change(table, (), keys, "delete", len(rows) == 1), rows)

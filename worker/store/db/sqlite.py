@@ -21,7 +21,7 @@ from rollq.core.limits import MIB
 from rollq.transport.protocol import Transient
 from rollq.worker.store.db.base import Database, T, Work
 from rollq.worker.store.db.sqlite_wal import Checkpointer
-from rollq.worker.store.db.statements import Among, Lookup, Now, Query, Rows, Transaction
+from rollq.worker.store.db.statements import Among, Lookup, Now, Query, Rows, Transaction, or_add
 
 _SETUP = (
     # Larger pages move payloads a few percent faster, but a shuffled read rewrites a page for each item.
@@ -78,6 +78,12 @@ class _Transaction(Transaction):
 
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
         self._many(f"UPDATE {table.name} SET {_assign(columns, ', ')} WHERE {_assign(keys, ' AND ')}", rows)
+
+    def add_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
+        names, marks = '", "'.join(columns + keys), ", ".join("?" * len(columns + keys))
+        self._many(
+            f'INSERT INTO {table.name} ("{names}") VALUES ({marks}) {or_add(table, keys, columns)}', rows
+        )
 
     def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
         self._many(f"DELETE FROM {table.name} WHERE {_assign(keys, ' AND ')}", rows)

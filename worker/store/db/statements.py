@@ -44,6 +44,10 @@ class Now(FunctionElement[float]):
     inherit_cache = True
 
 
+NOW = Now() + bindparam("skew", type_=Double())
+"""That clock, as far ahead as the worker's `Clock` has been moved."""
+
+
 class Among(FunctionElement[bool]):
     """A column is in a list that is bound as one value, so that the SQL is the same for any length."""
 
@@ -80,6 +84,13 @@ def _compile(statement: Any, dialect: Dialect) -> Compiled:
     return Compiled(str(compiled), compiled.positiontup, constants)
 
 
+@functools.cache
+def or_add(table: Table, keys: tuple[str, ...], columns: tuple[str, ...]) -> str:
+    """The clause that makes an insert add to a row that exists. Both databases spell it alike."""
+    sums = ", ".join(f'"{name}" = {table.name}."{name}" + excluded."{name}"' for name in columns)
+    return f"ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {sums}"
+
+
 class Transaction(abc.ABC):
     """Runs Core statements. Each is compiled once and then goes straight to the driver: for statements
     this small, SQLAlchemy's execution and result layers cost several times what the database does.
@@ -90,6 +101,7 @@ class Transaction(abc.ABC):
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.skew = 0.0
         self.driver: Any = connection.connection.driver_connection
 
     def all(self, statement: Statement, **parameters: Any) -> Rows:
@@ -97,6 +109,7 @@ class Transaction(abc.ABC):
             if not (keys := list(dict.fromkeys(parameters["keys"]))):
                 return []
             statement, parameters["keys"] = self.spell(statement), keys
+        parameters["skew"] = self.skew
         sql, names, constants = _compile(statement, self.connection.dialect)
         return self.fetch(
             sql, [parameters[name] if name in parameters else constants[name] for name in names]
@@ -133,6 +146,10 @@ class Transaction(abc.ABC):
     @abc.abstractmethod
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
         """Update in bulk. Each row holds the values of `columns`, then of `keys`."""
+
+    @abc.abstractmethod
+    def add_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
+        """Add to counts in bulk, inserting the rows that are missing. They are laid out as for an update."""
 
     @abc.abstractmethod
     def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:

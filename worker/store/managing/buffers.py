@@ -24,7 +24,7 @@ _PAGE = (
     .limit(LIMIT)
 )
 _RELEASE_ALL = delete(schema.writers).where(_writers.buffer_id == BUFFER)
-_RELEASE = _RELEASE_ALL.where(_writers.name == bindparam("writer")).returning(_writers.name)
+_RELEASE = _RELEASE_ALL.where(_writers.name == bindparam("writer"))
 _FLAGS = ("closed", "by_group", "sweeping", "unpinning")
 
 
@@ -79,9 +79,10 @@ def acquire(ledger: Ledger, writer: str) -> int:
 
 
 def release(ledger: Ledger, writer: str) -> int:
-    released = ledger.all(_RELEASE, writer=writer)
+    [before] = ledger.column(OPEN_WRITERS)
+    ledger.all(_RELEASE, writer=writer)
     left = int(ledger.column(OPEN_WRITERS)[0])
-    if released and not left:
+    if before and not left:
         ledger.buffer.closed = ledger.wake = True
     return left
 

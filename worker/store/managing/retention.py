@@ -7,7 +7,7 @@ from sqlalchemy import Table, bindparam, false, or_, select
 
 from rollq.core.limits import MIB, PART_LIFETIME, REQUEST_LIFETIME
 from rollq.items.records import piece_count
-from rollq.worker.store.db.statements import BUFFER, LIMIT, Lookup, Now, Transaction
+from rollq.worker.store.db.statements import BUFFER, LIMIT, NOW, Lookup, Transaction
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Item, Lane
 from rollq.worker.store.model.ledger import CONSUMERS, STEP, Ledger, in_lane
@@ -36,7 +36,7 @@ _OLD_PARTS = (
 _WITH_OLD_PARTS = (
     select(_buffers.name)
     .join(schema.parts, _parts.buffer_id == _buffers.id)
-    .where(_buffers.name.is_not(None), _parts.created_at < Now() - bindparam("lifetime"))
+    .where(_buffers.name.is_not(None), _parts.created_at < NOW - bindparam("lifetime"))
     .distinct()
 )
 _BUSY = select(_buffers.id, _buffers.name).where(
@@ -45,7 +45,7 @@ _BUSY = select(_buffers.id, _buffers.name).where(
 _LAPSED = (
     select(_buffers.name, _consumers.id, _consumers.lease)
     .join(schema.consumers, _consumers.buffer_id == _buffers.id)
-    .where(_buffers.name.is_not(None), _consumers.active, _consumers.lease_until < Now())
+    .where(_buffers.name.is_not(None), _consumers.active, _consumers.lease_until < NOW)
 )
 
 
@@ -111,7 +111,7 @@ def with_old_records(transaction: Transaction, lifetime: float = REQUEST_LIFETIM
         _batches.pinned == false(),
         _batches.created_at < bindparam("cutoff"),
     )
-    cutoff = transaction.scalar(select(Now())) - lifetime
+    cutoff = transaction.scalar(select(NOW)) - lifetime
     return transaction.column(
         select(_buffers.name).where(_buffers.name.is_not(None), old.exists()), cutoff=cutoff
     )
@@ -149,7 +149,7 @@ def _delete_some(
 
 def expire_requests(transaction: Transaction, lifetime: float = REQUEST_LIFETIME) -> bool:
     """Forget old write ids and other requests, and the rewards that were kept for latecomers."""
-    cutoff = transaction.scalar(select(Now())) - lifetime
+    cutoff = transaction.scalar(select(NOW)) - lifetime
     tables = schema.requests, schema.rewards
     return STEP in [
         _delete_some(transaction, t, t.c.created_at < bindparam("cutoff"), STEP, cutoff=cutoff)

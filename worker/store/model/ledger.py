@@ -17,7 +17,7 @@ from sqlalchemy.sql.util import find_tables
 
 from rollq.core.errors import LeaseLost, UnknownBuffer
 from rollq.core.packing import pack, unpack
-from rollq.worker.store.db.statements import BUFFER, Lookup, Now, Query, Statement, Transaction
+from rollq.worker.store.db.statements import BUFFER, NOW, Lookup, Query, Statement, Transaction
 from rollq.worker.store.model import item_rows, schema
 from rollq.worker.store.model.entities import Buffer, ConsumerRecord, Item, Lane, place
 
@@ -47,9 +47,7 @@ INDEXED_ITEMS = ANY_ITEM.where(_items.scope == BUFFER)
 CONSUMERS = _select(schema.consumers, CONSUMER_FIELDS).where(schema.consumers.c.buffer_id == BUFFER)
 
 _BY_NAME = (
-    _select(schema.buffers, BUFFER_FIELDS)
-    .add_columns(Now())
-    .where(schema.buffers.c.name == bindparam("name"))
+    _select(schema.buffers, BUFFER_FIELDS).add_columns(NOW).where(schema.buffers.c.name == bindparam("name"))
 )
 _BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True)
 _AT_POSITIONS = Lookup(ITEMS, _items.position)

@@ -156,8 +156,8 @@ def _supply(groups: bool, unread_only: bool) -> Query:
     return _eligible(groups, unread_only).with_only_columns(
         func.count(),
         func.count(_c.group_id.distinct()),
-        func.count().filter(resting),
-        func.min(_c.used_at).filter(resting),
+        func.count(case((resting, ZERO))),
+        func.min(case((resting, _c.used_at))),
     )
 
 

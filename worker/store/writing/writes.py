@@ -234,7 +234,7 @@ def _append(ledger: Ledger, upload: str, rows: Sequence[Row]) -> None:
     loners = []
     start, piece = buffer.written + 1, 0
     for position, row in enumerate(rows, start):
-        stored, size, tokens, version, reward, priority, batch, task, run, _, _ = astuple(row)
+        stored, size, tokens, version, reward, priority, batch, task, run, *_ = astuple(row)
         if version is None:
             buffer.unversioned += 1
             version = 0
