@@ -7,12 +7,12 @@ caller really suspends them. The blocking one never does, so they finish without
 import asyncio
 import contextvars
 import inspect
-import os
-import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
+
+from rollq.client.loop_thread import LoopThread
 
 R = TypeVar("R")
 
@@ -33,56 +33,19 @@ def finish(coroutine: Coroutine[Any, Any, R]) -> R:
     raise AssertionError("a blocking pipeline tried to suspend")
 
 
-class _LoopThread:
-    """One loop for all calls, since an async operator may keep connections from one to the next."""
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        started: Future[None] = Future()
-
-        async def serve() -> None:
-            self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-            started.set_result(None)
-            await self._stop.wait()
-
-        threading.Thread(target=asyncio.run, args=(serve(),), name="rollq-operators", daemon=True).start()
-        started.result()
-
-    def wait_for(self, awaitable: Awaitable[R]) -> R:
-        async def wait() -> R:
-            return await awaitable
-
-        future = asyncio.run_coroutine_threadsafe(wait(), self._loop)
-        try:
-            return future.result()
-        finally:
-            # After Ctrl-C the operator must not go on in the background.
-            future.cancel()
-
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stop.set)
-
-
 class BlockingCaller:
     """Sync functions run on the user's own thread, with its torch settings and signal handlers."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._thread: _LoopThread | None = None
+        # One loop for all calls, since an async operator may keep connections from one to the next.
+        self._thread = LoopThread("rollq-operators")
 
     async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = _call(function, *args, **kwargs)
-        if not inspect.isawaitable(result):
-            return result
-        with self._lock:
-            if self._thread is None or self._thread.pid != os.getpid():
-                self._thread = _LoopThread()
-            thread = self._thread
-        return thread.wait_for(result)
+        return self._thread.wait_for(result) if inspect.isawaitable(result) else result
 
     def close(self) -> None:
-        if self._thread is not None and self._thread.pid == os.getpid():
-            self._thread.stop()
+        self._thread.stop()
 
 
 class AsyncCaller:

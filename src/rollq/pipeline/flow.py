@@ -44,19 +44,19 @@ class Flow:
         self._acquire = acquire
         # The output comes last, so that it is not left open when the other cannot be acquired.
         self._producers = [one for one in (saved, output) if isinstance(one, AnyProducer)]
-        self._opened = self._closed = False
+        self.opened = self._closed = False
 
     async def open(self) -> None:
         if self._closed:
             raise Unavailable("this pipeline is closed")
-        if self._opened:
+        if self.opened:
             return
         if self._saved is not None and not isinstance(self._saved, AnyProducer):
             await self._call(self._saved.prepare)
         if self._acquire:
             for producer in self._producers:
                 await self._call(producer.acquire)
-        self._opened = True
+        self.opened = True
 
     async def enter(self) -> None:
         """Open for a `with` block, whose exit will not run if this fails."""
@@ -133,7 +133,7 @@ class Flow:
             return
         self._closed = True
         steps: list[Any] = []
-        if self._opened and self._acquire and error is None:
+        if self.opened and self._acquire and error is None:
             steps += [producer.release for producer in self._producers]
         distinct = {id(operator): operator for operator in self._operators}.values()
         steps += [one.close for one in (*distinct, *self._producers) if hasattr(one, "close")]

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
+from rollq.client.pickling import PicklesAsSettings
 from rollq.client.session import name_of
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from rollq.pipeline.input_file import InputFile
 
 
-class _Pipeline:
+class _Pipeline(PicklesAsSettings):
     _caller: ClassVar[Callable[[], Caller]]
     _producer: ClassVar[type[AnyProducer]]
 
@@ -67,6 +68,9 @@ class _Pipeline:
         specs = [*operators] if advantage_fn is None else [*operators, advantage_fn]
         writer, steps = producer(output), [resolve(spec) for spec in specs]
         self._flow = Flow(type(self)._caller(), name_of(output), writer, saved, steps, acquire)
+
+    def _in_use(self) -> bool:
+        return self._flow.opened
 
 
 def _check_saved_buffer(saved: object, output: str | BufferConfig) -> None:
