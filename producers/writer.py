@@ -1,12 +1,9 @@
 """The logic behind `Producer` and `AsyncProducer`."""
 
-import asyncio
 import contextlib
-import json
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice, takewhile
 from typing import Any, Literal
 
@@ -14,16 +11,13 @@ from rollq.client.session import Description, Session, name_of, new_id
 from rollq.core.checks import brief, check_id, check_number
 from rollq.core.config import BufferConfig
 from rollq.core.errors import BufferFull, InvalidInput, TooLarge, Unavailable
-from rollq.core.limits import MAX_UID_BYTES, PART_LIFETIME
+from rollq.core.limits import MAX_UID_BYTES
 from rollq.items.task import Task
 from rollq.producers.parts import Encoding, OutgoingPart, encoder_for, kind_of, split
+from rollq.producers.publishing import Publisher
 from rollq.transport import protocol
-from rollq.transport.connection import NoResponders
-from rollq.transport.flow_control import Deadline, Default, Timeout, backoff
-from rollq.transport.protocol import Transient
+from rollq.transport.flow_control import Deadline, Default, Timeout
 
-# JetStream's codes for a stream, an account, or a server that is out of room.
-_STREAM_FULL = {10002, 10023, 10047, 10077}
 # Keys can be long, and a request must fit the smallest message allowed.
 _REWARDS_PER_REQUEST = 256
 
@@ -62,6 +56,7 @@ class Writer:
         self._skip_oversize = on_oversize == "skip"
         self._description: Description | None = None
         self._ask_again_at = 0.0
+        self._publisher = Publisher(self._buffer, session, self._describe_again)
 
     async def write(
         self, items: Iterable[Any], *, write_id: str | None = None, timeout: Timeout = Default.TIMEOUT
@@ -76,7 +71,9 @@ class Writer:
         self, items: Iterable[Any], *, write_id: str | None = None, timeout: Timeout = Default.TIMEOUT
     ) -> Receipt:
         """Like `write`, but return once JetStream holds the items. It needs no worker and no database."""
-        return await self._submit(items, write_id, timeout, self._describe_if_possible, self._enqueue)
+        return await self._submit(
+            items, write_id, timeout, self._describe_if_possible, self._publisher.enqueue
+        )
 
     async def acquire(self, *, timeout: Timeout = Default.TIMEOUT) -> int:
         """Count as an open writer, reopening the buffer if it had ended. Returns how many are open."""
@@ -108,6 +105,9 @@ class Writer:
             # The buffer is declared once. If it is deleted later, that should be an error, not undone.
             self._declared = self._buffer
         return self._description
+
+    async def _describe_again(self) -> None:
+        self._description = await self._session.describe(self._declared, Deadline(0))
 
     async def _describe_if_possible(self, deadline: Deadline) -> Description | None:
         if self._description is None and time.monotonic() >= self._ask_again_at:
@@ -200,59 +200,6 @@ class Writer:
         raise refusal or Unavailable(
             f"the parts of a write to {self._buffer!r} expired before it was complete"
         )
-
-    async def _enqueue(self, write_id: str, encoding: Encoding, deadline: Deadline) -> dict[str, Any]:
-        # An invalid item must not leave half a write in the stream.
-        await encoding.finish()
-        while True:
-            parts, started = list(self._split(write_id, encoding)), time.time()
-            await self._session.window.each(partial(self._enqueue_part, deadline), parts)
-            # After a long outage the first parts may have been taken for abandoned.
-            if len(parts) == 1 or time.time() - started < PART_LIFETIME / 2:
-                return {}
-
-    async def _enqueue_part(self, deadline: Deadline, part: OutgoingPart) -> None:
-        # No Nats-Msg-Id: the write id in SQL is what deduplicates, and on NATS 2.9 a repeated id can make
-        # the replicas of a stream disagree and lose a message.
-        data = part.message()
-        for pause in backoff():
-            try:
-                await self._session.send(
-                    self._buffer,
-                    protocol.PUBLISH,
-                    data,
-                    deadline,
-                    parse=self._check_stream_reply,
-                    hopeless=NoResponders,
-                )
-                return
-            except BufferFull:
-                if not deadline.remaining:
-                    raise
-            except NoResponders:
-                await self._explain_missing_stream(deadline)
-            await asyncio.sleep(min(pause, deadline.remaining))
-
-    async def _explain_missing_stream(self, deadline: Deadline) -> None:
-        """Raise unless the stream can be expected back, as it can while a cluster elects a leader."""
-        missing = f"no JetStream stream takes publishes to {self._buffer!r}"
-        try:
-            self._description = await self._session.describe(self._declared, Deadline(0))
-        except Unavailable:
-            if not (self._session.answered and deadline.remaining):
-                raise Unavailable(f"{missing}, and no worker is running that could create one") from None
-            return
-        if not self._description.jetstream:
-            raise Unavailable(f"{missing}: JetStream is off. Start nats-server with -js, or use write")
-        if not deadline.remaining:
-            raise Unavailable(missing)
-
-    def _check_stream_reply(self, data: bytearray) -> None:
-        error = json.loads(data).get("error")
-        if error and error.get("err_code") in _STREAM_FULL:
-            raise BufferFull(f"the stream of {self._buffer!r} is full: {error['description']}")
-        if error:
-            raise Transient(f"JetStream refused the message: {error.get('description')}")
 
     def check_fork(self) -> None:
         """A producer keeps nothing that a child would miss."""
