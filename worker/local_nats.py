@@ -15,24 +15,21 @@ from pathlib import Path
 
 from rollq.core.errors import InvalidInput, Unavailable
 from rollq.worker.settings import ServeSettings
+from rollq.worker.tether import Tethered
 
-# Runs a command until standard input closes. The kernel closes that pipe however its owner dies, on any
-# Unix, so even SIGKILL leaves no server behind.
-_TETHER = """
-exec 3<&0
-"$@" </dev/null & server=$!
-(read -r _ <&3; kill "$server") & watcher=$!
-wait "$server"; status=$?
-kill "$watcher" 2>/dev/null
-exit "$status"
-"""
+# A sound server stops in milliseconds. One whose disk is full may never do so.
+_GRACE = 5
 
 
 @dataclass(frozen=True)
 class Broker:
     url: str
-    process: asyncio.subprocess.Process
+    process: Tethered
     log: Path
+
+    async def wait(self) -> None:
+        while self.process.running:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
 
     def failure(self) -> Unavailable:
         lines = self.log.read_text(errors="replace").splitlines()[-3:]
@@ -94,8 +91,8 @@ def _configuration(settings: ServeSettings, scratch: Path) -> str:
     return "\n".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in options.items())
 
 
-async def _listening_port(scratch: Path, process: asyncio.subprocess.Process) -> int | None:
-    while process.returncode is None:
+async def _listening_port(scratch: Path, process: Tethered) -> int | None:
+    while process.running:
         for path in scratch.glob("*.ports"):  # noqa: ASYNC240 (start-up, with nothing else running)
             # The file may be caught half written.
             with contextlib.suppress(ValueError):
@@ -119,17 +116,10 @@ def prepare(settings: ServeSettings) -> str:
 async def run_broker(program: str, settings: ServeSettings) -> AsyncIterator[Broker]:
     log = settings.data_dir / "nats-server.log"
     # The token goes into a private file: a command line is for every user of the machine to see.
-    with tempfile.TemporaryDirectory(prefix="rollq-") as folder, log.open("w") as output:
+    with tempfile.TemporaryDirectory(prefix="rollq-") as folder:
         scratch = Path(folder)
         (scratch / "nats.conf").write_text(_configuration(settings, scratch))
-        process = await asyncio.create_subprocess_exec(
-            *("sh", "-c", _TETHER, "sh", program, "--config", scratch / "nats.conf"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            # Ctrl-C must not reach it, or it would be gone before the worker has drained.
-            start_new_session=True,
-        )
+        process = Tethered([program, "--config", scratch / "nats.conf"], log, grace=_GRACE)
         try:
             port = await _listening_port(scratch, process)
             shutil.rmtree(scratch)
@@ -141,6 +131,4 @@ async def run_broker(program: str, settings: ServeSettings) -> AsyncIterator[Bro
                 raise broker.failure()
             yield broker
         finally:
-            assert process.stdin is not None
-            process.stdin.close()
-            await process.wait()
+            process.stop()

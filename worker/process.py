@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import ctypes
 import gc
+import os
 import platform
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
 from typing import Any
 
 import uvloop
 
+from rollq.core.errors import Unavailable
 from rollq.core.limits import MIB
 from rollq.worker import local_nats
 from rollq.worker.monitoring import logs
@@ -33,10 +36,30 @@ def run_serve(settings: ServeSettings) -> None:
         async with local_nats.run_broker(program, settings) as nats:
             db = settings.db or f"sqlite:///{settings.data_dir / 'rollq.db'}"
             async with running_worker(settings.model_copy(update={"url": nats.url, "db": db})):
-                await nats.process.wait()
-                raise nats.failure()
+                with _announced(nats.url, settings.url_file):
+                    await nats.wait()
+                    raise nats.failure()
 
     _run(settings, serve())
+
+
+@contextlib.contextmanager
+def _announced(url: str, path: Path | None) -> Iterator[None]:
+    """Keep the URL in a file while the block runs. It appears whole, so others can wait for it."""
+    if path is None:
+        yield
+        return
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(f"{url}\n")
+        draft.replace(path)
+    except OSError as error:
+        raise Unavailable(f"cannot write the URL to {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def _keep_freed_memory() -> None:

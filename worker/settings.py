@@ -40,3 +40,4 @@ class ServeSettings(WorkerSettings):
     port: _Port = 4222
     data_dir: Path = Path("rollq-data")
     nats_server: Path | None = None
+    url_file: Path | None = None

@@ -45,3 +45,5 @@ from .pipeline.pipeline import Pipeline as Pipeline
 from .producers.producer import AsyncProducer as AsyncProducer
 from .producers.producer import Producer as Producer
 from .producers.writer import Receipt as Receipt
+from .worker.local_service import LocalService as LocalService
+from .worker.local_service import local as local

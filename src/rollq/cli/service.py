@@ -30,6 +30,7 @@ def serve(
     data_dir: Annotated[Path | None, Option(help="Where the data goes. Default: ./rollq-data")] = None,
     db: _Database = None,
     nats_server: Annotated[Path | None, Option(help="The nats-server program to start.")] = None,
+    url_file: Annotated[Path | None, Option(help="Write the URL here once ready; removed at exit.")] = None,
     http_port: _HttpPort = None,
     http_host: _HttpHost = None,
     stream_bytes: _StreamBytes = None,
