@@ -4,15 +4,19 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from rollq.core.checks import brief, check_int, check_number
 from rollq.core.errors import InvalidInput
 from rollq.items.experience import CustomField, Experience, as_tensor
+from rollq.items.tensors import need_torch, torch_dtype
 
-# isort: split
-import torch  # after rollq.items.experience, which says what to install if torch is missing
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+else:
+    torch = need_torch("collate")
+    Tensor = torch.Tensor
 
 _PER_TOKEN = ("logprobs", "advantages", "returns", "token_level_reward", "teacher_logprobs")
 
@@ -242,7 +246,8 @@ def _gather(items: list[_Item], responses: Iterable[Tensor], in_response: Tensor
 def _custom_fields(items: list[_Item]) -> dict[str, CustomField]:
     fields: dict[str, CustomField] = {}
     for item in items:
-        for field in item.experience.custom_fields:
+        for asked in item.experience.custom_fields:
+            field = dataclasses.replace(asked, data_type=torch_dtype(asked.dtype_name))
             if (first := fields.setdefault(field.destination_field, field)) != field:
                 raise InvalidInput(f"{item} asks for {field}, but an earlier item for {first}")
     return fields

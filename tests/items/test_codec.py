@@ -16,12 +16,8 @@ from rollq import EID, CustomField, Experience, InvalidInput
 from rollq.core.limits import MAX_DEPTH
 from rollq.items import codec
 from rollq.items.records import open_record
+from tests.items.support import round_trip
 from tests.support.processes import ROOT
-
-
-def round_trip(experience):
-    row, record = codec.encode(experience)
-    return codec.decode(record, row.size)
 
 
 def bits(tensor):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollq.core.checks import brief
-from rollq.core.errors import InvalidInput
+from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MAX_DIMENSIONS, MAX_WRITE_BYTES
 
 Array = NDArray[Any]
@@ -43,6 +43,14 @@ _NATIVE = (
 CARRIED = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _DTYPES = {name: np.dtype(CARRIED.get(name, name)).newbyteorder("<") for name in (*_NATIVE, *CARRIED)}
 _NAMES = {_DTYPES[name]: name for name in _NATIVE}
+# An array that was stored as a tensor has that tensor's dtype in the metadata of its own, under this key.
+# So it can be written again as what it was.
+_WAS = "rollq_tensor"
+_MARKED = {
+    name: np.dtype("<f4" if name == "bfloat16" else dtype, metadata={_WAS: name})
+    for name, dtype in _DTYPES.items()
+}
+DTYPE_NAMES = frozenset(_DTYPES)
 _UNSIGNED = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 # Below these numbers of elements, packing costs more time than the bytes do: with numpy, and without.
 _WORTH_PACKING = 1024
@@ -52,27 +60,56 @@ _WORTH_ONE_RUN = 64
 class ArrayWriter:
     """Encodes the arrays of one record, and counts their bytes and those that packing saved."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = 0) -> None:
         self.size = 0
         self.saved = 0
+        self.limit = limit if 0 < limit < MAX_WRITE_BYTES else MAX_WRITE_BYTES
+
+    def check_room(self, size: int) -> None:
+        """Measure an array before it is copied: a view can be far larger than the memory behind it."""
+        size += self.size
+        if size > self.limit:
+            raise TooLarge(
+                f"its tensors have at least {size} bytes; the limit is {self.limit}",
+                size=size,
+                limit=self.limit,
+            )
+
+    def write_array(self, array: Array, runs: bool = False) -> Wire:
+        """Like `write`, for an array that may have been read from a tensor of a dtype that numpy lacks."""
+        if was_tensor(array) == "bfloat16":
+            self.check_room(array.nbytes // 2)
+        return self.write(*narrow(array), runs)
 
     def write(self, array: Array, dtype: str | None = None, runs: bool = False) -> Wire:
+        size = array.nbytes
+        if self.size + size > self.limit:
+            self.check_room(size)
         name = dtype or _NAMES.get(array.dtype)
         if name is None:
             if array.dtype.name not in _NATIVE:
                 raise InvalidInput(f"has the unsupported dtype {array.dtype}")
             name = array.dtype.name
             array = array.astype(_DTYPES[name])
-        if array.ndim > MAX_DIMENSIONS:
-            raise InvalidInput(f"has {array.ndim} dimensions; the limit is {MAX_DIMENSIONS}")
+        shape = array.shape
+        if len(shape) > MAX_DIMENSIONS:
+            raise InvalidInput(f"has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
+        if not size:
+            check_empty(shape)
         flat = array.ravel()
-        wire = Wire(name, array.shape, flat.data)
-        self.size += flat.nbytes
+        wire = Wire(name, shape, flat.data)
+        self.size += size
         if runs:
             self.saved += _pack_runs(flat, wire)
         elif flat.size >= _WORTH_PACKING and name in ("int32", "int64"):
             self.saved += _pack_narrow(flat, wire)
         return wire
+
+
+def check_empty(shape: tuple[int, ...]) -> None:
+    """A tensor without elements takes no room, whatever its shape, but a reader must be able to make it."""
+    if max(shape) > MAX_WRITE_BYTES or math.prod(filter(None, shape)) > 2**56:
+        raise InvalidInput(f"is empty, but its shape {list(shape)} is too large to be read back")
 
 
 def _pack_runs(flat: Array, wire: Wire) -> int:
@@ -183,7 +220,31 @@ def as_array(elements: Elements, wire: Wire) -> Array:
 
 def as_numpy(elements: Elements, wire: Wire) -> Array:
     """A `Wrap` for callers without torch."""
-    return widen(as_array(elements, wire), wire.dtype)
+    array = as_array(elements, wire)
+    return mark(widen(array, wire.dtype), wire.dtype) if wire.dtype in CARRIED else array
+
+
+def mark(array: Array, dtype: str) -> Array:
+    """Note in an array that it stands for a tensor of `dtype`."""
+    return array.view(_MARKED[dtype])
+
+
+def was_tensor(array: Array) -> str | None:
+    """The dtype that `mark` noted."""
+    metadata = array.dtype.metadata
+    name: str | None = metadata.get(_WAS) if metadata else None
+    return name if name is not None and array.dtype == _MARKED[name] else None
+
+
+def narrow(array: Array) -> tuple[Array, str | None]:
+    """The inverse of `as_numpy`, with the name of a dtype that numpy lacks. It never rounds."""
+    name = was_tensor(array)
+    if name != "bfloat16":
+        return array, name
+    bits = array.view("<u4")
+    if (bits & 0xFFFF).any():
+        return array, None
+    return np.asarray(bits >> 16).astype("<u2").view(_DTYPES[name]), name
 
 
 def widen(array: Array, dtype: str) -> Array:
@@ -194,16 +255,20 @@ def widen(array: Array, dtype: str) -> Array:
     return array
 
 
-def from_list(values: Any, dtype: str) -> Array:
-    """Convert a list to a field's usual dtype, unless that would change token ids."""
+def from_list(values: Any, dtype: str, integers: str | None = None) -> Array:
+    """Convert a list to a field's usual dtype, or to `integers` if it holds such, unless that changes ids."""
     try:
         array = np.asarray(values)
     except ValueError:
         raise InvalidInput("is a ragged list") from None
     if array.dtype.kind not in "biuf":
         raise InvalidInput("must hold numbers only")
+    if array.nbytes > MAX_WRITE_BYTES:
+        return array
+    if integers and array.dtype.kind in "iu":
+        dtype = integers
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-        if dtype == "int32" and not np.array_equal(converted, array):
+        if dtype.startswith("int") and not np.array_equal(converted, array):
             return array.astype("float32") if array.dtype.kind == "f" else array
     return converted

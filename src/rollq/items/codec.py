@@ -1,112 +1,204 @@
-"""Experiences to records and back."""
+"""Experiences to records and back. torch is imported only to decode into tensors."""
 
 import functools
+import logging
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from rollq.core.checks import check_int, check_number
+import numpy as np
+
+from rollq.core.checks import brief, check_field_name, check_int, check_number
 from rollq.core.errors import InvalidInput
 from rollq.core.packing import Bytes
-from rollq.items.arrays import ArrayWriter, Elements, Wire, as_array
+from rollq.items.arrays import CARRIED, DTYPE_NAMES, ArrayWriter, as_numpy, mark, was_tensor
 from rollq.items.eid import EID
-from rollq.items.experience import CustomField, Experience, as_tensor
-from rollq.items.records import (
+from rollq.items.experience import CONTAINERS, CustomField, Experience, assemble, convert_inputs
+from rollq.items.fields import (
+    BUILT_IN,
+    PER_TOKEN,
     PLAIN_EIDS,
     RUN_FIELDS,
     TENSOR_FIELDS,
     VALUE_FIELDS,
     Document,
-    Encoded,
     check_field,
+    flaw_in,
+    to_array,
+)
+from rollq.items.records import (
+    NEVER_LATE,
+    Encoded,
+    merge_late,
+    open_late,
     open_record,
     seal_experience,
+    seal_late,
 )
-from rollq.items.values import Misfit, flatten, write_tensor
+from rollq.items.tensors import Tensors, as_torch, choose, find_torch, torch_dtype
+from rollq.items.values import Misfit, flatten, is_tensor, write_tensor
 
-# isort: split
-import torch  # after rollq.items.experience, which says what to install if torch is missing
-from torch import Tensor
-
-_NUMBERS = frozenset({"reward", "priority"})
-# These are never None, so leaving out an empty one loses nothing.
-_EMPTY_BY_DEFAULT = frozenset({"info", "metrics", "custom_fields"})
+log = logging.getLogger(__name__)
 
 
-def encode(experience: object) -> Encoded:
+def encode(experience: object, limit: int = 0) -> Encoded:
+    """Raises `TooLarge` over `limit` bytes, or over what any write holds, before it copies a large tensor."""
     if not isinstance(experience, Experience):
         raise InvalidInput(f"an experience buffer takes Experience objects, not {type(experience).__name__}")
-    arrays = ArrayWriter()
+    if experience._partial:
+        raise InvalidInput(
+            "it was read with fields=[...], so writing it again would lose its other fields. "
+            "Read it without `fields`, or add to the stored item with batch.set"
+        )
+    arrays = ArrayWriter(limit)
+    document = _to_document(vars(experience), arrays)
+    if "eid" not in document:
+        raise InvalidInput("eid is missing")
+    version = (experience.info or {}).get("model_version")
+    return seal_experience(document, arrays, version, experience.source)
+
+
+def encode_late(name: str, value: Any, limit: int = 0, *, of: Experience | None = None) -> Encoded:
+    """One field for a stored experience. Given that experience, the row says whether the field fits it."""
+    if check_field_name(name) in NEVER_LATE:
+        raise InvalidInput(f"{name} is written with an experience, and cannot be set later")
+    if value is None:
+        raise InvalidInput(f"{name} cannot be set to None")
+    arrays = ArrayWriter(limit)
+    if name in CONTAINERS:
+        document = {name: _encode_value(name, value, arrays)}
+    else:
+        document = _to_document({name: value} if name in BUILT_IN else {"fields": {name: value}}, arrays)
+    encoded = seal_late(document, arrays)
+    if name in PER_TOKEN and of is not None and hasattr(of.tokens, "shape"):
+        encoded.row.flaw = flaw_in(document | {"tokens": of.tokens, "prompt_length": of.prompt_length})
+    return encoded
+
+
+def _to_document(values: Mapping[str, Any], arrays: ArrayWriter) -> Document:
     document: Document = {}
-    for name, value in vars(experience).items():
+    for name, value in values.items():
         if value is None:
             continue
         if name in TENSOR_FIELDS:
-            if type(value) is not Tensor:
-                value = as_tensor(value, TENSOR_FIELDS[name], name)
             try:
-                document[name] = write_tensor(value, arrays, name in RUN_FIELDS)
+                if is_tensor(value):
+                    document[name] = write_tensor(value, arrays, name in RUN_FIELDS)
+                else:
+                    document[name] = arrays.write_array(to_array(value, name), name in RUN_FIELDS)
             except InvalidInput as error:
                 raise Misfit.within(name, error) from None
-        elif name in _NUMBERS:
+        elif name in CONTAINERS:
+            # These are never None, so leaving out an empty one loses nothing.
+            if value:
+                document[name] = _encode_value(name, value, arrays)
+        elif name == "reward" or name == "priority":
             document[name] = value if type(value) is float else check_number(value, name)
         elif name == "prompt_length":
             document[name] = check_int(value, name, 0)
-        elif name in VALUE_FIELDS and (name not in _EMPTY_BY_DEFAULT or value):
-            try:
-                document[name] = _encode_value(name, value, arrays)
-            except InvalidInput as error:
-                raise Misfit.within(name, error) from None
-    if "eid" not in document:
-        raise InvalidInput("eid is missing")
-    return seal_experience(document, arrays, (experience.info or {}).get("model_version"))
+        elif name in VALUE_FIELDS:
+            document[name] = _encode_value(name, value, arrays)
+        elif name[0] != "_" and name != "source":
+            _warn_not_stored(name)
+    return document
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_not_stored(name: str) -> None:
+    log.warning(
+        "the attribute %s of an experience is not stored; put it in experience.fields[%s] to keep it",
+        *[brief(name)] * 2,
+    )
 
 
 def _encode_value(name: str, value: Any, arrays: ArrayWriter) -> Any:
-    if name == "eid":
-        if not isinstance(value, EID):
-            raise InvalidInput(f"must be an EID, not {type(value).__name__}")
-        parts = vars(value)
-        if tuple(map(type, parts.values())) in PLAIN_EIDS:
-            return parts
-        value = {key: flatten(part, None) for key, part in parts.items()}
-    elif name == "custom_fields":
-        value = flatten([_encode_custom_field(field) for field in value], None)
-    else:
-        value = flatten(value, arrays)
-    check_field(name, value)
+    if name == "multi_modal_inputs":
+        value = {key: _as_if_tensor(one) for key, one in convert_inputs(value, None).items()}
+    try:
+        if name == "eid":
+            if not isinstance(value, EID):
+                raise InvalidInput(f"must be an EID, not {type(value).__name__}")
+            parts = vars(value)
+            if tuple(map(type, parts.values())) in PLAIN_EIDS:
+                return parts
+            value = {key: flatten(part, None) for key, part in parts.items()}
+        elif name == "custom_fields":
+            if not isinstance(value, Collection):
+                raise InvalidInput("must list CustomField objects")
+            value = flatten([_encode_custom_field(field) for field in value], None)
+        else:
+            value = flatten(value, arrays)
+        check_field(name, value)
+    except InvalidInput as error:
+        raise Misfit.within(name, error) from None
     return value
 
 
+def _as_if_tensor(value: Any) -> Any:
+    """So that a writer without torch stores what one with torch does."""
+    if is_tensor(value) or was_tensor(value) or not value.dtype.isnative:
+        return value
+    return mark(value, value.dtype.name) if value.dtype.name in DTYPE_NAMES - CARRIED.keys() else value
+
+
 def _encode_custom_field(field: object) -> list[str]:
-    if not isinstance(field, CustomField) or not isinstance(field.data_type, torch.dtype):
-        raise InvalidInput("must list CustomField objects with torch dtypes")
-    return [field.source_field, field.destination_field, str(field.data_type).removeprefix("torch.")]
+    if not isinstance(field, CustomField):
+        raise InvalidInput("must list CustomField objects")
+    dtype = field.dtype_name
+    if dtype not in DTYPE_NAMES:
+        if find_torch() is None:
+            raise InvalidInput(f"names the unknown dtype {brief(dtype)}")
+        torch_dtype(dtype)
+    return [field.source_field, field.destination_field, dtype]
 
 
-def _as_torch(elements: Elements, wire: Wire) -> torch.Tensor:
-    dtype = _dtype(wire.dtype)
-    if not len(elements):
-        # torch takes no empty buffer, and numpy refuses an impossible shape more politely.
-        return torch.empty(as_array(elements, wire).shape, dtype=dtype, device="cpu")
-    tensor = torch.frombuffer(elements, dtype=dtype)
-    return tensor if len(wire.shape) == 1 else tensor.view(wire.shape)
-
-
-@functools.cache
-def _dtype(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise InvalidInput(f"custom_fields names the unknown dtype {name[:80]!r}")
-    return dtype
-
-
-def decode(record: Bytes, size: int) -> Experience:
-    fields = open_record(record, size, _as_torch)
-    if "task" in fields:
+def decode(
+    record: Bytes,
+    size: int,
+    *,
+    tensors: Tensors | None = None,
+    fields: Collection[str] | None = None,
+    layout: bytes | None = None,
+) -> Experience:
+    """With `fields` and a `layout`, `record` is the `layout.ranges` for those fields, joined."""
+    torch = _torch_for(tensors)
+    document = open_record(record, size, as_torch if torch else as_numpy, fields=fields, layout=layout)
+    if "task" in document:
         raise InvalidInput("the record holds a task, not an experience")
-    fields["eid"] = EID(**fields.get("eid", {}))
-    if "custom_fields" in fields:
-        fields["custom_fields"] = [
-            CustomField(source, destination, _dtype(dtype))
-            for source, destination, dtype in fields["custom_fields"]
-        ]
-    return Experience(**fields)
+    document["eid"] = EID(**document.get("eid", {}))
+    if "custom_fields" in document:
+        document["custom_fields"] = _decode_custom_fields(document["custom_fields"], torch)
+    return assemble(document, torch, fields)
+
+
+def apply_late(
+    experience: Experience,
+    record: Bytes,
+    size: int,
+    *,
+    tensors: Tensors | None = None,
+    fields: Collection[str] | None = None,
+) -> None:
+    """Set the field that a late record holds, unless `decode` would leave it out for these `fields`."""
+    torch = _torch_for(tensors)
+    late = open_late(record, size, as_torch if torch else as_numpy, fields=fields)
+    if "custom_fields" in late:
+        late["custom_fields"] = _decode_custom_fields(late["custom_fields"], torch)
+    if "multi_modal_inputs" in late:
+        late["multi_modal_inputs"] = convert_inputs(late["multi_modal_inputs"], torch)
+    merge_late(vars(experience), late)
+
+
+def _torch_for(tensors: Tensors | None) -> Any:
+    return find_torch() if tensors is None or choose(tensors) == "torch" else None
+
+
+def _decode_custom_fields(listed: list[list[str]], torch: Any) -> list[CustomField]:
+    def dtype(name: str) -> Any:
+        if torch:
+            return torch_dtype(name)
+        return np.dtype(name) if name in DTYPE_NAMES and name not in CARRIED else name
+
+    try:
+        return [CustomField(source, destination, dtype(name)) for source, destination, name in listed]
+    except InvalidInput as error:
+        raise Misfit.within("custom_fields", error) from None

@@ -1,25 +1,27 @@
 """One rollout sample."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rollq.core.checks import check_int
+from rollq.core.checks import brief, check_int
 from rollq.core.errors import InvalidInput
 from rollq.items.arrays import from_list
 from rollq.items.eid import EID
-from rollq.items.records import TENSOR_FIELDS
-from rollq.items.values import Misfit
+from rollq.items.fields import TENSOR_FIELDS, Document, check_custom_names, to_array
+from rollq.items.tensors import Tensor, find_torch, from_array, full_mask
+from rollq.items.values import Misfit, is_tensor
 
-try:
-    import torch
-    from torch import Tensor
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "experiences need torch: install rollq's extra [torch]", name="torch"
-    ) from error
+# These are never None.
+CONTAINERS = {"info": dict, "metrics": dict, "custom_fields": list, "fields": dict}
+
+
+def _float32() -> Any:
+    torch = find_torch()
+    return torch.float32 if torch else np.dtype("float32")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,13 @@ class CustomField:
 
     source_field: str
     destination_field: str
-    data_type: torch.dtype = torch.float32
+    data_type: Any = field(default_factory=_float32)
+    """A dtype of torch or numpy, or the name of one."""
+
+    @property
+    def dtype_name(self) -> str:
+        dtype = self.data_type
+        return np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -37,6 +45,8 @@ class Experience:
 
     `tokens` holds the prompt and then the response; the per-token fields cover the response. With
     `chosen` and `rejected` the experience is a preference pair, and `tokens` is the prompt alone.
+
+    Tensor fields hold torch tensors, or numpy arrays where torch is not installed.
     """
 
     tokens: Tensor
@@ -64,45 +74,104 @@ class Experience:
     chosen_messages: list[Any] | None = None
     rejected_messages: list[Any] | None = None
     custom_fields: list[CustomField] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Fields of your own. They take what `info` takes, but can be required and downloaded one by one."""
+    source: str | None = None
+    """Where it came from, such as an environment."""
+    _partial: bool = field(default=False, repr=False)
+    """Whether it was read with only some of its fields. Being a field, it survives every kind of copy."""
 
     def __post_init__(self) -> None:
-        values = vars(self)
-        for name, dtype in TENSOR_FIELDS.items():
+        values, torch = vars(self), find_torch()
+        ready = torch.Tensor if torch else np.ndarray
+        for name in TENSOR_FIELDS:
             value = values.get(name)
-            if value is not None and not isinstance(value, Tensor):
-                values[name] = as_tensor(value, dtype, name)
-        if self.tokens is None:
+            if value is not None and not isinstance(value, ready):
+                values[name] = _convert(value, name, name, torch)
+        if self.tokens is None and not self._partial:
             raise InvalidInput("tokens is missing")
         if not isinstance(self.eid, EID):
             values["eid"] = _as_eid(self.eid)
-        for name, empty in (("info", dict), ("metrics", dict), ("custom_fields", list)):
+        for name, empty in CONTAINERS.items():
             if values[name] is None:
                 values[name] = empty()
-        if self.multi_modal_inputs:
-            self.multi_modal_inputs = {
-                key: as_tensor(value, "float32", f"multi_modal_inputs[{key!r}]")
-                for key, value in self.multi_modal_inputs.items()
-            }
-        if self.chosen is not None and self.rejected is not None:
-            self.prompt_length = self.tokens.numel()
-        elif self.action_mask is None:
-            length = self.tokens.shape[0] if self.tokens.ndim else 1
-            response = max(length - check_int(self.prompt_length, "prompt_length", low=0), 0)
-            self.action_mask = torch.full((response,), self.truncate_status != "prompt_truncated")
+        if self.fields:
+            if not isinstance(self.fields, Mapping):
+                raise InvalidInput(f"fields must be a dict, not {type(self.fields).__name__}")
+            check_custom_names(self.fields)
+        _complete(values, torch, derive=not self._partial)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from an earlier release lacks the later fields.
+        vars(self).update(_blank() | state)
 
 
-def as_tensor(value: Any, list_dtype: str, name: str) -> Tensor:
-    if isinstance(value, Tensor):
+def _complete(values: Document, torch: Any, *, derive: bool) -> None:
+    """`derive` fills in what follows from the other fields, which would be a guess if some were left out."""
+    if values["multi_modal_inputs"]:
+        values["multi_modal_inputs"] = convert_inputs(values["multi_modal_inputs"], torch)
+    if not derive or values["tokens"] is None:
+        return
+    shape = values["tokens"].shape
+    if values["chosen"] is not None and values["rejected"] is not None:
+        values["prompt_length"] = math.prod(shape)
+    elif values["action_mask"] is None:
+        response = (shape[0] if shape else 1) - check_int(values["prompt_length"], "prompt_length", low=0)
+        usable = values["truncate_status"] != "prompt_truncated"
+        values["action_mask"] = full_mask(max(response, 0), usable, torch)
+
+
+_DEFAULTS = {
+    name: None if spec.default is MISSING else spec.default
+    for name, spec in Experience.__dataclass_fields__.items()
+}
+
+
+def _blank() -> Document:
+    return {**_DEFAULTS, "info": {}, "metrics": {}, "custom_fields": [], "fields": {}}
+
+
+def assemble(document: Document, torch: Any, only: Collection[str] | None = None) -> Experience:
+    """An experience of decoded fields, which were `only` those asked for. Arrays stay arrays."""
+    experience = Experience.__new__(Experience)
+    values = experience.__dict__ = _blank()
+    values.update(document)
+    values["_partial"] = only is not None
+    _complete(values, torch, derive=only is None or ("tokens" in only and "action_mask" in only))
+    return experience
+
+
+def convert_inputs(inputs: Mapping[Any, Any], torch: Any) -> dict[Any, Any]:
+    """`multi_modal_inputs` with every value a tensor or, if `torch` is None, a tensor or an array."""
+    if not isinstance(inputs, Mapping):
+        raise InvalidInput(f"multi_modal_inputs must be a dict, not {type(inputs).__name__}")
+    return {
+        key: _convert(value, "multi_modal_inputs", f"multi_modal_inputs[{brief(key)}]", torch)
+        for key, value in inputs.items()
+    }
+
+
+def _convert(value: Any, name: str, label: str, torch: Any) -> Any:
+    if is_tensor(value):
         return value
     try:
-        if not isinstance(value, np.ndarray):
-            return torch.from_numpy(from_list(value, list_dtype))
-        # The copy also mends what torch refuses: negative strides, foreign byte order, read-only memory.
-        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        array = to_array(value, name)
+        return from_array(array, copy=isinstance(value, np.ndarray)) if torch else array
+    except InvalidInput as error:
+        raise Misfit.within(label, error) from None
+
+
+def as_tensor(value: Any, list_dtype: str, name: str, integers: str | None = None) -> Tensor:
+    """Needs torch. A list becomes `list_dtype`, or `integers` if that is given and it holds such."""
+    tensor: Tensor = value
+    try:
+        if isinstance(value, np.ndarray):
+            tensor = from_array(value)
+        elif not is_tensor(value):
+            tensor = from_array(from_list(value, list_dtype, integers), copy=False)
     except InvalidInput as error:
         raise Misfit.within(name, error) from None
-    except TypeError:
-        raise InvalidInput(f"{name} has the unsupported dtype {value.dtype}") from None
+    return tensor
 
 
 def _as_eid(value: object) -> EID:

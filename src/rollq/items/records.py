@@ -5,67 +5,36 @@ checksum. A *row* is what a worker must know of an item, so that it never opens 
 """
 
 import functools
-import itertools
 import math
 import operator
 import secrets
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, NamedTuple, TypedDict
 
 from msgspec import Meta, Struct, ValidationError, convert
 from xxhash import xxh3_64_intdigest
 
-from rollq.core.checks import brief, check_int, check_number, check_text, suggest
+from rollq.core.checks import brief, check_int, check_number, check_text
 from rollq.core.config import Kind
-from rollq.core.errors import InvalidInput
+from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MAX_FIELDS, MAX_ID_BYTES, MAX_INT, MAX_WRITE_BYTES, MIN_INT, PIECE_BYTES
 from rollq.core.packing import Bytes, pack, pack_into, unpacker
-from rollq.items.arrays import ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire, from_list
-from rollq.items.values import Misfit, flatten, restore
-
-Document = dict[str, Any]
+from rollq.items import layout as layouts
+from rollq.items.arrays import DTYPE_NAMES, ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire
+from rollq.items.fields import EID_TYPES, VALUE_FIELDS, check_field, flaw_in, names_in, to_array
+from rollq.items.fields import TENSOR_FIELDS as TENSOR_FIELDS
+from rollq.items.fields import Document as Document
+from rollq.items.fields import always_sent as always_sent
+from rollq.items.values import Misfit, flatten, is_number, restore
 
 VERSION = 1
 _HEADER = struct.Struct("<BQ")
 _USUAL_FIELD_BYTES = 512
-
-# Each tensor field, and the dtype that a list given for it becomes.
-TENSOR_FIELDS = {
-    "tokens": "int32",
-    "logprobs": "float32",
-    "action_mask": "bool",
-    "token_level_reward": "float32",
-    "advantages": "float32",
-    "returns": "float32",
-    "teacher_logprobs": "float32",
-    "chosen": "int32",
-    "rejected": "int32",
-    "routed_experts": "float32",
-}
-RUN_FIELDS = frozenset({"action_mask", "token_level_reward", "advantages", "returns"})
-# Every other field, and the types it may have in a document.
-VALUE_FIELDS: dict[str, tuple[type, ...]] = {
-    "eid": (dict,),
-    "prompt_length": (int,),
-    "reward": (float, int),
-    "priority": (float, int),
-    "truncate_status": (str,),
-    "prompt_text": (str,),
-    "response_text": (str,),
-    "info": (dict,),
-    "metrics": (dict,),
-    "multi_modal_inputs": (dict,),
-    "messages": (list,),
-    "tools": (list, dict, str),
-    "chosen_messages": (list,),
-    "rejected_messages": (list,),
-    "custom_fields": (list,),
-}
-_EID_TYPES = {"batch": (int, str), "task": (int, str), "run": (int,), "step": (int,), "suffix": (str,)}
-# The types that a whole eid may have, in the order of its parts.
-PLAIN_EIDS = frozenset(itertools.product(*_EID_TYPES.values()))
+_TORCH_ALIASES = frozenset({"half", "float", "double", "short", "int", "long", "cfloat", "cdouble"})
+# The row is worked out from these, or they are not one value.
+NEVER_LATE = frozenset({"eid", "tokens", "prompt_length", "info", "source", "fields"})
 
 
 def _schema(name: str, fields: Mapping[str, Any]) -> Any:
@@ -77,12 +46,12 @@ def _unions(fields: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
 
 
 _Three = Annotated[list[str], Meta(min_length=3, max_length=3)]
-_STRUCTURED = {"eid": _schema("EID", _unions(_EID_TYPES)), "custom_fields": list[_Three]}
+_STRUCTURED = {"eid": _schema("EID", _unions(EID_TYPES)), "custom_fields": list[_Three]}
 _VALUES = VALUE_FIELDS | {"task": (dict,)}
+_TYPES = _unions(_VALUES) | dict.fromkeys(TENSOR_FIELDS, Wire) | _STRUCTURED
 # What writers check field by field, readers check while they unpack. So what is written can be read.
-_unpack_document = unpacker(
-    _schema("Document", _unions(_VALUES) | dict.fromkeys(TENSOR_FIELDS, Wire) | _STRUCTURED), "record"
-)
+_unpack_document = unpacker(_schema("Document", _TYPES), "record")
+_unpack_mended = unpacker(_schema("Mended", {name: kind | None for name, kind in _TYPES.items()}), "record")
 _FREE_FORM = {name for name, types in _VALUES.items() if dict in types or list in types} - _STRUCTURED.keys()
 
 _Size = Annotated[int, Meta(ge=1, le=MAX_WRITE_BYTES)]
@@ -135,23 +104,6 @@ def new_suffix() -> str:
     return secrets.token_hex(6)
 
 
-def check_field(name: Any, value: Any) -> None:
-    """Check a field other than a tensor."""
-    types = VALUE_FIELDS.get(name)
-    if types is None:
-        raise InvalidInput(f"is not a field; {suggest(name, [*TENSOR_FIELDS, *VALUE_FIELDS])}")
-    if type(value) not in types:
-        raise InvalidInput(f"must be a {types[0].__name__}, not {type(value).__name__}")
-    if name == "eid":
-        for key, part in value.items():
-            if type(part) not in _EID_TYPES.get(key, ()):
-                raise InvalidInput(f"cannot have {brief(key)} = {brief(part)}")
-    elif name == "custom_fields":
-        for field in value:
-            if type(field) is not list or [type(part) for part in field] != [str] * 3:
-                raise InvalidInput("must list [source key, destination name, dtype]")
-
-
 def check_priority(priority: Any) -> float:
     score = check_number(priority, "priority")
     if not math.isfinite(score):
@@ -167,18 +119,44 @@ def _seal(document: Document, tensor_bytes: int = 0) -> bytearray:
     return record
 
 
-def seal_experience(document: Document, arrays: ArrayWriter, model_version: Any) -> Encoded:
+def _check_source(source: Any) -> str:
+    return "" if source is None else str.__str__(check_text(source, "source"))
+
+
+def _finish(row: Row, document: Document, arrays: ArrayWriter) -> Encoded:
+    record = _seal(document, arrays.size - arrays.saved)
+    row.stored = len(record)
+    size = row.size = row.stored + arrays.saved
+    if size > arrays.limit:
+        raise TooLarge(f"it has {size} bytes; the limit is {arrays.limit}", size=size, limit=arrays.limit)
+    return Encoded(row, record)
+
+
+def seal_experience(
+    document: Document, arrays: ArrayWriter, model_version: Any, source: Any = None
+) -> Encoded:
     """Finish a document whose fields have been checked and whose arrays `arrays` wrote."""
     if "tokens" not in document:
         raise InvalidInput("tokens is missing")
     row = _describe(document, model_version)
+    row.fields, row.flaw = names_in(document), flaw_in(document)
+    if source is not None:
+        row.source = _check_source(source)
     try:
-        record = _seal(document, arrays.size - arrays.saved)
+        encoded = _finish(row, document, arrays)
     except OverflowError:
         raise InvalidInput("eid has an integer that needs more than 64 bits") from None
-    row.stored = len(record)
-    row.size = row.stored + arrays.saved
-    return Encoded(row, record)
+    if row.stored >= layouts.MIN_RECORD_BYTES:
+        row.layout = layouts.describe(encoded.record, _HEADER.size, row.model_version)
+    return encoded
+
+
+def seal_late(document: Document, arrays: ArrayWriter) -> Encoded:
+    """Finish a document that holds one field, for an experience that is already stored."""
+    row = Row(1, 1, reward=document.get("reward"), fields=names_in(document))
+    if "priority" in document:
+        row.priority = check_priority(document["priority"])
+    return _finish(row, document, arrays)
 
 
 def _describe(document: Document, version: Any) -> Row:
@@ -210,7 +188,7 @@ def _describe(document: Document, version: Any) -> Row:
     )
 
 
-def seal_task(task: Any, priority: Any = None) -> Encoded:
+def seal_task(task: Any, priority: Any = None, source: Any = None) -> Encoded:
     if not isinstance(task, Mapping):
         raise InvalidInput(f"a task buffer takes dicts, not {type(task).__name__}")
     try:
@@ -220,50 +198,123 @@ def seal_task(task: Any, priority: Any = None) -> Encoded:
     if priority is not None:
         document["priority"] = check_priority(priority)
     record = _seal(document)
-    return Encoded(Row(len(record), len(record), priority=document.get("priority")), record)
+    row = Row(len(record), len(record), priority=document.get("priority"), source=_check_source(source))
+    return Encoded(row, record)
 
 
 def seal_plain(document: Any) -> tuple[Kind, Encoded]:
     """Check and seal a document from a client that has only msgpack. Its tensors may be lists."""
     if type(document) is not dict:
         raise InvalidInput(f"an item must be a map, not {type(document).__name__}")
+    source = document.get("source")
     if "task" in document:
-        return "task", seal_task(document["task"], document.get("priority"))
-    document = {name: value for name, value in document.items() if value is not None}
+        return "task", seal_task(document["task"], document.get("priority"), source)
+    document = {name: value for name, value in document.items() if value is not None and name != "source"}
     arrays = ArrayWriter()
     for name, value in document.items():
         try:
             if name not in TENSOR_FIELDS:
                 check_field(name, value)
             elif type(value) is list:
-                document[name] = arrays.write(from_list(value, TENSOR_FIELDS[name]))
+                document[name] = arrays.write(to_array(value, name))
             else:
                 document[name] = as_wire(value)
         except InvalidInput as error:
             raise Misfit.within(name if type(name) is str else brief(name), error) from None
     body = pack(document)
-    fields = _expand(body, ArrayReader(as_numpy, len(body) + arrays.saved))
+    fields = _expand(_whole(_unpack_document(body)), ArrayReader(as_numpy, len(body) + arrays.saved))
+    _check_readable(fields)
     document["eid"] = {"suffix": new_suffix(), **fields.get("eid", {})}
-    return "experience", seal_experience(document, arrays, fields.get("info", {}).get("model_version"))
+    version = fields.get("info", {}).get("model_version")
+    return "experience", seal_experience(document, arrays, version, source)
 
 
-def open_record(record: Bytes, size: int, wrap: Wrap = as_numpy) -> Document:
-    """Verify a record and return its fields. `size`, from the item's row, bounds what it unpacks to."""
+def _check_readable(fields: Document) -> None:
+    """Refuse a plain document that unpacks, but of which a consumer could not make an `Experience`."""
+    check_int(fields.get("prompt_length", 1), "prompt_length", 0)
+    for _, _, dtype in fields.get("custom_fields", ()):
+        if dtype not in DTYPE_NAMES and dtype not in _TORCH_ALIASES:
+            raise InvalidInput(f"custom_fields names the unknown dtype {brief(dtype)}")
+    for key, value in fields.get("multi_modal_inputs", {}).items():
+        try:
+            to_array(value, "multi_modal_inputs")
+        except InvalidInput as error:
+            raise Misfit.within(f"multi_modal_inputs[{brief(key)}]", error) from None
+
+
+def _body(record: Bytes, *, verified: bool = False) -> memoryview:
     if len(record) < _HEADER.size:
         raise InvalidInput("the record is cut short")
     version, checksum = _HEADER.unpack_from(record)
     if version != VERSION:
         raise InvalidInput(f"the record has format version {version}, and this rollq reads {VERSION}")
     body = memoryview(record)[_HEADER.size :]
-    if xxh3_64_intdigest(body) != checksum:
+    if not verified and xxh3_64_intdigest(body) != checksum:
         raise InvalidInput("the record's checksum does not match")
-    return _expand(body, ArrayReader(wrap, size))
+    return body
 
 
-def _expand(body: Bytes, arrays: ArrayReader) -> Document:
-    fields: Document = _unpack_document(body)
-    if "tokens" not in fields and "task" not in fields:
+def _whole(document: Document) -> Document:
+    if "task" in document:
+        return {"task": document["task"], "priority": document.get("priority")}
+    if "tokens" not in document:
         raise InvalidInput("tokens is missing")
+    return document
+
+
+def open_record(
+    record: Bytes,
+    size: int,
+    wrap: Wrap = as_numpy,
+    *,
+    fields: Collection[str] | None = None,
+    layout: bytes | None = None,
+) -> Document:
+    """Verify a record and return its fields. `size`, from the item's row, bounds what it unpacks to.
+
+    With `fields`, other tensors and structures are left out. With a `layout` too, `record` is only the
+    `layout.ranges` for those fields, joined.
+    """
+    arrays = ArrayReader(wrap, size)
+    if fields is None:
+        return _expand(_whole(_unpack_document(_body(record))), arrays)
+    if layout is None:
+        document, version = _whole(_unpack_document(_body(record))), None
+    else:
+        parsed = layouts.parse(layout)
+        body = _body(layouts.mend(record, parsed, fields), verified=True)
+        document, version = _whole(_unpack_mended(body)), parsed.model_version
+    if "task" in document:
+        return _expand(document, arrays)
+    selected = _expand(_select(document, fields), arrays)
+    if "info" not in fields:
+        if version is None:
+            version = _model_version(document.get("info") or {}, size)
+        if version is not None:
+            selected["info"] = {"model_version": version}
+    return selected
+
+
+def _select(document: Document, fields: Collection[str]) -> Document:
+    selected = {
+        name: value
+        for name, value in document.items()
+        if value is not None and (name in fields or always_sent(name))
+    }
+    if custom := document.get("fields"):
+        selected["fields"] = {name: one for name, one in custom.items() if name in fields or is_number(one)}
+    return selected
+
+
+def _model_version(info: dict[Any, Any], size: int) -> int | None:
+    """As the row has it: a plain integer, even if it was written as numpy's or as a tensor."""
+    version = restore(info.get("model_version"), ArrayReader(as_numpy, size))
+    if getattr(version, "size", None) == 1:
+        version = version.item()
+    return None if version is None else check_int(version, "info['model_version']")
+
+
+def _expand(fields: Document, arrays: ArrayReader) -> Document:
     for name, value in fields.items():
         try:
             if type(value) is Wire:
@@ -272,4 +323,32 @@ def _expand(body: Bytes, arrays: ArrayReader) -> Document:
                 fields[name] = restore(value, arrays)
         except InvalidInput as error:
             raise Misfit.within(name, error) from None
-    return {"task": fields["task"], "priority": fields.get("priority")} if "task" in fields else fields
+    return fields
+
+
+def inspect(record: Bytes, size: int) -> tuple[list[str], str | None]:
+    """The `fields` and the `flaw` of a row whose writer did not say. No tensor is unpacked."""
+    document = _whole(_unpack_document(_body(record)))
+    return ([], None) if "task" in document else (names_in(document), flaw_in(document))
+
+
+def open_late(
+    record: Bytes, size: int, wrap: Wrap = as_numpy, *, fields: Collection[str] | None = None
+) -> Document:
+    """Verify a late field's record, and return a document with that field, unless `fields` leaves it out."""
+    document: Document = _unpack_document(_body(record))
+    names = names_in(document)
+    if len(names) != 1 or names[0] in NEVER_LATE or "task" in document:
+        raise InvalidInput("the record does not hold one late field")
+    return _expand(document if fields is None else _select(document, fields), ArrayReader(wrap, size))
+
+
+def merge_late(document: Document, late: Document) -> None:
+    if "fields" in late:
+        late = late | {"fields": {**(document.get("fields") or {}), **late["fields"]}}
+    document.update(late)
+
+
+def apply_late(document: Document, record: Bytes, size: int) -> None:
+    """Add a late field to a document that `open_record` returned."""
+    merge_late(document, open_late(record, size))

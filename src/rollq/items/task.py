@@ -18,3 +18,5 @@ class Task:
     """The same on redelivery and new in each epoch, so it suits as the write id of the task's rollouts."""
     workflow: str | None = None
     reward_fn: str | None = None
+    source: str | None = None
+    """Where the task came from, such as a data set or an environment."""

@@ -13,7 +13,17 @@ from msgspec.msgpack import Ext
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_DEPTH, MIN_INT
-from rollq.items.arrays import CARRIED, ArrayReader, ArrayWriter, Wire, as_array, as_wire
+from rollq.items.arrays import (
+    CARRIED,
+    ArrayReader,
+    ArrayWriter,
+    Wire,
+    as_array,
+    as_wire,
+    check_empty,
+    mark,
+    was_tensor,
+)
 
 _TUPLE, _TENSOR, _ARRAY, _SCALAR = (Ext(code, b"") for code in (1, 2, 3, 4))
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -36,17 +46,21 @@ class Misfit(InvalidInput):
 
 def is_tensor(value: object) -> bool:
     # Whoever holds a tensor has imported torch; nobody else should have to.
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def write_tensor(tensor: Any, arrays: ArrayWriter, runs: bool = False) -> Wire:
     try:
-        return arrays.write(tensor.numpy(), None, runs)
-    except (TypeError, RuntimeError):
+        array = tensor.numpy()
+    except (TypeError, ValueError, RuntimeError):
         # It is on a device, has gradients, or has a dtype that numpy lacks.
         name = str(tensor.dtype).removeprefix("torch.")
+    else:
+        return arrays.write(array, None, runs)
     try:
+        arrays.check_room(tensor.numel() * tensor.element_size())
+        if not tensor.numel():
+            check_empty(tensor.shape)
         if name in CARRIED:
             tensor = tensor.detach().view(getattr(sys.modules["torch"], CARRIED[name]))
         array = tensor.numpy(force=True)
@@ -109,10 +123,15 @@ def _flatten_leaf(value: Any, arrays: ArrayWriter | None) -> Any:
     if isinstance(value, int | float):
         return flatten(int(value) if isinstance(value, int) else float(value), None)
     if arrays and isinstance(value, np.ndarray):
-        return [_ARRAY, arrays.write(value)]
+        return [_TENSOR if was_tensor(value) else _ARRAY, arrays.write_array(np.asarray(value))]
     if arrays and is_tensor(value):
         return [_TENSOR, write_tensor(value, arrays)]
     raise InvalidInput(f"is of type {type(value).__name__}, which rollq cannot store")
+
+
+def is_number(flat: Any) -> bool:
+    """Whether a flattened value is one number or boolean."""
+    return type(flat) in (bool, int, float) or (type(flat) is list and flat[:1] == [_SCALAR])
 
 
 def _check_unicode(text: str) -> None:
@@ -144,5 +163,9 @@ def restore(value: Any, arrays: ArrayReader, depth: int = 0) -> Any:
         return tuple(restore(element, arrays, depth + 1) for element in rest)
     if tag not in (_TENSOR, _ARRAY, _SCALAR) or len(rest) != 1:
         raise InvalidInput("holds an unknown extension type")
-    array = arrays.read(as_wire(rest[0]), None if tag == _TENSOR else as_array)
-    return array[()] if tag == _SCALAR else array
+    wire = as_wire(rest[0])
+    if tag != _TENSOR:
+        array = arrays.read(wire, as_array)
+        return array[()] if tag == _SCALAR else array
+    tensor = arrays.read(wire)
+    return mark(tensor, wire.dtype) if type(tensor) is np.ndarray else tensor

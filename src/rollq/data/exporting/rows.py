@@ -124,7 +124,8 @@ def _reading(column: str) -> Iterator[None]:
 
 def experience_from_row(row: Mapping[str, Any], suffix: str) -> "Experience":
     """Only `tokens` is required. `suffix` stands in for a missing one."""
-    from rollq.items.experience import CustomField, Experience, torch  # type: ignore[attr-defined]
+    from rollq.items.experience import CustomField, Experience
+    from rollq.items.tensors import torch_dtype
 
     for name in row:
         if name not in COLUMNS["experience"]:
@@ -150,7 +151,7 @@ def experience_from_row(row: Mapping[str, Any], suffix: str) -> "Experience":
             ids[name] = int(ids[name])
     with _reading("custom_fields"):
         fields["custom_fields"] = [
-            CustomField(source, destination, vars(torch)[dtype])
+            CustomField(source, destination, torch_dtype(dtype))
             for source, destination, dtype in fields.get("custom_fields") or ()
         ]
     with _reading("info"):
