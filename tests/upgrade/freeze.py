@@ -16,6 +16,7 @@ from pathlib import Path
 from tests.support.processes import ROOT, Nats, Postgres
 from tests.upgrade import snapshot
 from tests.upgrade.release import COMMIT, FROZEN, Release
+from tests.upgrade.showroom import showroom
 
 _PACKAGE = "src worker producers consumers examples/plain_client.py deploy/config/roles.conf"
 
@@ -46,6 +47,13 @@ def data(scratch):
             _pack(folder, FROZEN / f"{kind}.tar.xz")
 
 
+def surface(scratch):
+    release = Release(scratch / "release")
+    with showroom(scratch, release.env) as addresses:
+        lines = release.call("surface:listing", **addresses)
+    (FROZEN / "surface.txt").write_text("".join(f"{line}\n" for line in lines))
+
+
 def _pack(folder, archive):
     with tarfile.open(archive, "w:xz") as tar:
         for file in sorted(folder.iterdir()):
@@ -53,7 +61,7 @@ def _pack(folder, archive):
 
 
 if __name__ == "__main__":
-    for step in (package, data):
+    for step in (package, data, surface):
         if step.__name__ in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as scratch:
                 step(Path(scratch))
