@@ -146,7 +146,7 @@ def test_templates_that_cannot_give_a_mask_are_refused(loads, tokenizer):
     base.chat_template = None
     assert "has no chat template" in loads.refusal(rows, "sft", tokenizer=base)
     assert "cannot load the tokenizer" in loads.refusal(rows, "sft", tokenizer=loads.folder)
-    assert "needs --tokenizer" in loads.refusal(rows, "sft")
+    assert "needs tokenizer=" in loads.refusal(rows, "sft")
 
 
 ASK, GOOD, BAD = (

@@ -56,6 +56,7 @@ SAVINGS = {
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "zstandard": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 
 
@@ -69,6 +70,7 @@ LAYOUTS = {
     "array.jsonl": json.dumps(ROWS),
     "lines.json": JSONL,
     "no-suffix": JSONL,
+    "unpacked-by-a-browser.jsonl.gz": JSONL,
     "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "joined.jsonl": JSONL.replace("\n", "\n\ufeff"),
     "commas.jsonl": JSONL.replace("\n", ",\n"),
@@ -129,11 +131,15 @@ BROKEN = [
     ("a.jsonl", '{"a": 1e999}\n', "line 1: the number '1e999' is too large"),
     ("a.jsonl", '{"a":' * 5000, "line 1: the row nests too deeply"),
     ("a.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 2: more follows the array"),
-    ("a.jsonl", '{"a": 1}\n{"a": "é"}\n'.encode("cp1252"), "line 2: the text is not UTF-8.*--encoding"),
+    (
+        "a.jsonl",
+        '{"a": 1}\n{"a": "é"}\n'.encode("cp1252"),
+        "line 2: the text is not UTF-8.*encoding='cp1252'",
+    ),
     ("a.jsonl", b'{"a": 1}\n\0\0\0', "line 2: there is a NUL character"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], r"line \d: the file is cut short"),
     ("a.json", '[\n{"a": 1},\n', "line 3: the file ends before the array"),
-    ("a.json", '{"data": [{"a": 1}]}', "--field 'data'"),
+    ("a.json", '{"data": [{"a": 1}]}', "say field='data'"),
     ("a.json", '{"q": {"0": "x"}, "a": {"0": 1}}', "looks like a whole table"),
     (
         "a.csv",
@@ -142,14 +148,19 @@ BROKEN = [
     ),
     ("a.csv", "q,a\nx,1\ny\n", "line 3: .* this row has 1"),
     ("a.csv", "q\nWhat is 1, and why?\nWhat is 2, and why?\n", "line 2: .* this row has 2"),
+    ("a.csv", "prompt\nHello, world\nWell, why not\n", "line 2: this may be .* the single column 'prompt'"),
+    ("a.csv", "Question\nred,green\nadd 1,2\n", "line 2: this may be a header below a title"),
+    ("a.csv", "Frage\nrot;blau\nja;nein\n", "line 2: .* with an unquoted ';'.* say header_line=2"),
+    ("a.csv", "What users wrote\nHello, world\nYes, please\n", "line 2: this may be a header"),
+    ("a.jsonl.zst", SAVINGS["zstandard"](JSONL)[:-9], r"line \d: the file is cut short"),
     ("a.csv", 'q,a\nx,1\n"open,2\nz,3\n', "line 3: a quote is not closed"),
     ("a.csv", "q,a, q\nx,1,2\n", "line 1: two columns are named 'q'"),
     ("a.csv", "q,,a\nx,y,1\n", "line 2: column 2 holds 'y', but has no name"),
-    ("a.csv", "a;b,c\n1;2,3\n", "line 1: both ',' and ';' .*--delimiter"),
+    ("a.csv", "a;b,c\n1;2,3\n", "line 1: both ',' and ';' .*with delimiter="),
     ("a.csv", "What is 3 + 4?,7\nAnd 1 + 1?,2\n", "line 1: .* does not look like a header"),
     ("a.csv", b"PK\x03\x04rest", "a zip archive or a workbook"),
     ("a.parquet", "version 1", "this is not Parquet"),
-    ("a.txt", "one prompt\nanother\n", "--format csv"),
+    ("a.txt", "one prompt\nanother\n", "say format='csv'"),
 ]
 
 

@@ -104,7 +104,7 @@ def test_rows_that_retention_deleted_are_passed_over_only_on_the_users_word(load
     loads.rq.admin.discard(loads.buffer, position_min=1)
     eventually(lambda: not loads.rq.admin.count(loads.buffer))
     path = loads.file("a.jsonl", numbered(0, 6))
-    assert "--name 'a.jsonl'" in loads.refusal(path)
+    assert "say name='a.jsonl'" in loads.refusal(path)
     assert counts(loads.load(path, name="a.jsonl")) == (2, 4)
 
 
@@ -135,7 +135,7 @@ def test_named_columns_get_their_clean_spelling(loads):
         ([{"n": "nan"}], {"priority_column": "n"}, "line 1: priority must be finite"),
         ([{"N": 1, "n ": 2}], {"columns": {"n": "n"}}, "both 'N' and 'n ' could be the column 'n'"),
         ([{"a": 1, "b": 2}], {"columns": {"a": "b"}}, "two columns would be stored as 'a'"),
-        ([{"n": 1}], {"tokenizer": "x"}, "--tokenizer does not apply to --kind task"),
+        ([{"n": 1}], {"tokenizer": "x"}, "tokenizer= does not apply to kind='task'"),
         ([{"n": 1}], {"split": "test"}, "only a data set has a split"),
         ([], {}, "a.jsonl has no rows"),
     ],
@@ -149,7 +149,7 @@ def test_a_refused_source_creates_no_buffer(loads, rows, options, message):
 def test_the_buffers_kind_and_limit_are_respected(loads):
     path = loads.file("a.jsonl", [{"n": 1}, {"n": "x" * 200}])
     loads.buffer = loads.rq.buffer()
-    assert "holds experiences, and --kind task makes tasks" in loads.refusal(path)
+    assert "holds experiences, and kind='task' makes tasks" in loads.refusal(path)
     loads.buffer = loads.rq.buffer(kind="task", max_experience_bytes=100)
     assert "line 2: the row has" in loads.refusal(path)
     assert loads.tasks() == [{"n": 1}]

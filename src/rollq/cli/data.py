@@ -36,7 +36,10 @@ class _Notes(logging.Handler):
         print(f"rollq: {printable(record.getMessage())}", file=sys.stderr)
 
 
-def _show_notes() -> None:
+def _speak_as_a_command() -> None:
+    from rollq.data.common import on_command_line
+
+    on_command_line.set(True)
     logging.getLogger("rollq.data").handlers = [_Notes()]
 
 
@@ -90,7 +93,7 @@ def load(
     del options["column"], options["connection"]
     from rollq.data.loading import load as loading
 
-    _show_notes()
+    _speak_as_a_command()
     result = loading.load(**options, columns=_columns(column or []), **connection)
     earlier = f"; {_rows(result.already_stored)} had been loaded before" if result.already_stored else ""
     print(printable(f"Stored {_rows(result.stored)} of {result.name} in {buffer}{earlier}."))
@@ -109,6 +112,6 @@ def export(
     """Write experiences or tasks to a file that pandas, datasets and `rollq load` read."""
     from rollq.data.exporting import export as exporting
 
-    _show_notes()
+    _speak_as_a_command()
     count = exporting.export(buffer, file, progress=progress, **filters, **connection)
     print(printable(f"Wrote {_rows(count)} to {file}."))

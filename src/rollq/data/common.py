@@ -5,7 +5,9 @@ import functools
 import importlib
 import logging
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from rich.console import Console
@@ -34,6 +36,21 @@ def at(place: str) -> Iterator[None]:
         raise InvalidInput(f"{place}: {error}") from None
 
 
+on_command_line = ContextVar("on_command_line", default=False)
+_FLAGS = {"columns": "column", "template_variables": "template-var"}
+
+
+def option(name: str, value: Any = None) -> str:
+    """An option as the caller would type it: `header_line=3` in Python, `--header-line 3` in a command."""
+    if not on_command_line.get():
+        return f"{name}={'' if value is None else brief(value)}"
+    if isinstance(value, dict):
+        [(key, given)] = value.items()
+        value = f"{key}={given}"
+    flag = f"--{_FLAGS.get(name, name.replace('_', '-'))}"
+    return flag if value is None else f"{flag} {shlex.quote(str(value)[:80])}"
+
+
 def need(module: str, purpose: str, extra: str = "data") -> Any:
     """Import an optional dependency."""
     try:
@@ -56,7 +73,11 @@ def _folded(name: object) -> str:
 
 def find_column(names: Iterable[Any], wanted: str) -> Any:
     """The name that spells `wanted`, else the one that differs only in case or spacing, else None."""
-    names = list(names)
+    return _find_column(tuple(names), wanted)
+
+
+@functools.lru_cache(1024)
+def _find_column(names: tuple[Any, ...], wanted: str) -> Any:
     if wanted in names:
         return wanted
     found = [name for name in names if _folded(name) == _folded(wanted)]

@@ -10,7 +10,7 @@ from rollq.client.session import name_of
 from rollq.core.checks import brief, check_id, suggest
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput, RollqError, UnknownBuffer
-from rollq.data.common import log, need, progress_bar
+from rollq.data.common import log, need, option, progress_bar
 from rollq.data.loading import items
 from rollq.data.loading.loader import Loader
 from rollq.data.loading.writes import plan_writes
@@ -78,16 +78,16 @@ def load(
     if kind in ("task", "experience"):
         _refuse(kind, tokenizer=tokenizer, chat_template=chat_template, system_prompt=system_prompt)
     if lowest_first and priority_column is None:
-        raise InvalidInput("--lowest-first needs --priority-column")
-    rows = opening.read(source, how)
+        raise InvalidInput(f"{option('lowest_first')} needs {option('priority_column')}")
     with contextlib.ExitStack() as stack:
+        rows = stack.enter_context(contextlib.closing(opening.read(source, how)))
         admin = stack.enter_context(Admin(timeout=timeout, **connection))
         config = _config(admin, buffer, kind, prioritised=priority_column is not None)
         convert: items.Convert
         if kind == "task":
             convert = items.to_tasks(config, columns or {}, priority_column, lowest_first=lowest_first)
         elif kind == "experience":
-            _refuse(kind, column=columns or None)
+            _refuse(kind, columns=columns or None)
             convert = items.to_experience
         else:
             convert = _tokenising(kind, tokenizer, chat_template, columns or {}, system_prompt)
@@ -106,9 +106,9 @@ def load(
 
 
 def _refuse(kind: str, **options: Any) -> None:
-    for option, value in options.items():
+    for name, value in options.items():
         if value is not None:
-            raise InvalidInput(f"--{option.replace('_', '-')} does not apply to --kind {kind}")
+            raise InvalidInput(f"{option(name)} does not apply to {option('kind', kind)}")
 
 
 def _tokenising(
@@ -120,7 +120,7 @@ def _tokenising(
 ) -> items.Convert:
     if tokenizer is None:
         raise InvalidInput(
-            f"--kind {kind} needs --tokenizer: the name or the folder of the model's tokenizer"
+            f"{option('kind', kind)} needs {option('tokenizer')}: a tokenizer's name or folder"
         )
     from rollq.data.loading.chat import Chat
     from rollq.data.loading.template import Template
@@ -138,7 +138,9 @@ def _config(admin: Admin, buffer: str | BufferConfig, kind: LoadKind, *, priorit
         order = "priority" if prioritised else "fifo"
         config = BufferConfig(name=buffer, kind=wanted, order=order) if isinstance(buffer, str) else buffer
     if config.kind != wanted:
-        raise InvalidInput(f"buffer {config.name!r} holds {config.kind}s, and --kind {kind} makes {wanted}s")
+        raise InvalidInput(
+            f"buffer {config.name!r} holds {config.kind}s, and {option('kind', kind)} makes {wanted}s"
+        )
     if prioritised and config.order != "priority":
         log.warning("buffer %r has order=%r, which takes no notice of priorities", config.name, config.order)
     return config

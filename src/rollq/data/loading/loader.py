@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from rollq.admin.admin import Admin
 from rollq.core.errors import InvalidInput
-from rollq.data.common import log
+from rollq.data.common import log, option
 from rollq.data.loading.items import LoadedItem, identity, seal
 from rollq.items.task import Task
 from rollq.producers.producer import Producer
@@ -67,7 +67,7 @@ class Loader:
                 raise InvalidInput(
                     f"{entries[0].place}: rows were loaded under the name {self.full_name!r} before, and "
                     "have been deleted since, so they cannot be compared with these. If this is the same "
-                    f"data, say --name {self.full_name!r}; if it is not, choose another --name"
+                    f"data, say {option('name', self.full_name)}; if not, choose another {option('name')}"
                 )
             log.warning("%s: passing over rows that were loaded and have been deleted", entries[0].place)
             return True
@@ -84,7 +84,7 @@ class Loader:
         raise InvalidInput(
             f"{changed.place}: this is not what an earlier load of {self.full_name!r} stored for the row, so "
             "the source or the options have changed. Undo the change, or load into a new buffer. To add "
-            "every row again as other data, choose another --name"
+            f"every row again as other data, choose another {option('name')}"
         )
 
 

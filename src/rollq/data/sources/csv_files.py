@@ -9,12 +9,17 @@ from itertools import chain, islice
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MIB
-from rollq.data.common import SourceRow, log
+from rollq.data.common import SourceRow, log, option
 from rollq.data.sources.text import Text
 
 _SAMPLE_LINES = 200
 # Numbers, dates and sentences are data or titles, not the names of columns.
 _NOT_A_NAME = re.compile(r"^[\W\d]*\d[\W\d]*$|\s.*[?!.]$|\d{4}-\d\d-\d\d|.{65}|^#\s+\w+\s", re.DOTALL)
+_NUMBER = re.compile(r"[\W\d]*\d[\W\d]*")
+_USUAL_NAME = re.compile(
+    r"(\w+[ _])?(prompt|question|answer|response|instruction|input|output|problem|query|text|id)s?",
+    re.IGNORECASE,
+)
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
 
@@ -27,6 +32,8 @@ class _Layout:
     """The share of the sampled rows that are as wide as the header."""
     padded: bool
     """Whether a space follows every delimiter."""
+    numbers: bool
+    """Whether some column holds only numbers, which sets the header apart from the rows."""
 
 
 def _filled(cells: list[str]) -> int:
@@ -48,9 +55,21 @@ def _try_layout(sample: list[str], skipped: int, delimiter: str, *, titles: bool
             fit = sum(len(row) == len(cells) for row in rows) / max(len(rows), 1)
             starts = [row[1:2] for row in (cells, *rows)]
             padded = all(cell.startswith(" ") for start in starts for cell in start)
-            return _Layout(delimiter, line, cells, fit, padded)
+            numbers = any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=False))
+            return _Layout(delimiter, line, cells, fit, padded, numbers)
         line = skipped + reader.line_num + 1
     return None
+
+
+def _may_be_one_column(title: list[str], table: _Layout) -> bool:
+    """Sentences with a comma each, below the name of their column, also read as a table below a title."""
+    if len(title) > 1 or not _looks_like_names(title):
+        return False
+    if _USUAL_NAME.fullmatch(title[0].strip()):
+        return True
+    if any(_USUAL_NAME.fullmatch(name.strip()) for name in table.names):
+        return False
+    return table.names[1].startswith(" ") or (len(title[0].split()) < 3 and not table.numbers)
 
 
 def _find_layout(
@@ -70,14 +89,20 @@ def _find_layout(
     if others and (others[0].fit, others[0].header_line) == (best.fit, best.header_line):
         raise InvalidInput(
             f"{place}: both {best.delimiter!r} and {others[0].delimiter!r} could separate the columns; "
-            "say which with --delimiter"
+            f"say which with {option('delimiter')}"
         )
     if not told and not _looks_like_names(best.names):
         raise InvalidInput(
             f"{place}: {brief(best.delimiter.join(best.names))} does not look like a header. "
-            "Add a line of column names, or say which line has them with --header-line"
+            f"Add a line of column names, or say which line has them with {option('header_line')}"
         )
     if not told and best.header_line > top:
+        if _may_be_one_column(plain[0].names, best):
+            raise InvalidInput(
+                f"{place}: this may be a header below a title, or a row of the single column "
+                f"{brief(plain[0].names[0])} with an unquoted {best.delimiter!r}. If it is the header, say "
+                f"{option('header_line', best.header_line)}; if it is a row, put the rows in quotes"
+            )
         log.warning("%s is taken as the header, and what is above it as a title", place)
     return best
 
@@ -127,7 +152,7 @@ def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[SourceR
             raise InvalidInput(
                 f"{place}: the header on line {layout.header_line} has {len(names)} cells, and this row has "
                 f"{len(cells)}. A cell that holds {layout.delimiter!r} or a line break needs quotes; "
-                "another header or separator needs --header-line or --delimiter"
+                f"another header or separator needs {option('header_line')} or {option('delimiter')}"
             )
         if _TOTAL.fullmatch(cells[0].strip()):
             log.warning("%s looks like a row of totals, and is loaded like any other", place)
@@ -136,7 +161,7 @@ def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[SourceR
             if not name and cell.strip() and (index or not cell.isdigit()):
                 raise InvalidInput(
                     f"{place}: column {index + 1} holds {brief(cell)}, but has no name. "
-                    "Name it, or say where the names are with --header-line"
+                    f"Name it, or say where the names are with {option('header_line')}"
                 )
         yield SourceRow(
             place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, text.progress

@@ -14,13 +14,15 @@ from typing import Any
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import KIB
-from rollq.data.common import SourceRow
+from rollq.data.common import SourceRow, option
 from rollq.data.sources.text import Text
 
 # Files that were joined have byte-order marks in the middle. A comma too many or too few hides no row.
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 # The longest token that a cut can make look like a mistake is an escaped surrogate pair.
 _LONGEST_TOKEN = 12
+_CHAT_COLUMNS = {"messages", "conversations", "chosen"}
+_CHAT_KEYS = {"role", "from", "function", "parameters"}
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -156,13 +158,13 @@ def _refuse_table(only: SourceRow) -> None:
     """A file's only object may be one row, or the whole data set in a wrapper."""
     advice = "If the object is one row, put [ ] round it"
     for key, value in only.values.items():
-        if type(value) is list and value and type(value[0]) is dict and "role" not in value[0]:
+        if type(value) is list and value and type(value[0]) is dict and not value[0].keys() & _CHAT_KEYS:
             raise InvalidInput(
                 f"{only.place}: the file holds one object. "
-                f"If the rows are under {brief(key)}, say --field {brief(key)}. {advice}"
+                f"If the rows are under {brief(key)}, say {option('field', key)}. {advice}"
             )
     kinds = {type(value) for value in only.values.values()}
-    if kinds == {dict} or (kinds == {list} and only.values.keys().isdisjoint({"messages", "chosen"})):
+    if kinds == {dict} or (kinds == {list} and only.values.keys().isdisjoint(_CHAT_COLUMNS)):
         raise InvalidInput(
             f"{only.place}: the file holds one object, which looks like a whole table. "
             f"Save it as a list of rows (in pandas, orient='records'). {advice}"

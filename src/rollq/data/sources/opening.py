@@ -1,11 +1,8 @@
 """Rows from a file, a folder, a Hugging Face data set or any iterable."""
 
-import datetime
-import decimal
 import os
 import re
-import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,18 +10,18 @@ from pydantic import BeforeValidator, Field
 
 from rollq.core.checks import Checked, Positive, brief, suggest
 from rollq.core.errors import InvalidInput, RollqError
-from rollq.core.limits import MIB
-from rollq.data.common import SourceRow, need
+from rollq.data.common import SourceRow, need, option
 from rollq.data.sources.csv_files import read_csv
 from rollq.data.sources.json_files import read_json
-from rollq.data.sources.text import Text
+from rollq.data.sources.tables import frame_rows, is_frame, plain, read_parquet
+from rollq.data.sources.text import Text, open_bytes
 
 Source = str | os.PathLike[str] | Iterable[Mapping[Any, Any]]
+Rows = Generator[SourceRow, None, None]
 
 _TABLES = {".csv", ".tsv", ".tab"}
 _JSON = {".json", ".jsonl", ".ndjson"}
-_FILES = {*_TABLES, *_JSON, ".parquet", ".txt", ".gz", ".bz2", ".xz"}
-_PLAIN = frozenset({int, float, bool, str, type(None)})
+_FILES = {*_TABLES, *_JSON, ".parquet", ".txt", ".gz", ".bz2", ".xz", ".zst"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -50,13 +47,14 @@ class Reading(Checked):
 def default_name(source: Source, how: Reading) -> str:
     """Leaves the folder out, so that a file is still known after a move."""
     if isinstance(source, str | os.PathLike):
-        name = re.sub(r"\.(gz|bz2|xz)$", "", Path(os.path.abspath(source)).name)
+        name = re.sub(r"\.(gz|bz2|xz|zst)$", "", Path(os.path.abspath(source)).name)
     else:
         name = "rows"
     return ":".join(part for part in (name, how.subset, how.split, how.field) if part)
 
 
-def read(source: Source, how: Reading) -> Iterator[SourceRow]:
+def read(source: Source, how: Reading) -> Rows:
+    """Close the result, or a file that was not read to its end stays open."""
     if not isinstance(source, str | os.PathLike):
         return _read_rows(source, "the data set", how.split)
     path = Path(source).expanduser()
@@ -70,15 +68,11 @@ def read(source: Source, how: Reading) -> Iterator[SourceRow]:
     return _read_file(path, how)
 
 
-def _read_file(path: Path, how: Reading) -> Iterator[SourceRow]:
+def _read_file(path: Path, how: Reading) -> Rows:
     suffixes = {suffix.lower() for suffix in path.suffixes}
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
-    with file:
+    with open_bytes(path) as file:
         if file.peek().startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
-            yield from _read_parquet(path)
+            yield from read_parquet(path)
             return
         text = Text(path, file, how.encoding)
         is_json = re.match(r'\[\s*[{\]]|\{\s*"', text.start) or suffixes & _JSON
@@ -88,37 +82,9 @@ def _read_file(path: Path, how: Reading) -> Iterator[SourceRow]:
         elif how.format == "csv" or is_table:
             yield from read_csv(text, how.delimiter, how.header_line)
         elif text.start:
-            raise InvalidInput(f"{path} is neither JSON nor Parquet. If it is a table, say --format csv")
-
-
-def _read_parquet(path: Path) -> Iterator[SourceRow]:
-    arrow, parquet = need("pyarrow", "Parquet"), need("pyarrow.parquet", "Parquet")
-    number = 0
-    try:
-        with parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
-            names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            if len(set(names)) < len(names):
-                raise InvalidInput(f"{path}: two columns are named {brief(max(names, key=names.count))}")
-            for batch in file.iter_batches(64, columns=names, use_threads=False):
-                for values in batch.to_pylist():
-                    number += 1
-                    yield SourceRow(
-                        f"{path}, row {number}", _as_text(values), number / file.metadata.num_rows
-                    )
-    except (arrow.ArrowException, OSError) as error:
-        raise InvalidInput(f"{path}, row {number + 1}: this is not Parquet, or is damaged: {error}") from None
-
-
-def _as_text(value: Any) -> Any:
-    """Spell out the types of Arrow that a buffer lacks."""
-    if isinstance(value, Mapping):
-        return {key: _as_text(element) for key, element in value.items()}
-    if type(value) is list:
-        # Lists of tokens are long, and a call for each would be most of a load's time.
-        return value if _PLAIN.issuperset(map(type, value)) else [_as_text(element) for element in value]
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    return str(value) if isinstance(value, decimal.Decimal | uuid.UUID) else value
+            raise InvalidInput(
+                f"{path} is neither JSON nor Parquet. If it is a table, say {option('format', 'csv')}"
+            )
 
 
 def _choose_split(splits: Mapping[Any, Any], split: str | None, label: str) -> Any:
@@ -129,20 +95,20 @@ def _choose_split(splits: Mapping[Any, Any], split: str | None, label: str) -> A
     return by_name[chosen]
 
 
-def _read_rows(rows: Any, label: str, split: str | None = None) -> Iterator[SourceRow]:
+def _read_rows(rows: Any, label: str, split: str | None = None) -> Rows:
     if isinstance(rows, Mapping) and rows and all(hasattr(one, "features") for one in rows.values()):
         rows = _choose_split(rows, split, label)
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
         raise InvalidInput(f"a source is a path, a name or an iterable of dicts, not {type(rows).__name__}")
     total = len(rows) if isinstance(rows, Sized) else 0
-    for number, values in enumerate(rows, 1):
+    for number, values in enumerate(frame_rows(rows, label) if is_frame(rows) else rows, 1):
         place = f"{label}, row {number}"
         if not isinstance(values, Mapping):
             raise InvalidInput(f"{place}: a row must be a dict, not {brief(values)}")
-        yield SourceRow(place, _as_text(values), number / total if total else None)
+        yield SourceRow(place, plain(values), number / total if total else None)
 
 
-def _read_data_set(name: str, how: Reading) -> Iterator[SourceRow]:
+def _read_data_set(name: str, how: Reading) -> Rows:
     attempt = f"{name} is not a file, and reading it as a data set"
     datasets = need("datasets", attempt)
     try:
