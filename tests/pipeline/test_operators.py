@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,8 +13,8 @@ from rollq.pipeline.operators.registry import BUILT_IN
 from tests.support.service import experience
 
 RECORDED = json.loads(Path(__file__).with_name("operators.json").read_text())
-ADVANTAGES = ["grpo", "step_wise_grpo", "reinforce", "opmd", "asymre"]
-BY_GROUP = ["reward_std_filter", "dapo_dynamic_sampling", "grpo", "step_wise_grpo", "opmd", "asymre"]
+ADVANTAGES = ["grpo", "step_wise_grpo", "reinforce", "opmd", "asymre", "gigpo", "rec", "rloo"]
+BY_GROUP = ["reward_std_filter", "dapo_dynamic_sampling", *(one for one in ADVANTAGES if one != "reinforce")]
 
 
 def group(*rewards, task="t", **fields):
@@ -28,21 +29,28 @@ def scores(name, experiences, **args):
     return [one.advantages[0].item() for one in apply(name, experiences, **args)[0]]
 
 
+@pytest.mark.parametrize("kind", [torch.Tensor, np.ndarray])
 @pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["operator"])
-def test_outputs_match_those_of_trinity(case):
+def test_outputs_match_those_of_trinity(case, kind):
     given = [Experience(**fields) for fields in RECORDED["inputs"][case["input"]]]
-    result, _ = apply(case["operator"], given, **case["args"])
+    for one in given if kind is np.ndarray else ():
+        vars(one).update({name: value.numpy() for name, value in vars(one).items() if torch.is_tensor(value)})
+    result, metrics = apply(case["operator"], given, **case["args"])
     assert [one.eid.suffix for one in result] == list(case["output"])
     for one, wanted in zip(result, case["output"].values(), strict=True):
         assert one.reward == pytest.approx(wanted["reward"], abs=1e-4)
+        assert isinstance(one.action_mask, kind)
         assert one.action_mask.tolist() == wanted["action_mask"]
-        if "advantages" in wanted:
-            assert one.advantages.dtype == torch.float32
-            assert one.advantages.tolist() == pytest.approx(wanted["advantages"], abs=1e-4)
-            assert torch.equal(one.returns, one.advantages)
-            assert one.returns.data_ptr() != one.advantages.data_ptr()
-        else:
+        if "advantages" not in wanted:
             assert one.advantages is None
+            continue
+        for name in ("advantages", "returns"):
+            found = getattr(one, name)
+            assert (type(found), np.asarray(found).dtype) == (kind, np.float32)
+            assert found.tolist() == pytest.approx(wanted.get(name, wanted["advantages"]), abs=1e-4)
+        assert not np.shares_memory(np.asarray(one.returns), np.asarray(one.advantages))
+    recorded = case.get("metrics", {})
+    assert {name: metrics[name] for name in recorded} == pytest.approx(recorded, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -57,7 +65,7 @@ def test_invalid_reward_filter_drops_only_none_and_nan():
     assert metrics == {"filtered_count": 2}
 
 
-@pytest.mark.parametrize("name", [*ADVANTAGES, "reward_std_filter"])
+@pytest.mark.parametrize("name", [*ADVANTAGES, "reinforceplusplus", "reward_std_filter"])
 @pytest.mark.parametrize(
     ("reward", "remedy"),
     [(None, "invalid_reward_filter"), (math.nan, "invalid_reward_filter"), (math.inf, "clip")],
@@ -117,6 +125,48 @@ def test_step_wise_grpo_finds_the_last_step_by_number_and_needs_only_its_reward(
     assert scores("step_wise_grpo", given) == pytest.approx([half, half, -half, -half], abs=1e-5)
 
 
+def test_one_task_from_two_sources_is_two_groups():
+    assert scores("opmd", group(0.0, 2.0, source="a") + group(10.0, 14.0, source="b")) == [-1, 1, -2, 2]
+
+
+def test_duplicates_replace_the_dropped_groups_and_are_the_same_on_a_retry():
+    rewards = {"a": (0.0, 1.0), "b": (1.0, 1.0), "c": (2.0, 0.0), "d": (0.0, 0.0), "e": (1.0,)}
+    given = [one for task, some in rewards.items() for one in group(*some, task=task)]
+    options = {"std_threshold": 0, "duplicate_experiences": True}
+    result, metrics = apply("grpo", given, **options)
+    assert (len(result), len({one.eid.uid for one in result}), metrics["filtered_count"]) == (10, 10, 5)
+    originals = {one.eid.rid: one.advantages.tolist() for one in result[:4]}
+    assert all(one.advantages.tolist() == originals[one.eid.rid] for one in result[4:])
+    assert [one.eid for one in apply("grpo", given, **options)[0]] == [one.eid for one in result]
+    assert apply("grpo", group(1.0, 1.0), **options)[0] == []
+
+
+def test_rec_silences_the_bad_answers_that_outnumber_the_good_ones():
+    found = scores("rec", group(1.0, 0.0, 0.0, 0.0), drop="balance")
+    assert (found[0], sorted(found[1:])) == (0.5, [-0.5, 0, 0])
+    assert scores("rec", group(0.75), drop="balance") == [0.75]
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "fields", "message"),
+    [
+        ("grpo", {"rank_penalty": 0.1}, {}, "has no logprobs"),
+        ("jsd", {}, {"logprobs": [0, 0, 0]}, "has no teacher_logprobs"),
+        ("on_policy_distill", {}, {"logprobs": [0]}, r"logprobs of shape \(1,\).*\(3,\)"),
+        ("on_policy_distill", {}, {"logprobs": [0] * 3, "teacher_logprobs": [-math.inf] * 3}, "-inf"),
+    ],
+)
+def test_unfit_log_probabilities_are_named(name, args, fields, message):
+    with pytest.raises(InvalidInput, match=message):
+        apply(name, group(0.0, 1.0, **fields), **args)
+
+
+def test_distillation_takes_bfloat16_and_ignores_what_is_outside_the_mask():
+    teacher = torch.tensor([-1, -math.inf, -3], dtype=torch.bfloat16)
+    given = experience(logprobs=[-2, math.nan, -2], teacher_logprobs=teacher, action_mask=[True, False, True])
+    assert apply("on_policy_distill", [given])[0][0].advantages.tolist() == [1, 0, -1]
+
+
 def test_logavgexp_survives_a_small_temperature():
     found = scores("opmd", group(0.0, 100.0), opmd_baseline="logavgexp", tau=1e-3)
     assert found == pytest.approx([-100, 0], abs=1e-2)
@@ -162,12 +212,14 @@ def plugin(tmp_path, monkeypatch):
     metadata = tmp_path / "rollq_plugin-1.0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: rollq-plugin\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[rollq.operators]\nhead = rollq_plugin:Head\n")
+    (metadata / "entry_points.txt").write_text(
+        "[rollq.operators]\nhead = rollq_plugin:Head\nrec = rollq_plugin:Head\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
 
 
 @pytest.mark.usefixtures("plugin")
-@pytest.mark.parametrize("name", ["head", "rollq_plugin:Head"])
+@pytest.mark.parametrize("name", ["head", "rollq_plugin:Head", "rec"])
 def test_a_users_operator_is_found(name):
     assert len(apply(name, group(1, 2, 3), count=2)[0]) == 2
 
@@ -179,6 +231,7 @@ def test_a_users_operator_is_found(name):
         ("rewrd_filter", {}, "did you mean 'reward_filter'"),
         ("haed", {}, "did you mean 'head'"),
         ("ppo", {}, "trainer's model"),
+        ("clipb", {}, "entropies from the trainer's model"),
         ("grpo", {"epsilom": 1}, "'grpo'.*did you mean 'epsilon'"),
         ("grpo", {"std_cal_level": "all"}, "'group' or 'batch'"),
         ("reinforce", {"tau": 1}, "'tau'; it takes none"),

@@ -137,7 +137,7 @@ def test_an_empty_result_writes_nothing(rq_sqlite, pipeline):
 def test_the_callers_experiences_stay_as_they_were(rq_sqlite, pipeline):
     def scribble(experiences):
         for one in experiences:
-            one.info["seen"] = one.metrics["seen"] = one.eid.step = 1
+            one.info["seen"] = one.metrics["seen"] = one.fields["seen"] = one.eid.step = 1
         return [experiences.pop()], {}
 
     given = group(1.0, 2.0, truncate_status="response_truncated")
@@ -147,7 +147,7 @@ def test_the_callers_experiences_stay_as_they_were(rq_sqlite, pipeline):
     assert [one.reward for one in given] == [1, 2]
     for one in given:
         assert (one.advantages, one.metrics, one.eid.step, "seen" in one.info) == (None, {}, 0, False)
-        assert one.action_mask.all()
+        assert (one.action_mask.all(), one.fields) == (True, {})
 
 
 def test_a_repeat_under_its_write_id_changes_nothing(rq_sqlite, pipeline):
@@ -180,6 +180,81 @@ def test_the_write_id_in_an_error_repeats_the_whole_call(rq_sqlite, full):
         steps.process(given, write_id=refusal.value.write_id)
     assert rewards(rq_sqlite, buffers["saved"]) == [1, 2]
     assert rewards(rq_sqlite, buffers["output"]) == [11, 12]
+
+
+def same_task_thrice(rq):
+    """A batch of three stored groups with one tid, each with equal rewards."""
+    source = rq.buffer()
+    for reward in (0.0, 1.0, 5.0):
+        rq.producer(source).write(group(reward, reward))
+    return rq.consumer(source, groups=3).read()
+
+
+def stored_groups(rq, buffer):
+    rq.admin.end(buffer)
+    batch = rq.consumer(buffer, groups=100, drop_last=False).read()
+    return [[one.reward for one in members] for members in batch.groups]
+
+
+def test_stored_groups_with_one_tid_stay_apart(rq_sqlite, pipeline):
+    def by_tid(experiences):
+        rewards = [one.reward for one in experiences]
+        assert len({(one.eid.tid, one.reward) for one in experiences}) == 1
+        return experiences, {"seen_count": len(rewards), "reward/max": max(rewards), "average": rewards[0]}
+
+    batch, output, saved = same_task_thrice(rq_sqlite), rq_sqlite.buffer(), rq_sqlite.buffer()
+    with pipeline(output, operators=[Step(by_tid)], advantage_fn="grpo", save_input=saved) as steps:
+        first, again = (steps.process(batch, write_id="x" * 256) for _ in range(2))
+    assert [first[f"pipeline/{name}"] for name in ("seen_count", "reward/max", "average")] == [6, 5, 2]
+    assert (first["pipeline/duplicate"], again["pipeline/duplicate"]) == (0, 1)
+    assert not any(one.advantages.any() for one in rq_sqlite.admin.query(output))
+    assert stored_groups(rq_sqlite, output) == stored_groups(rq_sqlite, saved) == [[0, 0], [1, 1], [5, 5]]
+
+
+def test_statistics_of_the_whole_call_cover_groups_with_one_tid(rq_sqlite):
+    source, output = rq_sqlite.buffer(), rq_sqlite.buffer()
+    for rewards in ((0.0, 2.0), (4.0, 6.0)):
+        rq_sqlite.producer(source).write(group(*rewards))
+    advantage_fn = {"name": "grpo", "args": {"std_cal_level": "batch"}}
+    with Pipeline(output, advantage_fn=advantage_fn, **rq_sqlite.options) as steps:
+        steps.process(rq_sqlite.consumer(source, groups=2).read())
+    found = [one.advantages[0].item() for one in rq_sqlite.admin.query(output)]
+    assert found == pytest.approx(np.array([-1, 1, -1, 1]) / np.std([0, 2, 4, 6], ddof=1), abs=1e-5)
+
+
+@pytest.mark.parametrize("operators", [[], [{"name": "reward_filter", "args": {"threshold": 1}}]])
+def test_a_batch_that_the_release_stored_in_one_write_is_not_stored_again(rq_sqlite, operators):
+    batch, output = same_task_thrice(rq_sqlite), rq_sqlite.buffer()
+    result = [one for one in batch if one.reward >= len(operators)]
+    rq_sqlite.producer(output).write(result, write_id=batch.key)
+    with Pipeline(output, operators=operators, **rq_sqlite.options) as steps:
+        assert steps.process(batch, write_id=batch.key)["pipeline/duplicate"] == 1
+    assert rewards(rq_sqlite, output) == [one.reward for one in result]
+
+
+def test_a_call_that_fails_between_its_writes_is_finished_by_a_repeat(rq_sqlite):
+    batch, output = same_task_thrice(rq_sqlite), rq_sqlite.buffer(capacity=2)
+    with Pipeline(output, **rq_sqlite.options) as steps:
+        with pytest.raises(BufferFull) as refusal:
+            steps.process(batch, timeout=0)
+        rq_sqlite.admin.update_buffer(output, capacity=10)
+        assert steps.process(batch, write_id=refusal.value.write_id)["pipeline/duplicate"] == 0
+    assert stored_groups(rq_sqlite, output) == [[0, 0], [1, 1], [5, 5]]
+
+
+def test_an_operator_never_sees_two_sources_under_one_tid(rq_sqlite):
+    seen = []
+    spy = Step(lambda given: (seen.append([one.source for one in given]) or given, {}))
+    with Pipeline(rq_sqlite.buffer(), operators=[spy], **rq_sqlite.options) as steps:
+        steps.process(group(0.0, 1.0, source="math") + group(2.0, source="code"))
+    assert seen == [["math", "math"], ["code"]]
+
+
+def test_a_duplicated_group_is_stored_as_a_group_of_its_own(rq_sqlite):
+    output, args = rq_sqlite.buffer(group_size=2), {"std_threshold": 0, "duplicate_experiences": True}
+    with Pipeline(output, advantage_fn={"name": "grpo", "args": args}, **rq_sqlite.options) as steps:
+        steps.process(group(0.0, 1.0) + group(3.0, 3.0, batch=1))
+    assert stored_groups(rq_sqlite, output) == [[0, 1], [0, 1]]
 
 
 def test_input_is_saved_to_a_file_that_loads_again(rq_sqlite, tmp_path):

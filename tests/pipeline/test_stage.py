@@ -140,6 +140,76 @@ def test_each_experience_arrives_once_whenever_the_stage_is_killed(rq, stage, co
     assert (rq.counts(first), rq.counts(second)) == ({"consumed": 80}, {"consumed": 44})
 
 
+def test_groups_with_one_tid_stay_apart_though_the_stage_is_killed_between_them(rq, stage, config):
+    source, output = rq.buffer(), rq.buffer()
+    for reward in (0.0, 1.0):
+        fill(rq, source, [experience(task="t", run=run, reward=reward) for run in range(2)])
+    path = config(inputs=[source], output=output, groups=2, advantage_fn="grpo")
+    assert stage.start(rq, path, kill_at=("after", "write", 1)).wait() == KILLED, stage.output
+    assert stage.start(rq, path).wait() == 0, stage.output
+    found = [[(one.reward, one.advantages.any()) for one in batch] for batch in rq.consumer(output, groups=1)]
+    assert found == [[(0, False)] * 2, [(1, False)] * 2]
+
+
+def test_stale_items_that_were_deleted_do_not_keep_the_stage_running(rq_sqlite, stage, config):
+    source, output = rq_sqlite.buffer(retention_seconds=0), rq_sqlite.buffer()
+    given = fill(rq_sqlite, source, [experience(version, task=version) for version in (0, 5, 6)])
+    with rq_sqlite.consumer(source, name="trainer", groups=1) as trainer:
+        trainer.read(min_model_version=5)
+        eventually(lambda: rq_sqlite.admin.stats(source).deleted)
+    assert (rq_sqlite.admin.stats(source).stale, rq_sqlite.admin.count(source, state="stale")) == (1, 0)
+    assert stage.start(rq_sqlite, config(inputs=[source], output=output)).wait() == 0, stage.output
+    assert uids(stored(rq_sqlite, output)) == uids(given[2:])
+
+
+# Lets no call return until `width` of them are in progress, and then returns the last one first.
+JUDGE = """
+import asyncio
+
+class Judge:
+    def __init__(self, width, broken=None):
+        self.barrier, self.broken, self.busy = asyncio.Barrier(width), broken, 0
+
+    async def process(self, experiences):
+        self.busy += 1
+        busy = self.busy
+        for _ in range(20 * (self.barrier.parties - await self.barrier.wait())):
+            await asyncio.sleep(0)
+        self.busy -= 1
+        if experiences[0].eid.task == self.broken:
+            raise OSError("no verdict")
+        return experiences, {"busy": busy}
+"""
+
+
+@pytest.mark.parametrize(("width", "values"), [(16, {}), (4, {"concurrency": 4}), (1, {"concurrency": 1})])
+def test_async_operators_work_on_several_batches_and_the_order_is_kept(
+    rq_sqlite, stage, config, tmp_path, width, values
+):
+    (tmp_path / "mine.py").write_text(JUDGE)
+    source, output = rq_sqlite.buffer(), rq_sqlite.buffer()
+    given = fill(rq_sqlite, source, groups(32))
+    judge = f'operators = [{{ name = "mine:Judge", args = {{ width = {width} }} }}]'
+    path = config(judge, inputs=[source], output=output, **values)
+    assert stage.start(rq_sqlite, path, "--metrics").wait() == 0, stage.output
+    assert max(map(float, re.findall(r'"pipeline/busy": ([\d.]+)', stage.output))) == width
+    assert [one.eid for one in stored(rq_sqlite, output)] == [one.eid for one in given]
+
+
+def test_a_failure_among_several_batches_stores_those_before_it_and_no_others(
+    rq_sqlite, stage, config, tmp_path
+):
+    (tmp_path / "mine.py").write_text(JUDGE)
+    source, output = rq_sqlite.buffer(), rq_sqlite.buffer()
+    given = fill(rq_sqlite, source, groups(4))
+    judge = 'operators = [{ name = "mine:Judge", args = { width = 4, broken = 2 } }]'
+    assert stage.start(rq_sqlite, config(judge, inputs=[source], output=output)).wait() == 1
+    assert stage.output.count("comes again") == stage.output.count("Batch 3 of") == 1
+    assert uids(stored(rq_sqlite, output)) == uids(given[:4])
+    assert stage.start(rq_sqlite, config(inputs=[source], output=output)).wait() == 0, stage.output
+    assert uids(stored(rq_sqlite, output)) == uids(given)
+
+
 def test_the_end_is_passed_on_once_all_inputs_have_ended_together(rq, stage, config):
     first, second, output = (rq.buffer() for _ in range(3))
     given = fill(rq, first, groups(3)) + fill(rq, second, groups(2, batch=1), end=False)
@@ -257,6 +327,7 @@ def test_a_table_declares_a_buffer(config):
         ("oops = ?", {}, "cannot read.*line 4"),
         ("", {"gruops": 2}, "did you mean 'groups'"),
         ("", {"groups": 0}, "groups.*greater"),
+        ("", {"concurrency": 0}, "concurrency.*greater"),
         ("", {"inputs": []}, "inputs.*at least 1"),
         ("", {"inputs": ["a.b"]}, r"inputs\.0.*ASCII"),
         ("", {"inputs": ["a", "a"]}, "'a' appears twice"),

@@ -1,24 +1,20 @@
 """`Pipeline` and `AsyncPipeline`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, ClassVar, Self, Unpack
+from typing import ClassVar, Self, Unpack
 
 from rollq.client.pickling import PicklesAsSettings
-from rollq.client.session import name_of
 from rollq.core.config import BufferConfig
-from rollq.core.errors import InvalidInput
 from rollq.items.experience import Experience
 from rollq.pipeline.callers import AsyncCaller, BlockingCaller, Caller, finish
-from rollq.pipeline.flow import AnyProducer, Flow
-from rollq.pipeline.operators.registry import OperatorSpec, resolve
+from rollq.pipeline.operators.registry import OperatorSpec, resolve_all
+from rollq.pipeline.writing import AnyProducer, Writing
 from rollq.producers.producer import AsyncProducer, Producer
 from rollq.transport.flow_control import DEFAULT_TIMEOUT, Default, Timeout
 from rollq.transport.settings import ConnectionOptions
-
-if TYPE_CHECKING:
-    from rollq.pipeline.input_file import InputFile
 
 
 class _Pipeline(PicklesAsSettings):
@@ -48,36 +44,13 @@ class _Pipeline(PicklesAsSettings):
             name: The writer's name. Give a restarted explorer its old one.
             timeout: Seconds without progress before a write gives up. None waits forever.
         """
-
-        def producer(buffer: str | BufferConfig) -> AnyProducer:
-            if isinstance(buffer, BufferConfig) and buffer.kind != "experience":
-                raise InvalidInput(f"a pipeline writes experiences, but {buffer.name!r} is a task buffer")
-            return self._producer(buffer, name=name, timeout=timeout, **connection)
-
-        saved: AnyProducer | InputFile | None = None
-        if isinstance(save_input, Path):
-            # Its locks are POSIX only, which should not stop the rest from loading elsewhere.
-            from rollq.pipeline import input_file
-
-            saved = input_file.InputFile(save_input)
-        elif save_input is not None:
-            _check_saved_buffer(save_input, output)
-            saved = producer(save_input)
-        if isinstance(operators, str | Mapping) or not isinstance(operators, Iterable):
-            raise InvalidInput(f"operators takes a list, not one {type(operators).__name__}")
-        specs = [*operators] if advantage_fn is None else [*operators, advantage_fn]
-        writer, steps = producer(output), [resolve(spec) for spec in specs]
-        self._flow = Flow(type(self)._caller(), name_of(output), writer, saved, steps, acquire)
+        connect = partial(self._producer, name=name, timeout=timeout, **connection)
+        steps = resolve_all(operators, advantage_fn)
+        call = type(self)._caller()
+        self._flow = Writing(call, connect, output, steps, save_input=save_input, acquire=acquire)
 
     def _in_use(self) -> bool:
         return self._flow.opened
-
-
-def _check_saved_buffer(saved: object, output: str | BufferConfig) -> None:
-    if not isinstance(saved, str | BufferConfig) or (isinstance(saved, str) and set(saved) & set("./")):
-        raise InvalidInput("save_input takes a buffer's name or config, or a pathlib.Path for a file")
-    if name_of(saved) == name_of(output):
-        raise InvalidInput(f"save_input must be another buffer than the output, {name_of(output)!r}")
 
 
 class Pipeline(_Pipeline):

@@ -7,7 +7,10 @@ comes again under the same key; that key is the write id, so the output stores i
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
 
 from rollq.admin.admin import AsyncAdmin
 from rollq.admin.reports import Stats
@@ -16,8 +19,11 @@ from rollq.consumers.batch import AsyncBatch
 from rollq.consumers.consumer import AsyncConsumer
 from rollq.core.config import BufferConfig
 from rollq.core.errors import EndOfStream, InvalidInput, ReadTimeout, RollqError, Unavailable
-from rollq.pipeline.pipeline import AsyncPipeline
+from rollq.pipeline.callers import AsyncCaller
+from rollq.pipeline.operators.registry import resolve_all
 from rollq.pipeline.stage_config import StageConfig
+from rollq.pipeline.writing import Writing
+from rollq.producers.producer import AsyncProducer
 from rollq.transport.settings import ConnectionOptions
 
 log = logging.getLogger(__name__)
@@ -26,13 +32,10 @@ log = logging.getLogger(__name__)
 _EXPLAIN_AFTER = 60.0
 # How often to look whether an input that had ended has been reopened.
 _LOOK_AGAIN = 1.0
+_ASYNC_CONCURRENCY = 16
 
 Report = Callable[[str, int, dict[str, float]], None]
 """Gets the input's name, the batch number and the metrics of each batch."""
-
-
-def _exhausted(stats: Stats) -> bool:
-    return stats.ended and not (stats.ready or stats.held or stats.stale)
 
 
 class Stage:
@@ -41,28 +44,28 @@ class Stage:
         self._connection = connection
         self._report = report
         self._admin = AsyncAdmin(timeout=None, **connection)
-        self._pipeline = AsyncPipeline(
+        self._flow = Writing(
+            AsyncCaller(),
+            partial(AsyncProducer, name=config.name, timeout=None, **connection),
             config.output,
-            operators=config.operators,
-            advantage_fn=config.advantage_fn,
+            resolve_all(config.operators, config.advantage_fn),
             save_input=config.save_input or config.save_input_file,
-            name=config.name,
-            timeout=None,
-            **connection,
+            acquire=True,
         )
-        self._turn = asyncio.Lock()
+        self._concurrency = config.concurrency or (_ASYNC_CONCURRENCY if self._flow.chain.awaits else 1)
+        self._operating = asyncio.Semaphore(self._concurrency)
 
     async def run(self) -> None:
         """Return once every input has ended and the output is released. Cancelling releases nothing."""
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._admin)
-            stack.push_async_exit(self._pipeline)
+            stack.push_async_exit(lambda _kind, error, _traceback: self._flow.close(error))
             if await self._finished_before():
                 log.info(
                     "stage %r has nothing to do: its inputs and its output have ended", self._config.name
                 )
                 return
-            await self._pipeline.open()
+            await self._flow.open()
             consumers = {
                 name: await stack.enter_async_context(self._consumer(name))
                 for name in map(name_of, self._config.inputs)
@@ -81,7 +84,13 @@ class Stage:
                     "its experiences on more than once; an input needs max_uses=1"
                 )
         output = await self._look_up(self._config.output)
-        return output.ended and all(_exhausted(stats) and not stats.in_flight for stats in inputs)
+        return output.ended and all([await self._exhausted(one) and not one.in_flight for one in inputs])
+
+    async def _exhausted(self, stats: Stats) -> bool:
+        if not stats.ended or stats.ready or stats.held:
+            return False
+        # The stage reads stale items too. `stats` goes on counting those that retention has deleted.
+        return not (stats.stale and await self._admin.count(stats.name, state="stale"))
 
     async def _look_up(self, buffer: str | BufferConfig) -> Stats:
         if isinstance(buffer, BufferConfig):
@@ -112,30 +121,56 @@ class Stage:
                 for name in [name for name, task in tasks.items() if task.done()]:
                     tasks.pop(name).result()
                 for name in consumers.keys() - tasks.keys():
-                    if not _exhausted(await self._admin.stats(name)):
+                    if not await self._exhausted(await self._admin.stats(name)):
                         tasks[name] = asyncio.create_task(self._follow(name, consumers[name]))
         finally:
-            for task in tasks.values():
-                task.cancel()
-            await asyncio.gather(*tasks.values(), return_exceptions=True)
+            await _cancel(tasks.values())
 
     async def _follow(self, name: str, consumer: AsyncConsumer) -> None:
+        """Work on several batches of one input at once, and return when the last is done."""
+        working: deque[asyncio.Task[None]] = deque()
+        reading: asyncio.Task[AsyncBatch | None] | None = None
+        ended, next_turn = False, asyncio.Event()
+        next_turn.set()
+        try:
+            while working or not ended:
+                if reading is None and not ended and len(working) < self._concurrency:
+                    reading = asyncio.create_task(self._read(name, consumer))
+                # Only the oldest batch is heeded, so that one which fails lets those before it finish.
+                awaited = filter(None, (reading, working[0] if working else None))
+                await asyncio.wait(list(awaited), return_when=asyncio.FIRST_COMPLETED)
+                while working and working[0].done():
+                    working.popleft().result()
+                if reading is not None and reading.done():
+                    batch, reading = reading.result(), None
+                    if batch is None:
+                        ended = True
+                    else:
+                        turn, next_turn = next_turn, asyncio.Event()
+                        working.append(asyncio.create_task(self._pass_on(name, batch, turn, next_turn)))
+        finally:
+            await _cancel([*working, *filter(None, [reading])])
+        log.info("input %r has ended", name)
+
+    async def _read(self, name: str, consumer: AsyncConsumer) -> AsyncBatch | None:
         while True:
             try:
-                batch = await consumer.read(timeout=_EXPLAIN_AFTER)
+                return await consumer.read(timeout=_EXPLAIN_AFTER)
             except (ReadTimeout, Unavailable) as reason:
                 log.info("still waiting: %s", reason)
                 await asyncio.sleep(_LOOK_AGAIN)
             except EndOfStream:
-                log.info("input %r has ended", name)
-                return
-            else:
-                await self._pass_on(name, batch)
+                return None
 
-    async def _pass_on(self, name: str, batch: AsyncBatch) -> None:
+    async def _pass_on(
+        self, name: str, batch: AsyncBatch, turn: asyncio.Event, next_turn: asyncio.Event
+    ) -> None:
         try:
-            async with self._turn:
-                metrics = await self._pipeline.process(batch, write_id=batch.key)
+            async with self._operating:
+                work = await self._flow.prepare(batch, batch.key, None)
+            # The output keeps the order of the input, however long each batch takes.
+            await turn.wait()
+            metrics = await self._flow.deliver(work)
         except RollqError as error:
             if batch.positions:
                 error.message += (
@@ -143,5 +178,12 @@ class Stage:
                     f"{max(batch.positions)}, comes again when the stage restarts"
                 )
             raise
+        next_turn.set()
         await batch.ack()
         self._report(name, batch.number, metrics)
+
+
+async def _cancel(tasks: Collection[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -35,6 +35,8 @@ class StageConfig(Checked):
     inputs: Annotated[list[_Buffer], Field(min_length=1)]
     output: _Buffer
     groups: Annotated[int, Field(ge=1, le=MAX_BATCH_ITEMS, strict=True)] = 1
+    concurrency: Annotated[int, Field(ge=1, le=1024, strict=True)] | None = None
+    """How many batches the operators work on at once. By default 16 if one is async, else 1."""
     operators: list[_Operator] = Field(default_factory=list)
     advantage_fn: _Operator | None = None
     save_input: _Buffer | None = None

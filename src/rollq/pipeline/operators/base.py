@@ -1,13 +1,14 @@
 """What an operator is, and what the built-in ones share."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
 from rollq.core.checks import brief, check_number
 from rollq.core.errors import InvalidInput, RollqError
-from rollq.items.experience import Experience
+from rollq.items.experience import CONTAINERS, Experience
 
 Result = tuple[list[Experience], Mapping[str, Any]]
 
@@ -19,8 +20,8 @@ class Operator(ABC):
     def process(self, experiences: list[Experience]) -> Result | Awaitable[Result]:
         """Return the experiences to pass on, and metrics.
 
-        Assigning to a field, or to a key of `info` or `metrics`, is safe. Tensors and deeper values are
-        shared with the pipeline's caller: replace them rather than change them in place.
+        Assigning to a field, or to a key of `info`, `metrics` or `fields`, is safe. Tensors and deeper
+        values are shared with the pipeline's caller: replace them rather than change them in place.
         """
 
     def close(self) -> Awaitable[None] | None:
@@ -34,18 +35,17 @@ class OperatorError(RollqError):
     code = "operator_error"
 
 
+def copy_of(experience: Experience) -> Experience:
+    """A copy whose fields can be assigned freely. It shares the tensors, which are most of the bytes."""
+    twin = copy.copy(experience)
+    twin.eid = copy.copy(experience.eid)
+    for name, container in CONTAINERS.items():
+        setattr(twin, name, container(getattr(experience, name) or ()))
+    return twin
+
+
 def refuse(experience: Experience, problem: str) -> InvalidInput:
     return InvalidInput(f"experience {brief(experience.eid.uid)} {problem}")
-
-
-def grouped(experiences: Iterable[Experience], *, need_task: bool = True) -> list[list[Experience]]:
-    """The groups, in order of first appearance."""
-    groups: dict[str, list[Experience]] = {}
-    for experience in experiences:
-        if need_task and experience.eid.task == "":
-            raise refuse(experience, "has an empty eid.task, so its group is unknown; give it EID(task=...)")
-        groups.setdefault(experience.eid.tid, []).append(experience)
-    return list(groups.values())
 
 
 def number_of(experience: Experience, value: object, what: str) -> float:
@@ -53,22 +53,6 @@ def number_of(experience: Experience, value: object, what: str) -> float:
         return check_number(value, what)
     except InvalidInput as error:
         raise refuse(experience, f"is unusable: {error}") from None
-
-
-def reward_of(experience: Experience) -> float:
-    if experience.reward is None:
-        raise refuse(experience, "has no reward; put invalid_reward_filter first to drop such experiences")
-    return number_of(experience, experience.reward, "its reward")
-
-
-def finite_reward_of(experience: Experience) -> float:
-    """A reward that statistics can be taken of. Any other would spoil those of its whole group."""
-    reward = reward_of(experience)
-    if math.isnan(reward):
-        raise refuse(experience, "has a NaN reward; put invalid_reward_filter first to drop such experiences")
-    if math.isinf(reward):
-        raise refuse(experience, f"has the reward {reward}; clip rewards to a finite range first")
-    return reward
 
 
 def mean(values: Sequence[float]) -> float:

@@ -1,87 +1,106 @@
-"""Operators that drop experiences."""
+"""Operators that drop experiences. Each keeps or drops an episode whole."""
 
-import math
+from abc import abstractmethod
+from typing import Self
+
+from pydantic import PrivateAttr
 
 from rollq.core.checks import Checked, Finite
 from rollq.items.experience import Experience
-from rollq.pipeline.operators.base import (
-    Operator,
-    Result,
-    deviation,
-    finite_reward_of,
-    grouped,
-    mean,
-    number_of,
-    refuse,
-    reward_of,
-    summary,
-)
+from rollq.pipeline.operators.base import Operator, Result, deviation, mean, summary
+from rollq.pipeline.operators.episodes import SPLITS, Episode, Per, Split, each_experience
+from rollq.pipeline.operators.groups import Group, GroupOperator, GroupResult, groups_in, need_tasks
 
 
-def _keeping(kept: list[Experience], given: list[Experience], metrics: dict[str, float]) -> Result:
-    return kept, {"filtered_count": len(given) - len(kept), **metrics}
+class ByEpisode(Checked):
+    """An operator that looks at the episodes which its pipeline's advantage function will compare."""
+
+    per: Per | None = None
+    """Says what an episode is, where the advantage function runs elsewhere."""
+    _split: Split | None = PrivateAttr(None)
+
+    def following(self, split: Split) -> Self:
+        """A copy, since the same operator may serve in another pipeline."""
+        twin = self.model_copy()
+        twin._split = split
+        return twin
+
+    def _episodes(self, group: Group) -> list[Episode]:
+        return (SPLITS[self.per] if self.per else self._split or each_experience)(group)
 
 
-class RewardFilter(Checked, Operator):
+class _EpisodeFilter(ByEpisode, Operator):
+    @abstractmethod
+    def _keeps(self, episode: Episode) -> bool: ...
+
+    def process(self, experiences: list[Experience]) -> Result:
+        episodes = [episode for group in groups_in(experiences) for episode in self._episodes(group)]
+        good = {step for episode in episodes if self._keeps(episode) for step in episode.steps}
+        kept = [one for one in experiences if one in good]
+        return kept, {"filtered_count": len(experiences) - len(kept)}
+
+
+class RewardFilter(_EpisodeFilter):
     """Keeps rewards of at least `threshold`."""
 
     threshold: Finite = 0.0
 
-    def process(self, experiences: list[Experience]) -> Result:
-        return _keeping([one for one in experiences if reward_of(one) >= self.threshold], experiences, {})
+    def _keeps(self, episode: Episode) -> bool:
+        return episode.reward >= self.threshold
 
 
-class InvalidRewardFilter(Checked, Operator):
+class InvalidRewardFilter(_EpisodeFilter):
     """Drops missing and NaN rewards."""
 
-    def process(self, experiences: list[Experience]) -> Result:
-        kept = [one for one in experiences if one.reward is not None and not math.isnan(reward_of(one))]
-        return _keeping(kept, experiences, {})
+    def _keeps(self, episode: Episode) -> bool:
+        return episode.scored
 
 
-class RewardStdFilter(Checked, Operator):
-    """Keeps groups of two or more whose rewards have a population deviation above `threshold`."""
+class _GroupFilter(ByEpisode, GroupOperator):
+    """Drops groups that would teach nothing. A lone episode has nothing to be compared with, so it goes."""
+
+    @abstractmethod
+    def _choose(self, groups: list[tuple[Group, list[Episode]]]) -> GroupResult: ...
+
+    def process_groups(self, groups: list[Group]) -> GroupResult:
+        need_tasks(groups)
+        kept, metrics = self._choose(
+            [(group, episodes) for group in groups if len(episodes := self._episodes(group)) > 1]
+        )
+        return kept, {"filtered_count": sum(map(len, groups)) - sum(map(len, kept)), **metrics}
+
+
+class RewardStdFilter(_GroupFilter):
+    """Keeps groups whose rewards have a population deviation above `threshold`."""
 
     threshold: Finite = 0.0
 
-    def process(self, experiences: list[Experience]) -> Result:
+    def _choose(self, groups: list[tuple[Group, list[Episode]]]) -> GroupResult:
         kept, means, deviations = [], [], []
-        for group in grouped(experiences):
-            if len(group) > 1:
-                rewards = [finite_reward_of(one) for one in group]
-                means.append(mean(rewards))
-                deviations.append(deviation(rewards, sample=False))
-                if deviations[-1] > self.threshold:
-                    kept += group
+        for group, episodes in groups:
+            rewards = [episode.finite_reward for episode in episodes]
+            means.append(mean(rewards))
+            deviations.append(deviation(rewards, sample=False))
+            if deviations[-1] > self.threshold:
+                kept.append(group)
         metrics = summary("origin_group_advantages/reward_mean", means)
-        metrics |= summary("origin_group_advantages/reward_std", deviations)
-        return _keeping(kept, experiences, metrics)
+        return kept, metrics | summary("origin_group_advantages/reward_std", deviations)
 
 
-class DapoDynamicSampling(Checked, Operator):
+class DapoDynamicSampling(_GroupFilter):
     """Keeps groups in which some answers are correct and some are not."""
 
     metric_key: str = "accuracy"
     correct_threshold: Finite = 0.0
 
-    def process(self, experiences: list[Experience]) -> Result:
+    def _choose(self, groups: list[tuple[Group, list[Episode]]]) -> GroupResult:
         kept, all_correct, all_wrong = [], 0, 0
-        for group in grouped(experiences):
-            if len(group) == 1:
-                continue
-            correct = sum(self._score(one) > self.correct_threshold for one in group)
-            if correct == len(group):
+        for group, episodes in groups:
+            correct = sum(episode.score(self.metric_key) > self.correct_threshold for episode in episodes)
+            if correct == len(episodes):
                 all_correct += len(group)
             elif correct == 0:
                 all_wrong += len(group)
             else:
-                kept += group
-        metrics: dict[str, float] = {"dropped_all_correct": all_correct, "dropped_all_wrong": all_wrong}
-        return _keeping(kept, experiences, metrics)
-
-    def _score(self, experience: Experience) -> float:
-        if self.metric_key in experience.metrics:
-            return number_of(experience, experience.metrics[self.metric_key], f"metrics[{self.metric_key!r}]")
-        if experience.reward is None:
-            raise refuse(experience, f"has neither metrics[{self.metric_key!r}] nor a reward")
-        return reward_of(experience)
+                kept.append(group)
+        return kept, {"dropped_all_correct": all_correct, "dropped_all_wrong": all_wrong}

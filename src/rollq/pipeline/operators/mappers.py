@@ -4,8 +4,9 @@ import math
 from typing import Literal
 
 from rollq.core.checks import Checked, Finite
-from rollq.items.experience import Experience, as_tensor
-from rollq.pipeline.operators.base import Operator, Result, number_of, reward_of, summary
+from rollq.items.experience import Experience
+from rollq.pipeline.operators.base import Operator, Result, number_of, summary
+from rollq.pipeline.operators.tensors import cleared_mask
 
 
 class MaskResponseTruncated(Checked, Operator):
@@ -15,8 +16,7 @@ class MaskResponseTruncated(Checked, Operator):
         masked = 0
         for one in experiences:
             if one.truncate_status == "response_truncated" and one.action_mask is not None:
-                mask = as_tensor(one.action_mask, "bool", "action_mask")
-                one.action_mask = mask.new_zeros(mask.shape)
+                one.action_mask = cleared_mask(one)
                 masked += 1
         return experiences, {"masked_truncated_count": masked}
 
@@ -52,7 +52,7 @@ class RewardShapingMapper(Checked, Operator):
         for one in experiences:
             before = after = 0.0
             if one.reward is not None:
-                before = after = reward_of(one)
+                before = after = number_of(one, one.reward, "its reward")
                 for shaping in self.reward_shaping_configs:
                     after = shaping.apply(after, one)
                 one.reward = after

@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, cast
 
@@ -10,8 +10,9 @@ from pydantic import Field
 
 from rollq.core.checks import Checked, brief, suggest
 from rollq.core.errors import InvalidInput
-from rollq.pipeline.operators import advantages, filters, mappers
+from rollq.pipeline.operators import advantages, filters, mappers, token_advantages
 from rollq.pipeline.operators.base import Operator
+from rollq.pipeline.operators.episodes import Split, each_run
 
 ENTRY_POINTS = "rollq.operators"
 
@@ -28,7 +29,23 @@ BUILT_IN: dict[str, type[Operator]] = {
     "opmd": advantages.Opmd,
     "asymre": advantages.Asymre,
 }
-_NEED_THE_MODEL = ("ppo", "gae")
+# These came later. A package may have registered one of their names before that, and keeps it.
+_REPLACEABLE: dict[str, type[Operator]] = {
+    "gigpo": advantages.Gigpo,
+    "rec": advantages.Rec,
+    "rloo": advantages.Rloo,
+    "reinforceplusplus": token_advantages.ReinforcePlusPlus,
+    "on_policy_distill": token_advantages.OnPolicyDistill,
+    "jsd": token_advantages.Jsd,
+}
+BUILT_IN |= _REPLACEABLE
+_NEED_THE_MODEL = {
+    "ppo": "value estimates",
+    "gae": "value estimates",
+    "remax": "the reward of a greedy answer",
+    "clipb": "entropies",
+    "clipv": "entropies",
+}
 
 OperatorSpec = str | Mapping[str, Any] | Operator
 """A name, `{"name": ..., "args": {...}}`, or the operator itself."""
@@ -51,7 +68,28 @@ def create_operator(name: str, /, **args: Any) -> Operator:
     return _checked(operator, f"what {name!r} builds")
 
 
-def resolve(spec: OperatorSpec) -> Operator:
+def resolve_all(operators: Iterable[OperatorSpec], advantage_fn: OperatorSpec | None) -> list[Operator]:
+    """A pipeline's operators. Each filter judges the episodes of the advantage function nearest after it."""
+    if isinstance(operators, str | Mapping) or not isinstance(operators, Iterable):
+        raise InvalidInput(f"operators takes a list, not one {type(operators).__name__}")
+    steps = [_resolve(spec) for spec in (*operators, *([] if advantage_fn is None else [advantage_fn]))]
+    splits = [_split_of(step) for step in steps]
+    for index, step in enumerate(steps):
+        nearest = next(filter(None, [*splits[index:], *reversed(splits[:index])]), None)
+        if nearest is not None and isinstance(step, filters.ByEpisode):
+            steps[index] = step.following(nearest)
+    return steps
+
+
+def _split_of(operator: Operator) -> Split | None:
+    """What an advantage function compares. A user's own says so in its attribute `per`."""
+    if isinstance(operator, advantages.Advantage):
+        return operator.episodes
+    by_run = not isinstance(operator, filters.ByEpisode) and getattr(operator, "per", None) == "run"
+    return each_run if by_run else None
+
+
+def _resolve(spec: OperatorSpec) -> Operator:
     if isinstance(spec, str):
         return create_operator(spec)
     if isinstance(spec, Mapping):
@@ -77,17 +115,19 @@ def _checked(operator: object, what: str) -> Operator:
 def _find(name: str) -> Callable[..., object]:
     if not isinstance(name, str):
         raise InvalidInput(f"an operator's name must be a string, not {brief(name)}")
-    if name in BUILT_IN:
+    if name in BUILT_IN and name not in _REPLACEABLE:
         return BUILT_IN[name]
     if ":" in name:
         return _load(name, lambda: pkgutil.resolve_name(name))
     registered = entry_points(group=ENTRY_POINTS)
     if name in registered.names:
         return _load(name, registered[name].load)
+    if name in _REPLACEABLE:
+        return _REPLACEABLE[name]
     if name in _NEED_THE_MODEL:
         raise InvalidInput(
-            f"{name!r} needs value estimates from the trainer's model, so a pipeline cannot compute it; "
-            "leave advantage_fn out, and compute advantages in the trainer"
+            f"{name!r} needs {_NEED_THE_MODEL[name]} from the trainer's model, so a pipeline cannot "
+            "compute it; leave advantage_fn out, and compute advantages in the trainer"
         )
     raise InvalidInput(f"unknown operator {brief(name)}; {suggest(name, [*BUILT_IN, *registered.names])}")
 
