@@ -26,6 +26,11 @@ def behind(roles, make_worker, database_url, folder):
         assert "Traceback" not in worker.output, worker.output
 
 
+def verbs_by_user(roles):
+    sections = (section.partition(",") for section in roles.split("user: ")[1:])
+    return {user: set(re.findall(r'"rollq\.v1\.\*\.(\w+)"', rest)) for user, _, rest in sections}
+
+
 def plain_client(release, url):
     printed = release.python(release.folder / "examples/plain_client.py", ROLLQ_URL=url)
     assert printed.splitlines() == [
@@ -38,16 +43,14 @@ def test_the_released_client_works_with_todays_worker_under_the_released_roles(r
         release.call("tour:everything", logins=worker.logins, folder=tmp_path, prefix="released")
         samples = worker.scrape()
     # The tour is worth as much as it covers.
-    for verb in {*re.findall(r'"rollq\.v1\.\*\.(\w+)"', release.roles), *_ADMIN_VERBS} - {
-        "publish",
-        "changed",
-    }:
+    for verb in _ADMIN_VERBS.union(*verbs_by_user(release.roles).values()) - {"publish", "changed"}:
         assert any(values(samples, "rollq_request_seconds_count", verb=verb)), verb
 
 
-def test_the_released_client_works_under_todays_roles(release, tmp_path):
-    with behind(ROLES, Worker, f"sqlite:///{tmp_path}/rollq.db", tmp_path) as worker:
-        release.call("tour:everything", logins=worker.logins, folder=tmp_path, prefix="released")
+def test_todays_roles_allow_all_that_the_released_ones_did(release):
+    today = verbs_by_user(ROLES)
+    for user, verbs in verbs_by_user(release.roles).items():
+        assert verbs <= today[user]
 
 
 @pytest.mark.parametrize("worker_is", ["current", "released"])

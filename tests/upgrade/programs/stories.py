@@ -4,16 +4,15 @@ The release runs each story's `before`, and the result is frozen. Then it runs `
 this yields is frozen too. Today's code must yield the same. Each story has a buffer of its own.
 """
 
-import asyncio
 import contextlib
 import json
 from pathlib import Path
 
-import nats
 from msgspec import msgpack
 
 import rollq
 from tests.upgrade.programs.samples import group, plain, rollout, rollouts, wait_until, with_every_field
+from tests.upgrade.programs.wire import ask_once
 
 # No lease ends while a test runs.
 _LEASE = 86_400
@@ -39,11 +38,7 @@ class Story:
         return self._open(rollq.Consumer, self.name, name=name, lease=_LEASE, **options)
 
     def send(self, verb, data):
-        async def request():
-            async with await nats.connect(self.url) as client:
-                return (await client.request(f"rollq.v1.{self.name}.{verb}", data, 60)).data
-
-        return asyncio.run(request())
+        return ask_once(self.url, {f"rollq.v1.{self.name}.{verb}": data})[0]
 
     def call(self, verb, **body):
         reply = msgpack.decode(self.send(verb, msgpack.encode(body)))

@@ -170,3 +170,13 @@ def everything(logins, folder, prefix):
         tour.moving_files()
         tour.administering()
         asyncio.run(tour.awaiting(tour.buffer("async").name))
+
+
+def look_around(**connection):
+    """Look at every buffer as `rollq status` and the viewer do, and return their names."""
+    with rollq.Admin(timeout=60, **connection) as admin:
+        configs = admin.list_buffers()
+        for config in configs:
+            assert admin.stats(config.name).config == config
+            assert len(admin.query(config.name, limit=None)) == admin.count(config.name)
+    return [config.name for config in configs]
