@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollq import EID, CustomField, Experience, InvalidInput, Task, collate
+from tests.items.support import round_trip
 
 PAD = 99
 FORMS = [{"pad_token_id": PAD}, {"packed": True}]
@@ -140,6 +141,13 @@ def test_a_preference_pair_makes_two_sequences():
     assert collate(batch, packed=True).cu_seqlens.tolist() == [0, 3, 7, 10, 12]
 
 
+def test_a_pair_may_keep_tokens_out_of_the_loss():
+    masked = pair(fields={"chosen_mask": torch.tensor([False]), "rejected_mask": [0, 1]})
+    assert collate([masked, pair()]).action_mask.tolist() == [[0, 0], [0, 1], [1, 0], [1, 1]]
+    with pytest.raises(InvalidInput, match=r"chosen_mask has shape \[2\]"):
+        collate([pair(fields={"chosen_mask": [1, 1]})])
+
+
 def test_expert_data_gets_no_advantage_and_no_reward():
     scored = {"custom_fields": [CustomField("score", "score")], "info": {"score": 3}}
     batch = [
@@ -156,9 +164,11 @@ def test_expert_data_gets_no_advantage_and_no_reward():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_to_moves_every_tensor(form):
-    batch = [rollout(reward=1, logprobs=[0, 0], info={"n": 1}, custom_fields=[CustomField("n", "n")])]
-    moved = collate(batch, **form).to("meta")
-    values = [*vars(moved).values(), *moved.custom_fields.values()]
+    more = {"fields": {"h": [1, 2]}, "routed_experts": [1, 2, 3], "custom_fields": [CustomField("n", "n")]}
+    moved = collate([rollout(reward=1, logprobs=[0, 0], info={"n": 1}, **more)], per_token=["h"], **form).to(
+        "meta"
+    )
+    values = [*vars(moved).values(), moved.custom_fields["n"], moved.fields["h"]]
     assert {value.device.type for value in values if isinstance(value, torch.Tensor)} == {"meta"}
     assert moved.advantages is None
 
@@ -207,3 +217,117 @@ def test_what_does_not_fit_is_refused(batch, message, form):
 def test_padding_needs_a_token():
     with pytest.raises(InvalidInput, match="pad_token_id must be an integer, not None"):
         collate([rollout()], pad_token_id=None)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 6)), min_size=1, max_size=6), st.booleans())
+def test_named_fields_and_routing_stay_beside_their_tokens(shapes, as_numpy):
+    ids = itertools.count(100)
+    batch = []
+    for index, (prompt, response) in enumerate(shapes):
+        tokens = torch.tensor([next(ids) for _ in range(prompt + response)])
+        wide = tokens[:, None, None].expand(-1, 2, 3)
+        fields = {"ids": tokens[prompt:].tolist(), "top": wide[prompt:].bfloat16(), "whole": wide.numpy()}
+        routed = wide[: len(tokens) - index % 2].to(torch.uint16)
+        one = Experience(tokens=tokens, prompt_length=prompt, fields=fields, routed_experts=routed)
+        batch.append(round_trip(one, tensors="numpy") if as_numpy else one)
+    unrouted = torch.tensor([int(one.tokens[-1]) for one in batch[1::2]])
+    names = ["ids", "top", "whole"]
+    padded, packed = collate(batch, per_token=names), collate(batch, per_token=names, packed=True)
+    for form, tokens in ((padded, padded.tokens[:, padded.prompt_length :]), (packed, packed.tokens)):
+        response, whole = (
+            tokens * form.action_mask,
+            form.tokens[..., None, None].expand(*form.tokens.shape, 2, 3),
+        )
+        assert torch.equal(form.fields["ids"], response)
+        assert form.fields["ids"].dtype == torch.int64 or not form.action_mask.any()
+        assert torch.equal(form.fields["top"], response[..., None, None].expand(*tokens.shape, 2, 3))
+        assert torch.equal(form.fields["whole"], whole)
+        assert torch.equal(form.routed_experts.long(), whole * ~torch.isin(whole, unrouted))
+        assert (form.fields["top"].dtype, form.routed_experts.dtype) == (torch.bfloat16, torch.uint16)
+
+
+def test_per_token_takes_built_in_fields_and_passes_over_expert_data():
+    batch = [rollout(logprobs=[-1, -2], fields={"keep": [True, False]}), rollout(info={"is_expert": True})]
+    fields = collate(batch, per_token=["logprobs", "keep"]).fields
+    assert fields["logprobs"].tolist() == [[-1, -2], [0, 0]]
+    assert (fields["keep"].tolist(), fields["keep"].dtype) == ([[1, 0], [0, 0]], torch.bool)
+
+
+def holding(value):
+    return rollout(fields={"h": value})
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ([holding([1, 2, 3])], r"h has shape \[3\], but the response has 2 tokens and the sequence 4"),
+        ([holding(1.5)], r"h has shape \[\]"),
+        ([holding("ab")], "h must hold numbers only"),
+        ([holding([1, 2]), holding([1] * 4)], "item 1 .* covers the sequence, but in item 0 .* the response"),
+        ([holding([1, 2]), holding([[1], [2]])], r"entries of shape \[1\]"),
+        ([holding([1, 2]), rollout()], "item 1 .* has no h, but item 0"),
+        ([rollout(fields={"hh": 1})], "no item has.*did you mean 'hh'"),
+        ([pair(fields={"h": [1]})], "h fits neither response"),
+    ],
+)
+def test_a_named_field_that_does_not_fit_is_refused(batch, message, form):
+    with pytest.raises(InvalidInput, match=message):
+        collate(batch, per_token=["h"], **form)
+
+
+def test_routing_of_another_form_is_left_out_unless_it_is_asked_for(caplog):
+    batch = [rollout(routed_experts=torch.ones(7, 2))]
+    assert collate(batch).routed_experts is None
+    assert "leaves out routed_experts" in caplog.text
+    with pytest.raises(InvalidInput, match=r"routed_experts has shape \[7, 2\]"):
+        collate(batch, per_token=["routed_experts"])
+
+
+def test_a_mask_that_was_not_downloaded_is_not_guessed():
+    with pytest.raises(InvalidInput, match="add 'action_mask' to the consumer's fields"):
+        collate([round_trip(rollout(), fields=["tokens"])])
+
+
+def step(task, run=0, number=0, **fields):
+    return rollout(eid=EID(task=task, run=run, step=number), **fields)
+
+
+def test_the_groups_of_a_list_go_by_source_and_tid():
+    batch = [step("b"), step("a"), step("b", 1), step("b", source="code"), rollout(), rollout()]
+    assert collate(batch).group_ids.tolist() == [0, 1, 0, 2, 3, 4]
+
+
+def test_stored_groups_that_share_a_tid_stay_apart(rq_sqlite):
+    buffer = rq_sqlite.buffer()
+    producer = rq_sqlite.producer(buffer)
+    for reward in (1.0, 2.0):
+        producer.write([step("t"), step("t", 0, 1, reward=reward)])
+    collated = collate(rq_sqlite.consumer(buffer, groups=2).read())
+    assert (collated.group_ids.tolist(), collated.rewards.tolist()) == ([0, 0, 1, 1], [1, 1, 2, 2])
+
+
+def test_the_reward_of_a_last_step_goes_to_its_episode():
+    batch = [step("t", 0, 2, reward=1), step("t", 1), step("t"), step("t", 1, 1, reward=0), step("t", 0, 1)]
+    batch += [step("t", source="code"), step("t", 0, 1, source="code", reward=5)]
+    assert collate(batch).rewards.tolist() == [1, 0, 1, 0, 1, 5, 5]
+    assert batch[1].reward is None
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        [step("t", reward=1), step("t", 0, 1)],
+        [step("t", reward=1), step("t", 0, 1), step("t", 0, 2, reward=1)],
+        [step("t"), step("t"), step("t", 0, 1, reward=1)],
+    ],
+)
+def test_no_other_missing_reward_is_filled_in(batch):
+    with pytest.raises(InvalidInput, match="has no reward"):
+        collate(batch)
+
+
+def test_a_scored_step_whose_episode_ends_in_another_batch_has_no_reward():
+    batch = [step("a", 0, 1, reward=1, advantages=[1, 1]), step("b", advantages=[2, 2])]
+    assert collate(batch).rewards.isnan().tolist() == [False, True]

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,13 @@ from hypothesis import strategies as st
 
 import rollq
 from rollq import EID, CustomField, Experience, Task
-from rollq.data.exporting.rows import experience_from_row, experience_to_json
+from rollq.data.exporting.rows import (
+    COLUMNS,
+    experience_from_row,
+    experience_to_json,
+    task_from_row,
+    task_to_row,
+)
 from tests.support.service import eventually, experience, unique
 
 FORMATS = ["out.jsonl", "out.jsonl.gz", "out.parquet"]
@@ -77,6 +85,7 @@ def assorted():
             messages=[{"role": "user", "content": [{"text": "x"}]}],
             tools="a string",
             metrics={"accuracy": 1},
+            fields={"seed": 7, "ids": [1, 2], "h": torch.rand(2).bfloat16(), "$map": (np.ones(1), None)},
         ),
         Experience(tokens=[1], chosen=[2, 3], rejected=[], chosen_messages=[], reward=0.25, info={"7": "x"}),
     ]
@@ -122,11 +131,45 @@ def test_tasks_come_back_with_their_priorities(loads, name):
     old = loads.rq.buffer(kind="task")
     loads.rq.producer(old).write(TASKS)
     path = loads.export(old, name)
-    assert "an exported task; load it with --kind task" in loads.refusal(path, "experience")
+    assert "an exported task" in loads.refusal(path, "experience")
     loads.load(path)
     assert exactly([(t.raw_task, t.priority) for t in loads.items()]) == exactly(
         [(t.raw_task, t.priority) for t in TASKS]
     )
+
+
+def table_of(path):
+    return pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_json(path, lines=True, dtype=False)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_newer_columns_are_in_every_row_or_in_none(loads, source, monkeypatch, name):
+    monkeypatch.setattr("rollq.data.exporting.export.PAGE_BYTES", 1)
+    released = list(table_of(loads.export(source, name, position_max=2)))
+    assert released == list(COLUMNS["experience"])
+    assert not {"source", "fields"} & set(released)
+    table = table_of(loads.export(source, name))
+    assert list(table) == [*released, "source", "fields"]
+    assert [json.loads(fields).get("seed") for fields in table["fields"]] == [None, None, 7, None]
+    assert len(list(loads.folder.iterdir())) == 1
+
+
+def test_a_row_keeps_its_source():
+    before = Experience(tokens=[1], source="math")
+    assert exactly(experience_from_row(json.loads(experience_to_json(before)), "")) == exactly(before)
+    assert task_from_row(task_to_row(Task({}, source="code"))).source == "code"
+
+
+def test_without_torch_a_row_is_read_and_written_bit_for_bit():
+    lines = "".join(f"{experience_to_json(one)}\n" for one in assorted())
+    program = """
+import json, sys
+sys.modules["torch"] = None
+from rollq.data.exporting.rows import experience_from_row, experience_to_json
+for line in sys.stdin:
+    print(experience_to_json(experience_from_row(json.loads(line), "")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], input=lines, encoding="utf-8") == lines
 
 
 def open_with_datasets(path, **options):
@@ -140,8 +183,7 @@ def open_with_datasets(path, **options):
 def test_pandas_and_datasets_open_rows_that_have_little_in_common(loads, source, name):
     tasks = loads.rq.buffer(kind="task")
     loads.rq.producer(tasks).write(TASKS)
-    read = pd.read_parquet if "parquet" in name else lambda path: pd.read_json(path, lines=True, dtype=False)
-    for opener in (read, open_with_datasets):
+    for opener in (table_of, open_with_datasets):
         table = opener(loads.export(source, name))
         assert list(table["task"]) == ["", "007", "7", ""]
         assert list(table["tokens"][0]) == [1, 2, 3]
@@ -268,6 +310,9 @@ def test_rows_written_by_hand_need_only_tokens(loads):
         ({"custom_fields": [["a", "b", "load"]]}, "custom_fields"),
         ({"reward": "high"}, "reward must be a number"),
         ({"run": "x"}, "eid"),
+        ({"fields": [1]}, "fields must be a dict"),
+        ({"fields": {"reward": 1}}, "which is built in"),
+        ({"source": 5}, "source must be a string"),
     ],
 )
 def test_a_broken_experience_is_named(loads, row, message):
@@ -277,7 +322,7 @@ def test_a_broken_experience_is_named(loads, row, message):
 
 
 def test_experiences_are_not_loaded_as_tasks(loads, source):
-    assert "load it with --kind experience" in loads.refusal(loads.export(source, "out.jsonl"))
+    assert "an exported experience" in loads.refusal(loads.export(source, "out.jsonl"))
 
 
 def between_pages(monkeypatch, action):

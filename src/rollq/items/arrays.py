@@ -255,16 +255,20 @@ def widen(array: Array, dtype: str) -> Array:
     return array
 
 
-def from_list(values: Any, dtype: str, integers: str | None = None) -> Array:
-    """Convert a list to a field's usual dtype, or to `integers` if it holds such, unless that changes ids."""
+def from_list(values: Any, dtype: str | None, integers: str | None = None) -> Array:
+    """Convert a list to a field's usual dtype, or to `integers` if it holds such, unless that changes ids.
+
+    Without a usual dtype, floats become float32 and the rest stay as they are.
+    """
     try:
         array = np.asarray(values)
     except ValueError:
         raise InvalidInput("is a ragged list") from None
     if array.dtype.kind not in "biuf":
         raise InvalidInput("must hold numbers only")
-    if array.nbytes > MAX_WRITE_BYTES:
+    if array.nbytes > MAX_WRITE_BYTES or (dtype is None and array.dtype.kind != "f"):
         return array
+    dtype = dtype or "float32"
     if integers and array.dtype.kind in "iu":
         dtype = integers
     with np.errstate(all="ignore"):

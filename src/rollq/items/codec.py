@@ -164,9 +164,14 @@ def decode(
     document = open_record(record, size, as_torch if torch else as_numpy, fields=fields, layout=layout)
     if "task" in document:
         raise InvalidInput("the record holds a task, not an experience")
+    return from_document(document, torch, fields)
+
+
+def from_document(document: Document, torch: Any = None, fields: Collection[str] | None = None) -> Experience:
+    """Takes over an opened record. Its tensors are those of the module `torch`, or else numpy arrays."""
     document["eid"] = EID(**document.get("eid", {}))
     if "custom_fields" in document:
-        document["custom_fields"] = _decode_custom_fields(document["custom_fields"], torch)
+        document["custom_fields"] = decode_custom_fields(document["custom_fields"], torch)
     return assemble(document, torch, fields)
 
 
@@ -182,7 +187,7 @@ def apply_late(
     torch = _torch_for(tensors)
     late = open_late(record, size, as_torch if torch else as_numpy, fields=fields)
     if "custom_fields" in late:
-        late["custom_fields"] = _decode_custom_fields(late["custom_fields"], torch)
+        late["custom_fields"] = decode_custom_fields(late["custom_fields"], torch)
     if "multi_modal_inputs" in late:
         late["multi_modal_inputs"] = convert_inputs(late["multi_modal_inputs"], torch)
     merge_late(vars(experience), late)
@@ -192,7 +197,7 @@ def _torch_for(tensors: Tensors | None) -> Any:
     return find_torch() if tensors is None or choose(tensors) == "torch" else None
 
 
-def _decode_custom_fields(listed: list[list[str]], torch: Any) -> list[CustomField]:
+def decode_custom_fields(listed: list[list[str]], torch: Any) -> list[CustomField]:
     def dtype(name: str) -> Any:
         if torch:
             return torch_dtype(name)

@@ -1,9 +1,10 @@
 """One rollout sample."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from rollq.core.checks import brief, check_int
 from rollq.core.errors import InvalidInput
 from rollq.items.arrays import from_list
 from rollq.items.eid import EID
+from rollq.items.extending import extended
 from rollq.items.fields import TENSOR_FIELDS, Document, check_custom_names, to_array
 from rollq.items.tensors import Tensor, find_torch, from_array, full_mask
 from rollq.items.values import Misfit, is_tensor
@@ -101,6 +103,29 @@ class Experience:
             check_custom_names(self.fields)
         _complete(values, torch, derive=not self._partial)
 
+    def extend(
+        self,
+        tokens: Any,
+        *,
+        logprobs: Any = None,
+        action_mask: Any = None,
+        model_version: int | None = None,
+        per_token: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """This rollout with `tokens` added to its response, as a new experience with a suffix of its own.
+
+        `logprobs`, `action_mask` and each entry of `per_token` cover the new tokens only; one number stands
+        for all of them. A tool's output takes `action_mask=False`, and needs no `logprobs`.
+
+        `fields["versions"]` has the model version of each token of the response, and `info["model_version"]`
+        the oldest of them. What was said of the shorter response is left behind: `reward`, `response_text`
+        and, unless `per_token` continues them, `advantages`, `returns` and `teacher_logprobs`.
+        """
+        given = {"logprobs": logprobs, **(per_token or {})}
+        longer = copy.copy(self)
+        vars(longer).update(extended(vars(self), tokens, action_mask, model_version, given))
+        return longer
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle from an earlier release lacks the later fields.
         vars(self).update(_blank() | state)
@@ -161,14 +186,14 @@ def _convert(value: Any, name: str, label: str, torch: Any) -> Any:
         raise Misfit.within(label, error) from None
 
 
-def as_tensor(value: Any, list_dtype: str, name: str, integers: str | None = None) -> Tensor:
-    """Needs torch. A list becomes `list_dtype`, or `integers` if that is given and it holds such."""
+def as_tensor(value: Any, list_dtype: str | None, name: str) -> Tensor:
+    """Needs torch."""
     tensor: Tensor = value
     try:
         if isinstance(value, np.ndarray):
             tensor = from_array(value)
         elif not is_tensor(value):
-            tensor = from_array(from_list(value, list_dtype, integers), copy=False)
+            tensor = from_array(from_list(value, list_dtype), copy=False)
     except InvalidInput as error:
         raise Misfit.within(name, error) from None
     return tensor

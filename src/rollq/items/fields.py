@@ -26,6 +26,7 @@ TENSOR_FIELDS = {
     "rejected": "int32",
     "routed_experts": "float32",
 }
+_USUAL = TENSOR_FIELDS | {"multi_modal_inputs": "float32"}
 # Where a list of integers stays one, and as what.
 _INTEGERS = {"routed_experts": "int32", "multi_modal_inputs": "int64"}
 RUN_FIELDS = frozenset({"action_mask", "token_level_reward", "advantages", "returns"})
@@ -63,10 +64,10 @@ def always_sent(name: str) -> bool:
 
 
 def to_array(value: Any, name: str) -> Array:
-    """A value for the tensor field `name`, or for an entry of `multi_modal_inputs`, as an array."""
+    """A value for a tensor field, a custom field or an entry of `multi_modal_inputs`, as an array."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    return from_list(value, TENSOR_FIELDS.get(name, "float32"), _INTEGERS.get(name))
+    return from_list(value, _USUAL.get(name), _INTEGERS.get(name))
 
 
 def check_field(name: Any, value: Any) -> None:

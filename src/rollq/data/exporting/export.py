@@ -5,7 +5,7 @@ import gzip
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Unpack, cast
 
@@ -16,8 +16,11 @@ from rollq.core.errors import InvalidInput
 from rollq.core.filters import FilterOptions, Filters
 from rollq.core.limits import MAX_PAGE_ITEMS, MIB
 from rollq.data.common import log, need, progress_bar
-from rollq.data.exporting.rows import COLUMNS, experience_to_row, task_to_row
+from rollq.data.exporting.rows import COLUMNS, OPTIONAL, experience_to_row, task_to_row
 from rollq.data.exporting.tagged import dumps
+from rollq.items.codec import from_document
+from rollq.items.records import Document
+from rollq.items.task import Task
 from rollq.transport.flow_control import DEFAULT_TIMEOUT
 from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 
@@ -31,6 +34,10 @@ _TYPE_SAMPLE_BYTES = 10 * MIB
 
 class _Options(FilterOptions, ConnectionOptions, total=False):
     pass
+
+
+class _NeedsOptionalColumns(Exception):
+    """An item has a source or custom fields, and the file was begun without columns for them."""
 
 
 def export(
@@ -56,25 +63,30 @@ def export(
     with contextlib.ExitStack() as stack:
         admin = stack.enter_context(Admin(timeout=timeout, **connection))
         kind = admin.stats(buffer).config.kind
-        if kind == "experience":
-            need("torch", "exporting experiences", "torch")
-        file = stack.enter_context(_atomically(path))
-        if name.endswith(".gz"):
-            file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(path.name, "wb", 6, file)))
         selection = _Selection(admin, buffer, filters, stack.enter_context(tempfile.TemporaryFile()))
         report = stack.enter_context(progress_bar("Exporting", shown=progress))
-        count = 0
 
-        def pages() -> Iterator[Page]:
-            nonlocal count
-            total = selection.survey()
-            for page in selection.pages(kind):
-                yield page
-                count += len(page)
-                report(count, count / max(total, count, 1))
+        def attempt(optional: Mapping[str, str | None]) -> int:
+            count = 0
 
-        write(pages(), file, kind)
-    return count
+            def pages() -> Iterator[Page]:
+                nonlocal count
+                for page in selection.pages(kind):
+                    if not optional and any(row.keys() & OPTIONAL[kind].keys() for row in page):
+                        raise _NeedsOptionalColumns
+                    yield [row | {name: row.get(name, optional[name]) for name in optional} for row in page]
+                    count += len(page)
+                    report(count, count / max(selection.total, count, 1))
+
+            with _atomically(path) as file, _compressing(file, path) as target:
+                write(pages(), target, COLUMNS[kind] | dict.fromkeys(optional, "string"))
+            return count
+
+        try:
+            return attempt({})
+        except _NeedsOptionalColumns:
+            # Looking ahead would not do, as fields can be set meanwhile. Most often, one page is repeated.
+            return attempt(OPTIONAL[kind])
 
 
 class _Selection:
@@ -88,6 +100,7 @@ class _Selection:
         self._filters["position_max"] = newest[0].position if newest else 0
         # Each group's last position, at eight times its first. A sparse file keeps this out of memory.
         self._ends = scratch
+        self.total = self._survey()
 
     def _listings(self) -> Iterator[list[ItemInfo]]:
         filters = self._filters
@@ -95,7 +108,7 @@ class _Selection:
             yield listed
             filters = filters | {"position_min": listed[-1].position + 1}
 
-    def survey(self) -> int:
+    def _survey(self) -> int:
         """Count the items and note where groups end, which lets a load keep them whole in one pass."""
         total = 0
         for listed in self._listings():
@@ -113,26 +126,23 @@ class _Selection:
                 page.append(item)
                 size += item.size
                 if size >= PAGE_BYTES or item is listed[-1]:
-                    yield [self._row(kind, info, found) for info, found in self._download(page)]
+                    # Retention may have deleted some since they were listed.
+                    found = self._admin.documents(self._buffer, page)
+                    yield [self._row(kind, one, found[one.position]) for one in page if one.position in found]
                     page, size = [], 0
 
-    def _download(self, page: list[ItemInfo]) -> list[tuple[ItemInfo, Any]]:
-        found = self._admin.query(self._buffer, limit=None, positions=[item.position for item in page])
-        if len(found) == len(page):
-            return list(zip(page, found, strict=True))
-        # Retention has deleted some since they were listed, and experiences do not say which they are.
-        half = len(page) // 2
-        return self._download(page[:half]) + self._download(page[half:]) if found else []
-
-    def _row(self, kind: Kind, info: ItemInfo, item: Any) -> dict[str, Any]:
+    def _row(self, kind: Kind, info: ItemInfo, document: Document) -> dict[str, Any]:
+        priority = document.get("priority")
         place: dict[str, Any] = {"position": info.position, "state": info.state}
-        if info.priority != (float(info.model_version) if item.priority is None else item.priority):
+        if info.priority != (float(info.model_version) if priority is None else priority):
             place["priority"] = info.priority  # A consumer has updated it.
         if kind == "task":
-            return task_to_row(item) | place
+            return (
+                task_to_row(Task(document["task"], priority=priority, source=document.get("source"))) | place
+            )
         self._ends.seek(8 * info.group)
         end = max(int.from_bytes(self._ends.read(8)), info.position)
-        return experience_to_row(item) | place | {"group": info.group, "group_end": end}
+        return experience_to_row(from_document(document)) | place | {"group": info.group, "group_end": end}
 
 
 @contextlib.contextmanager
@@ -151,8 +161,14 @@ def _atomically(path: Path) -> Iterator[IO[bytes]]:
         raise InvalidInput(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def _write_lines(pages: Iterable[Page], file: IO[bytes], kind: Kind) -> None:
-    untyped = set(COLUMNS[kind])
+def _compressing(file: IO[bytes], path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    if path.name.lower().endswith(".gz"):
+        return cast(IO[bytes], gzip.GzipFile(path.name, "wb", 6, file))
+    return contextlib.nullcontext(file)
+
+
+def _write_lines(pages: Iterable[Page], file: IO[bytes], columns: Mapping[str, Any]) -> None:
+    untyped = set(columns)
     last_typed = written = 0
     for page in pages:
         for row in page:
@@ -171,11 +187,11 @@ def _shows_type(value: Any) -> bool:
     return any(element is not None for element in value) if type(value) is list else value is not None
 
 
-def _write_parquet(pages: Iterable[Page], file: IO[bytes], kind: Kind) -> None:
+def _write_parquet(pages: Iterable[Page], file: IO[bytes], columns: Mapping[str, Any]) -> None:
     arrow, parquet = need("pyarrow", "Parquet"), need("pyarrow.parquet", "Parquet")
     schema = arrow.schema(
         (column, arrow.list_(arrow.type_for_alias(of[0])) if type(of) is list else arrow.type_for_alias(of))
-        for column, of in COLUMNS[kind].items()
+        for column, of in columns.items()
     )
     with parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         for page in filter(None, pages):

@@ -2,23 +2,24 @@
 
 Arrow, and so `datasets`, wants one type for each column. Every row therefore has the same columns, free-form
 values are JSON text, and whatever a plain column cannot say about its value goes in the column `exact`.
+The `OPTIONAL` columns are left out of a file that has no use for them, because rollq 0.1 refuses them.
 """
 
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollq.core.checks import brief, suggest
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
 from rollq.data.exporting.tagged import MALFORMED, Bits, dumps, from_column, tag
+from rollq.items.codec import decode_custom_fields, encode
 from rollq.items.eid import EID
+from rollq.items.experience import Experience
 from rollq.items.records import TENSOR_FIELDS, Document, open_record
 from rollq.items.task import Task
-
-if TYPE_CHECKING:
-    from rollq.items.experience import Experience
+from rollq.items.tensors import find_torch
 
 MARKER = "rollq"
 _MARKS: dict[Kind, str] = {"experience": "experience/1", "task": "task/1"}
@@ -50,6 +51,12 @@ COLUMNS: dict[Kind, dict[str, Any]] = {
     },
 }
 
+# These hold text. Each is given with what it holds for an item that does not use it.
+OPTIONAL: dict[Kind, dict[str, str | None]] = {
+    "task": {"source": None},
+    "experience": {"source": None, "fields": "{}"},
+}
+
 
 def exported_kind(row: Mapping[str, Any]) -> Kind | None:
     """The kind of buffer that a row was exported from, if it was."""
@@ -67,25 +74,26 @@ def _blank(kind: Kind) -> dict[str, Any]:
 
 
 def task_to_row(task: Task) -> dict[str, Any]:
-    return _blank("task") | {"priority": task.priority, "task": dumps(tag(task.raw_task))}
+    row = _blank("task") | {"priority": task.priority, "task": dumps(tag(task.raw_task))}
+    return row | {"source": task.source} if task.source else row
 
 
 def task_from_row(row: Mapping[str, Any]) -> Task:
-    return Task(from_column(row.get("task"), "task"), priority=row.get("priority"))
+    return Task(from_column(row.get("task"), "task"), priority=row.get("priority"), source=row.get("source"))
 
 
-def experience_to_json(experience: "Experience") -> str:
+def experience_to_json(experience: Experience) -> str:
     """One line of a JSON Lines export, without its newline."""
     return dumps(experience_to_row(experience))
 
 
-def experience_to_row(experience: "Experience") -> dict[str, Any]:
-    from rollq.items.codec import encode
-
+def experience_to_row(experience: Experience) -> dict[str, Any]:
     # By way of the stored form, so that a file takes and refuses just what a buffer does.
     summary, record = encode(experience)
     fields = open_record(record, summary.size, Bits.wrap)
     row: dict[str, Any] = _blank("experience") | fields["eid"] | {"model_version": summary.model_version or 0}
+    if summary.source or "fields" in fields:
+        row |= {"source": summary.source or None, "fields": dumps(tag(fields.pop("fields", {})))}
     exact: dict[str, Any] = {}
     for name in ("batch", "task"):
         if type(row[name]) is int:
@@ -122,42 +130,35 @@ def _reading(column: str) -> Iterator[None]:
         raise InvalidInput(f"the column {column!r} is broken, or disagrees with 'exact': {error}") from None
 
 
-def experience_from_row(row: Mapping[str, Any], suffix: str) -> "Experience":
+def experience_from_row(row: Mapping[str, Any], suffix: str) -> Experience:
     """Only `tokens` is required. `suffix` stands in for a missing one."""
-    from rollq.items.experience import CustomField, Experience
-    from rollq.items.tensors import torch_dtype
-
     for name in row:
-        if name not in COLUMNS["experience"]:
-            raise InvalidInput(
-                f"an export has no column {brief(name)}; {suggest(name, COLUMNS['experience'])}"
-            )
+        if name not in COLUMNS["experience"] and name not in OPTIONAL["experience"]:
+            known = [*COLUMNS["experience"], *OPTIONAL["experience"]]
+            raise InvalidInput(f"an export has no column {brief(name)}; {suggest(name, known)}")
     given = {name: value for name, value in row.items() if value is not None}
     with _reading("exact"):
         exact = dict(from_column(given.get("exact", {}), "exact"))
     fields: Document = {"tokens": None} | {name: given[name] for name in _PLAIN if name in given}
     fields |= {name: given.get(name, exact.get(name)) for name in _NUMBERS}
-    fields |= {name: from_column(given[name], name) for name in _FREE_FORM if name in given}
+    fields |= {name: from_column(given[name], name) for name in (*_FREE_FORM, "fields") if name in given}
     for name, usual in TENSOR_FIELDS.items():
         fields[name] = given.get(name)
         if name in exact:
             with _reading(name):
                 described = {"dtype": usual, "shape": -1, "values": given.get(name)} | exact[name]
                 if described["values"] is not None or "bytes" in described:
-                    fields[name] = Bits.from_json(described).to_torch()
+                    fields[name] = Bits.from_json(described).to_tensor()
     ids: dict[str, Any] = {"suffix": suffix} | {name: given[name] for name in _IDS if name in given}
     for name in ids.keys() & exact.keys():
         with _reading(name):
             ids[name] = int(ids[name])
     with _reading("custom_fields"):
-        fields["custom_fields"] = [
-            CustomField(source, destination, torch_dtype(dtype))
-            for source, destination, dtype in fields.get("custom_fields") or ()
-        ]
+        fields["custom_fields"] = decode_custom_fields(fields.get("custom_fields") or [], find_torch())
     with _reading("info"):
         info = fields["info"] = dict(fields.get("info") or {})
         if "model_version" in given and given["model_version"] != (info.get("model_version") or 0):
             info["model_version"] = given["model_version"]
     if not isinstance(fields.get("multi_modal_inputs") or {}, dict):
         raise InvalidInput("multi_modal_inputs must be an object")
-    return Experience(eid=EID(**ids), **fields)
+    return Experience(eid=EID(**ids), source=given.get("source"), **fields)

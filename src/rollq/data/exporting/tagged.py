@@ -12,7 +12,8 @@ import numpy as np
 
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
-from rollq.items.arrays import CARRIED, Array, ArrayReader, Elements, Wire, as_array, as_wire, widen
+from rollq.items.arrays import CARRIED, Array, ArrayReader, Elements, Wire, as_array, as_wire, mark, widen
+from rollq.items.tensors import find_torch, torch_dtype
 
 _DOUBLE = struct.Struct(">d")
 
@@ -28,10 +29,11 @@ class Bits:
     def wrap(cls, elements: Elements, wire: Wire) -> "Bits":
         return cls(as_array(elements, wire), wire.dtype)
 
-    def to_torch(self) -> Any:
-        import torch
-
-        return torch.from_numpy(self.array).view(getattr(torch, self.dtype))
+    def to_tensor(self) -> Any:
+        """Without torch, an array that will be stored as this tensor."""
+        if torch := find_torch():
+            return torch.from_numpy(self.array).view(torch_dtype(self.dtype))
+        return mark(widen(self.array, self.dtype), self.dtype)
 
     def numbers(self, wide: str) -> Array | None:
         """The elements as a flat array of the dtype `wide`, or None if they have no such reading."""
@@ -102,7 +104,7 @@ _READERS: dict[str, Any] = {
     "$bytes": lambda text: base64.b64decode(text, validate=True),
     "$float": float,
     "$nan": lambda text: _DOUBLE.unpack(bytes.fromhex(text))[0],
-    "$tensor": lambda described: Bits.from_json(described).to_torch(),
+    "$tensor": lambda described: Bits.from_json(described).to_tensor(),
     "$array": lambda described: Bits.from_json(described).array,
     "$scalar": lambda described: Bits.from_json(described).array[()],
 }
