@@ -3,25 +3,28 @@
 import base64
 import binascii
 import json
-import secrets
 
-import nkeys
+from nacl.signing import SigningKey
+
+SEED, OPERATOR, ACCOUNT, USER = (letter << 3 for letter in (18, 14, 0, 20))
+
+
+def _spell(body):
+    return base64.b32encode(body + binascii.crc_hqx(body, 0).to_bytes(2, "little")).decode().rstrip("=")
 
 
 class Key:
     def __init__(self, prefix):
-        body = bytes([nkeys.PREFIX_BYTE_SEED | prefix >> 5, (prefix & 31) << 3]) + secrets.token_bytes(32)
-        checksum = binascii.crc_hqx(body, 0).to_bytes(2, "little")
-        self.seed = base64.b32encode(body + checksum).decode().rstrip("=")
-        self._pair = nkeys.from_seed(bytearray(self.seed.encode()))
-        self.public = self._pair.public_key.decode()
+        self._signer = SigningKey.generate()
+        self.seed = _spell(bytes([SEED | prefix >> 5, (prefix & 31) << 3]) + bytes(self._signer))
+        self.public = _spell(bytes([prefix]) + bytes(self._signer.verify_key))
 
     def issue(self, subject, kind, **claims):
         """A JWT about another key, signed with this one."""
         header = {"typ": "JWT", "alg": "ed25519-nkey"}
         body = {"iss": self.public, "sub": subject.public, "nats": {"type": kind, "version": 2, **claims}}
         signed = b".".join(_encode(json.dumps(part).encode()) for part in (header, body))
-        return (signed + b"." + _encode(self._pair.sign(signed))).decode()
+        return (signed + b"." + _encode(self._signer.sign(signed).signature)).decode()
 
 
 def _encode(data):
@@ -29,15 +32,15 @@ def _encode(data):
 
 
 def user_key():
-    return Key(nkeys.PREFIX_BYTE_USER)
+    return Key(USER)
 
 
 class Operator:
     """An operator with one account for rollq, and a memory resolver that knows it."""
 
     def __init__(self):
-        operator = Key(nkeys.PREFIX_BYTE_OPERATOR)
-        system, self._account = Key(nkeys.PREFIX_BYTE_ACCOUNT), Key(nkeys.PREFIX_BYTE_ACCOUNT)
+        operator = Key(OPERATOR)
+        system, self._account = Key(ACCOUNT), Key(ACCOUNT)
         limits = dict.fromkeys(("subs", "data", "payload", "conn"), -1)
         jetstream = dict.fromkeys(("disk_storage", "streams", "consumer"), -1)
         accounts = {

@@ -1,13 +1,13 @@
 """Flags that every command shares, and the order of settings: flags, `ROLLQ_*` variables, a TOML file."""
 
 import functools
-import os
 import tomllib
 from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic_settings import EnvSettingsSource
 
 from rollq.cli.flags import Command, with_flags
 from rollq.core.checks import suggest
@@ -40,7 +40,12 @@ def read_settings_file(path: Path | None) -> dict[str, Any]:
         raise InvalidInput(f"cannot read {path}: {error}") from None
     for key in values.keys() - ServeSettings.model_fields.keys():
         raise InvalidInput(f"{path}: unknown key {key!r}; {suggest(key, ServeSettings.model_fields)}")
-    return {key: value for key, value in values.items() if not os.environ.get(f"ROLLQ_{key.upper()}")}
+    variables = EnvSettingsSource(ServeSettings)
+    return {
+        key: value
+        for key, value in values.items()
+        if variables.get_field_value(ServeSettings.model_fields[key], key)[0] is None
+    }
 
 
 def _flag(kind: Any, **option: Any) -> Any:
@@ -54,10 +59,12 @@ def _with_shared_flags(command: Command, parameter: str, keys: Container[str]) -
         settings = read_settings_file(given.pop("config", None)) | given
         command(**arguments, **{parameter: {key: value for key, value in settings.items() if key in keys}})
 
-    flags = {"config": _flag(Path | None, envvar="ROLLQ_CONFIG", help="TOML file of settings.")}
-    return with_flags(
-        run, parameter, flags | {name: _flag(str | None, help=text) for name, text in _FLAGS.items()}
-    )
+    flags = {
+        "config": _flag(Path | None, envvar="ROLLQ_CONFIG", help="TOML file of settings."),
+        **{name: _flag(str | None, help=text) for name, text in _FLAGS.items()},
+        "tls_handshake_first": _flag(bool | None, help="Start TLS before the server's greeting."),
+    }
+    return with_flags(run, parameter, flags)
 
 
 def client_command(command: Command) -> Command:

@@ -37,6 +37,10 @@ class NoResponders(Transient):
     """Nobody is subscribed to the subject."""
 
 
+class NoAnswer(Transient):
+    """A request timed out."""
+
+
 class Connection:
     def __init__(self, settings: ConnectionSettings, role: str) -> None:
         self.settings = settings
@@ -108,7 +112,7 @@ class Connection:
             self._subscriptions = [client.listen(*wanted) for wanted in self._wanted]
 
     async def _connect(self, server: str) -> NatsClient:
-        client = NatsClient()
+        client = NatsClient(self.settings.key())
         causes: list[Exception] = []
 
         async def on_error(error: Exception) -> None:
@@ -134,6 +138,8 @@ class Connection:
                 closed_cb=on_closed,
                 **self.settings.nats_options(),
             )
+            # An account's own max_payload is announced only after the login.
+            await client.flush(_CONNECT_TIMEOUT)
             if client.max_payload < MIN_MESSAGE_BYTES:
                 raise InvalidInput(
                     f"NATS allows {client.max_payload} bytes a message; raise max_payload to 1MB"
@@ -143,12 +149,12 @@ class Connection:
             await client.abort()
             if isinstance(error, RollqError) or not isinstance(error, Exception):
                 raise
-            raise _explain(causes[0] if causes else error, server) from None
+            raise self._explain(causes[0] if causes else error, server) from None
         return client
 
     def _learn_cluster(self, client: NatsClient, server: str) -> None:
         # A peer is advertised by address, which a certificate for a host name would not match.
-        if server.startswith("tls://") or self.settings.tls_ca or self.settings.tls_cert:
+        if self.settings.wants_tls(server):
             return
         login = server[: server.rfind("@") + 1] or "nats://"
         peers = [login + peer.netloc for peer in client.discovered_servers]
@@ -233,7 +239,7 @@ class Connection:
                 async with asyncio.timeout(timeout):
                     return await future
             except TimeoutError:
-                raise Transient(f"no answer on {subject} within {timeout:g} s") from None
+                raise NoAnswer(f"no answer on {subject} within {timeout:g} s") from None
 
     async def wait_until_sent(self) -> None:
         """Hold the caller back while much is still unsent."""
@@ -270,16 +276,21 @@ class Connection:
             self._fail_pending(Unavailable(f"this {self._role} is closed"))
             await self._drop()
 
-
-def _explain(error: Exception, server: str) -> RollqError:
-    where = f"NATS at {redact(server)}"
-    if _BAD_LOGIN.search(str(error)):
-        return NotAuthorized(f"{where} refused the credentials")
-    if isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError) and not isinstance(
-        error, ssl.SSLEOFError
-    ):
-        return NotAuthorized(f"TLS with {where} failed: {error}")
-    if isinstance(error, LOST):
+    def _explain(self, error: Exception, server: str) -> RollqError:
+        where, handshake_first = f"NATS at {redact(server)}", self.settings.tls_handshake_first
+        if _BAD_LOGIN.search(str(error)):
+            return NotAuthorized(f"{where} refused the credentials")
+        if isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError) and not isinstance(
+            error, ssl.SSLEOFError
+        ):
+            greeted = handshake_first and getattr(error, "reason", "") == "WRONG_VERSION_NUMBER"
+            hint = "; it does not start with TLS, so turn tls_handshake_first off" if greeted else ""
+            return NotAuthorized(f"TLS with {where} failed: {error}{hint}")
+        if not isinstance(error, LOST):
+            return InvalidInput(f"cannot log in to {where}: {type(error).__name__}; is it a NATS server?")
+        hint = "is `rollq serve` running, and is the URL right?"
+        if self.settings.wants_tls(server) and not (handshake_first or isinstance(error, ConnectionError)):
+            # Such a server waits for the client to speak first, and so looks like a dead one.
+            hint = "if its TLS settings have handshake_first, set tls_handshake_first"
         cause = "timed out" if isinstance(error, TimeoutError) else error
-        return Transient(f"cannot reach {where} ({cause}); is `rollq serve` running, and is the URL right?")
-    return InvalidInput(f"cannot log in to {where}: the key or credentials file is malformed ({error!r:.60})")
+        return Transient(f"cannot reach {where} ({cause}); {hint}")

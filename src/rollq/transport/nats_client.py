@@ -17,6 +17,7 @@ from rollq.core.errors import TooLarge
 from rollq.core.limits import MIB
 from rollq.core.packing import Chunks
 from rollq.transport.framing import Message, Receiver, frame
+from rollq.transport.keys import Key
 
 Callback = Callable[[Message], object]
 
@@ -44,8 +45,9 @@ def metadata(message: Message) -> Msg.Metadata:
 
 
 class NatsClient(nats.aio.client.Client):
-    def __init__(self) -> None:
+    def __init__(self, key: Key | None = None) -> None:
         super().__init__()
+        self._key = key
         self._listeners: dict[int, Callback] = {}
         self._listener_ids = itertools.count(1)
 
@@ -57,6 +59,18 @@ class NatsClient(nats.aio.client.Client):
     def _socket(self) -> Any:
         writer = getattr(self._transport, "_io_writer", None)
         return writer and writer.transport
+
+    def _connect_command(self) -> bytes:
+        if (key := self._key) is not None:
+            jwt = key.jwt
+            self._auth_configured, self._signature_cb, self._public_nkey = True, key.sign, key.public
+            self._user_jwt_cb = None if jwt is None else lambda: jwt
+        return super()._connect_command()
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        # nats-py keeps the limit of the server's first greeting, which is sent before it knows the account.
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)
 
     def take_over(self) -> None:
         """Call this once connected. Nothing is subscribed yet, so no message can be half read."""

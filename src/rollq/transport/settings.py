@@ -7,10 +7,11 @@ from typing import Annotated, Any, Self, TypedDict
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, FilePath, SecretStr, ValidationError, model_validator
-from pydantic_settings import BaseSettings
+from pydantic_settings import BaseSettings, SettingsError
 
 from rollq.core.checks import check_name, explain
 from rollq.core.errors import InvalidInput
+from rollq.transport.keys import Key
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 
@@ -61,6 +62,7 @@ class ConnectionOptions(TypedDict, total=False):
     tls_ca: str | Path | None
     tls_cert: str | Path | None
     tls_key: str | Path | None
+    tls_handshake_first: bool | None
     inbox_prefix: str | None
 
 
@@ -75,6 +77,8 @@ class ConnectionSettings(BaseSettings, env_prefix="ROLLQ_", env_ignore_empty=Tru
     tls_ca: FilePath | None = None
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
+    tls_handshake_first: bool = False
+    """For a server whose TLS settings have `handshake_first`."""
     inbox_prefix: Annotated[str, Field(pattern=r"^_[\w-]*(\.[\w-]+)*$", max_length=128)] | None = None
 
     @classmethod
@@ -87,6 +91,10 @@ class ConnectionSettings(BaseSettings, env_prefix="ROLLQ_", env_ignore_empty=Tru
             return cls(**given)
         except ValidationError as error:
             raise explain(error, cls, "settings") from None
+        except SettingsError as error:
+            raise InvalidInput(
+                f"invalid settings: {error}; a ROLLQ_* variable gives a list as JSON"
+            ) from None
 
     @model_validator(mode="after")
     def _require_pairs(self) -> Self:
@@ -110,14 +118,22 @@ class ConnectionSettings(BaseSettings, env_prefix="ROLLQ_", env_ignore_empty=Tru
         user = self.user or (parts.username if parts.password else None)
         return "_INBOX." + re.sub(r"[^\w-]", "_", user, flags=re.ASCII) if user else "_INBOX"
 
+    def wants_tls(self, server: str) -> bool:
+        return bool(server.startswith("tls://") or self.tls_ca or self.tls_cert or self.tls_handshake_first)
+
+    def key(self) -> Key | None:
+        """Read anew for each connection, so that a file can be replaced before its JWT expires."""
+        if self.credentials_file:
+            return Key.read(self.credentials_file, "credentials_file")
+        return Key.read(self.nkey_file, "nkey_file") if self.nkey_file else None
+
     def nats_options(self) -> dict[str, Any]:
         return {
             "token": self.token and self.token.get_secret_value(),
             "user": self.user,
             "password": self.password and self.password.get_secret_value(),
-            "nkeys_seed": self.nkey_file and str(self.nkey_file),
-            "user_credentials": self.credentials_file and str(self.credentials_file),
             "tls": self._tls_context(),
+            "tls_handshake_first": self.tls_handshake_first,
         }
 
     def _tls_context(self) -> ssl.SSLContext | None:
