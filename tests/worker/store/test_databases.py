@@ -32,7 +32,7 @@ def test_a_schema_newer_than_the_code_is_refused_untouched(direct):
     direct.transact(lambda t: t.connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'")))
     with pytest.raises(Unavailable, match="schema version 9999, which is newer than this rollq"):
         direct.run(direct.database.open())
-    assert direct.transact(ask("SELECT name FROM rollq_buffers")) == buffer
+    assert direct.transact(ask(f"SELECT name FROM {schema.buffers.name}")) == buffer
 
 
 def test_a_failed_transaction_leaves_nothing(direct):
@@ -45,7 +45,7 @@ def test_a_failed_transaction_leaves_nothing(direct):
 
     with pytest.raises(ZeroDivisionError):
         direct.change(buffer, fail)
-    assert direct.transact(ask("SELECT count(*) FROM rollq_requests")) == 0
+    assert direct.transact(ask(f"SELECT count(*) FROM {schema.requests.name}")) == 0
 
 
 def test_commits_are_synced(direct):
@@ -86,7 +86,7 @@ async def test_a_cancelled_transaction_holds_no_lock(database_url):
 
     def slow(transaction):
         transaction.connection.execute(
-            text("INSERT INTO rollq_duties (name, worker, held_until) VALUES ('d', 'a', 0)")
+            text(f"INSERT INTO {schema.duties.name} (name, worker, held_until) VALUES ('d', 'a', 0)")
         )
         loop.call_soon_threadsafe(entered.set)
         for _ in range(200):
@@ -96,9 +96,11 @@ async def test_a_cancelled_transaction_holds_no_lock(database_url):
     await entered.wait()
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
-    await database.write(lambda transaction: transaction.connection.execute(text("DELETE FROM rollq_duties")))
+    await database.write(
+        lambda transaction: transaction.connection.execute(text(f"DELETE FROM {schema.duties.name}"))
+    )
     await database.write(slow)
-    assert await database.read(ask("SELECT count(*) FROM rollq_duties")) == 1
+    assert await database.read(ask(f"SELECT count(*) FROM {schema.duties.name}")) == 1
     await database.close()
 
 

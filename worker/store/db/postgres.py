@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -15,16 +16,17 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.types import NullType
-from sqlalchemy.util import await_
+from sqlalchemy.util import await_only as await_
 
-from rollq.core.errors import InvalidInput, Unavailable
+from rollq.core.errors import Unavailable
 from rollq.core.limits import MIB
 from rollq.transport.protocol import Transient
-from rollq.transport.settings import redact
 from rollq.worker.store.db.base import Database, T, Work
+from rollq.worker.store.db.postgres_login import Login, is_pooled
 from rollq.worker.store.db.statements import ZERO, Among, Lookup, Now, Query, Rows, Transaction, or_add
 
 _LARGE_BLOB = 8192
+_COMMAND_TIMEOUT = 70.0
 _SCHEMA_LOCK = int.from_bytes(b"rollq")
 
 _SETTINGS = """
@@ -52,6 +54,8 @@ _BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
 _TRANSIENT = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
 # Login, a missing database or schema, privileges, and corruption.
 _FATAL = ("28", "3D", "3F", "42501", "XX")
+# Some writes that fail for want of space are reported as internal errors, with no code of their own.
+_FAILED_WRITE = re.compile(r"could not (write|create|extend)|no space left|quota exceeded", re.IGNORECASE)
 
 
 @compiles(Now, "postgresql")
@@ -180,36 +184,17 @@ class _Transaction(Transaction):
             await_(self.driver.execute(sql, *values))
 
 
-def _has_own_session(connection: Connection) -> bool:
-    """Whether settings outlast a transaction on this connection. If so, they have been made on return."""
-    if "own_session" not in connection.info:
-        driver: Any = connection.connection.driver_connection
-        # A pooler passes a client from session to session, and so greets it with a made-up process id.
-        own = await_(driver.fetchval("SELECT pg_backend_pid()")) == driver.get_server_pid()
-        if own:
-            await_(driver.execute(_SETTINGS.format(scope="SESSION")))
-        connection.info["own_session"] = own
-    return bool(connection.info["own_session"])
-
-
 class Postgres(Database):
     writers = 4
     commit_bytes = MIB
 
     def __init__(self, url: str, connections: int, retries: int, retry_interval: float) -> None:
-        super().__init__(f"PostgreSQL at {redact(url)}", retries, retry_interval)
-
-        async def connect() -> Any:
-            # asyncpg reads the URL itself, because it knows libpq's options, such as sslmode.
-            try:
-                return await asyncpg.connect(url, timeout=3, command_timeout=70)
-            except ValueError:
-                # Its message may quote the password.
-                raise InvalidInput(f"the database URL {redact(url)} is malformed") from None
-
+        self._login = Login(url)
+        super().__init__(self._login.label, retries, retry_interval)
+        self._command_timeout: float | None = _COMMAND_TIMEOUT
         self._engine = create_async_engine(
             "postgresql+asyncpg://",
-            async_creator=connect,
+            async_creator=self._connect,
             isolation_level="AUTOCOMMIT",
             pool_size=connections,
             max_overflow=0,
@@ -218,11 +203,31 @@ class Postgres(Database):
             hide_parameters=True,
         )
 
+    async def _connect(self) -> Any:
+        driver = await self._login.connect(self._command_timeout)
+        if not is_pooled(driver):
+            try:
+                await driver.execute(_SETTINGS.format(scope="SESSION"))
+            except BaseException:
+                driver.terminate()
+                raise
+        return driver
+
+    async def open(self) -> None:
+        # Migrating a large database takes as long as it takes, so it gets a connection without a timeout.
+        await self.close()
+        self._command_timeout = None
+        try:
+            await super().open()
+        finally:
+            self._command_timeout = _COMMAND_TIMEOUT
+            await self.close()
+
     async def _transact(self, work: Work[T], *, writing: bool) -> T:
         def run(connection: Connection) -> T:
             driver: Any = connection.connection.driver_connection
             try:
-                own_session = _has_own_session(connection)
+                own_session = not is_pooled(driver)
                 if own_session and not writing:
                     # Each statement sees what was committed before it, in a transaction or not.
                     return work(_Transaction(connection))
@@ -253,7 +258,7 @@ class Postgres(Database):
         if isinstance(error, DBAPIError) and error.orig is not None:
             cause = error.orig.__cause__ or error.orig
         state = getattr(cause, "sqlstate", None) or ""
-        if state == "53100":
+        if state == "53100" or (state == "XX000" and _FAILED_WRITE.search(str(cause))):
             return Transient(f"the disk of {self.label} is full; free some space, or set retention")
         lost = isinstance(cause, OSError | asyncpg.InterfaceError | asyncpg.InternalClientError)
         if state.startswith(_TRANSIENT) or (lost and not isinstance(cause, ValueError)):
@@ -263,6 +268,8 @@ class Postgres(Database):
         return None
 
     def _lock_schema(self, connection: Connection) -> None:
+        for limit in ("statement_timeout", "idle_in_transaction_session_timeout"):
+            connection.exec_driver_sql(f"SET LOCAL {limit} = 0")
         # A statement of its own, so that the next one sees what the lock's last holder committed.
         connection.execute(select(func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
 

@@ -14,7 +14,7 @@ def database_for(
     url: str, *, connections: int = 8, retries: int = 3, retry_interval: float = 1.0
 ) -> Database:
     url = url.strip()
-    if match := re.fullmatch(r"postgres(?:ql)?(?:\+\w+)?://(.*)", url):
+    if match := re.fullmatch(r"(?:jdbc:)?postgres(?:ql)?(?:\+\w+)?://(.*)", url):
         return Postgres(f"postgresql://{match[1]}", connections, retries, retry_interval)
     if match := re.fullmatch(r"sqlite(?:\+\w+)?:(?://(?:/(.*))?)", url):
         if not match[1] or match[1] == ":memory:":
