@@ -3,22 +3,30 @@
 import asyncio
 import contextlib
 import ctypes
+import faulthandler
 import gc
+import logging
 import os
 import platform
 import signal
+import threading
 from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
-from rollq.core.errors import Unavailable
+from rollq.core.errors import InvalidInput, Unavailable
 from rollq.core.limits import MIB
 from rollq.worker import local_nats
 from rollq.worker.monitoring import logs
 from rollq.worker.service import running_worker
 from rollq.worker.settings import ServeSettings, WorkerSettings
+
+log = logging.getLogger(__name__)
+
+# After the drain, for connections, files and NATS.
+_TIME_TO_CLOSE = 12
 
 
 def run_worker(settings: WorkerSettings) -> None:
@@ -30,15 +38,20 @@ def run_worker(settings: WorkerSettings) -> None:
 
 
 def run_serve(settings: ServeSettings) -> None:
-    program = local_nats.prepare(settings)
+    url_file = settings.url_file and settings.url_file.resolve()
+    if url_file and url_file.exists() and not url_file.is_file():
+        raise InvalidInput(f"url_file is set to {settings.url_file}, which is not a regular file")
 
     async def serve() -> None:
-        async with local_nats.run_broker(program, settings) as nats:
+        async with local_nats.run_broker(settings) as nats:
+            if url_file:
+                # One that a killed service left would send clients to the wrong port.
+                with contextlib.suppress(OSError):
+                    url_file.unlink()
             db = settings.db or f"sqlite:///{settings.data_dir / 'rollq.db'}"
-            async with running_worker(settings.model_copy(update={"url": nats.url, "db": db})):
-                with _announced(nats.url, settings.url_file):
-                    await nats.wait()
-                    raise nats.failure()
+            async with running_worker(settings.model_copy(update={"url": nats.url, "db": db})) as worker:
+                with _announced(nats.public_url, url_file):
+                    await nats.supervise(worker.streams)
 
     _run(settings, serve())
 
@@ -70,6 +83,13 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def _give_up() -> None:
+    """Whatever hangs, all that was confirmed is on disk, and the tether ends NATS."""
+    log.error("still running long after the signal to stop, so exiting now; the threads were here:")
+    faulthandler.dump_traceback()
+    os._exit(1)
+
+
 def _run(settings: WorkerSettings, service: Coroutine[Any, Any, None]) -> None:
     """Run until a signal cancels the service, which then drains. A second signal ends it at once."""
 
@@ -81,6 +101,9 @@ def _run(settings: WorkerSettings, service: Coroutine[Any, Any, None]) -> None:
             for number in stop_signals:
                 signal.signal(number, signal.SIG_DFL)
             task.cancel()
+            last_resort = threading.Timer(settings.drain_timeout + _TIME_TO_CLOSE, _give_up)
+            last_resort.daemon = True
+            last_resort.start()
 
         for number in stop_signals:
             loop.add_signal_handler(number, stop)

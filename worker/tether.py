@@ -25,7 +25,7 @@ class Tethered:
     ) -> None:
         """Start the command. Once asked to stop, it has `grace` seconds before it is killed."""
         self._grace = grace
-        with log.open("w") as output:
+        with log.open("a") as output:
             self._shell = subprocess.Popen(
                 ["/bin/sh", "-c", _SCRIPT, "sh", str(grace), *command],
                 stdin=subprocess.PIPE,
@@ -41,10 +41,14 @@ class Tethered:
     def running(self) -> bool:
         return self._shell.poll() is None
 
-    def stop(self) -> None:
+    def stop(self, patience: float | None = None) -> None:
+        """Return once the command has ended. `patience` cuts its grace short."""
+        assert self._shell.stdin is not None
+        # A line, because a forked child of ours may keep the pipe from closing.
+        with contextlib.suppress(BrokenPipeError, ValueError), self._shell.stdin as pipe:
+            pipe.write(b"\n")
         try:
-            # A line, because a forked child of ours may keep the pipe from closing.
-            self._shell.communicate(b"\n", timeout=self._grace + 1)
+            self._shell.wait(patience or self._grace + 1)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._shell.pid, signal.SIGKILL)

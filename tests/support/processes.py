@@ -19,6 +19,8 @@ import asyncpg
 from rollq.worker.local_nats import find_nats_server
 
 ROOT = Path(__file__).parents[2]
+# A program that was unpacked rather than installed has its libraries beside it.
+UNPACKED_LIBRARIES = os.pathsep.join(map(str, ROOT.glob(".tools/usr/lib/*-gnu")))
 
 
 def free_port():
@@ -166,14 +168,14 @@ class Worker(Process):
 
 def find_postgres():
     """The folder with initdb and postgres, or None. Debian keeps them off PATH."""
+    initdb = shutil.which("initdb")
     folders = [
+        *([Path(initdb).resolve().parent] if initdb else []),
         *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
         *sorted((ROOT / ".tools").glob("usr/lib/postgresql/*/bin"), reverse=True),
         *Path("/opt/homebrew/opt").glob("postgresql*/bin"),
         *Path("/usr/local/opt").glob("postgresql*/bin"),
     ]
-    if initdb := shutil.which("initdb"):
-        folders.append(Path(initdb).resolve().parent)
     return next((f for f in folders if (f / "initdb").exists() and (f / "postgres").exists()), None)
 
 
@@ -198,19 +200,18 @@ class Postgres(Process):
 
     stop_signal = signal.SIGINT
 
-    def __init__(self, **settings):
+    def __init__(self, parent=None, **settings):
         binaries = find_postgres()
         if binaries is None:
             raise RuntimeError("PostgreSQL is not installed; `make test` installs it")
-        self.folder = Path(tempfile.mkdtemp(prefix="rollq-postgres-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="rollq-postgres-", dir=parent))
         popen = {"cwd": self.folder}
         if os.geteuid() == 0:
             # The server refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
             popen |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        # A PostgreSQL that was unpacked rather than installed has its libraries beside it.
-        env = {"LC_ALL": "C", "LD_LIBRARY_PATH": os.pathsep.join(map(str, ROOT.glob(".tools/usr/lib/*-gnu")))}
+        env = {"LC_ALL": "C", "LD_LIBRARY_PATH": UNPACKED_LIBRARIES}
         data = self.folder / "data"
         initdb = [binaries / "initdb", "-D", data, "-U", "rollq", "-A", "trust", "-E", "UTF8", "--no-sync"]
         subprocess.run(initdb, check=True, capture_output=True, env=os.environ | env, **popen)

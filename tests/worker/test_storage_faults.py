@@ -9,6 +9,7 @@ import torch
 
 from rollq import Unavailable
 from rollq.worker.store.db.urls import database_for
+from rollq.worker.store.model import schema
 from tests.support.processes import Worker
 from tests.support.service import Service, experience, unique, versions
 
@@ -78,7 +79,9 @@ def test_a_corrupt_file_is_named_and_left_as_it_is(sqlite_worker, nats):
     buffer = rq.filled(2)
     assert sqlite_worker.stop() == 0
     with contextlib.closing(sqlite3.connect(path)) as connection:
-        [(root,)] = connection.execute("SELECT rootpage FROM sqlite_schema WHERE name = 'rollq_items'")
+        [(root,)] = connection.execute(
+            "SELECT rootpage FROM sqlite_master WHERE name = ?", [schema.items.name]
+        )
         [(size,)] = connection.execute("PRAGMA page_size")
     sound = path.read_bytes()
 

@@ -1,26 +1,33 @@
 """Each buffer's JetStream work queue.
 
-This speaks JetStream's JSON API directly: nats-py's helpers belong to one connection, which ours outlives.
+This speaks JetStream's JSON API directly. nats-py's helpers belong to one connection, which ours outlives.
+They also rebuild a stream's config from the fields they know, so an update would reset an operator's others.
 """
 
 import asyncio
 import base64
 import contextlib
 import json
+import logging
 import time
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import nats.errors
 
+from rollq.core.complaints import Complaints
 from rollq.core.errors import NotAuthorized, Unavailable
 from rollq.transport import protocol
-from rollq.transport.connection import Connection, NoResponders
+from rollq.transport.connection import Connection, NoAnswer, NoResponders
 from rollq.transport.framing import Message
 from rollq.transport.nats_client import LOST, metadata
 from rollq.transport.protocol import Transient
 from rollq.worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
 
 # How long a dead worker's messages wait before another gets them.
 ACK_WAIT = 5.0
@@ -34,10 +41,37 @@ _PULL_MESSAGES = 16
 _NANOSECONDS = 10**9
 _STREAM_NOT_FOUND = 10059
 _NOT_ENABLED = {10039, 10076}
+# A cluster cannot place a stream while one of its servers is down, and calls that a bad request too.
+_NO_PEERS = 10005
+_LOWER_STREAM_BYTES = "lower the worker's stream_bytes, or give JetStream more storage"
+# Refusals that last until somebody changes a setting, as does any other with the status 400.
+_REMEDIES = {
+    10002: _LOWER_STREAM_BYTES,
+    10027: "raise the account's max_streams, or delete a buffer",
+    10047: _LOWER_STREAM_BYTES,
+    10074: "set the worker's stream_replicas to 1, or run a cluster",
+    10113: "set the worker's stream_bytes",
+    10122: "lower the worker's stream_bytes",
+}
+_HUNG_AFTER = 4
 
 
-class JetStreamOff(Unavailable):
+class Refused(Unavailable):
+    """JetStream will not do this until its settings or the worker's are changed."""
+
+
+class JetStreamOff(Refused):
     """This NATS has no JetStream, or this user may not use it."""
+
+
+def _failure(method: str, error: dict[str, Any]) -> Unavailable:
+    code = error.get("err_code", 0)
+    if code in _NOT_ENABLED:
+        return JetStreamOff("JetStream is off for the worker's account; enable it there, or use write")
+    message = f"JetStream refused {method}: {error.get('description')}"
+    if code in _REMEDIES:
+        return Refused(f"{message}; {_REMEDIES[code]}")
+    return Refused(message) if error.get("code") == 400 and code != _NO_PEERS else Transient(message)
 
 
 @dataclass(eq=False)
@@ -54,6 +88,34 @@ class Streams:
     def __init__(self, connection: Connection, settings: WorkerSettings) -> None:
         self._connection = connection
         self._settings = settings
+        self._complaints = Complaints(log)
+        self._obstacles: dict[str, Unavailable] = {}
+        self._outage: Transient | None = None
+        self._unanswered = Counter[str]()
+
+    def describe(self, buffer: str) -> dict[str, Any]:
+        """What a client whose publish gets nowhere needs to know: why, and whether waiting may help."""
+        obstacle = self._outage or self._obstacles.get(buffer)
+        reply: dict[str, Any] = {"jetstream": self._outage is not None or self._connection.has_jetstream}
+        if obstacle is not None:
+            reply["publish_error"] = {"message": obstacle.message, "retry": not isinstance(obstacle, Refused)}
+        return reply
+
+    @contextlib.contextmanager
+    def suspended(self, cause: str) -> Iterator[None]:
+        """While JetStream is stopped on purpose, its streams must not be taken for absent or empty."""
+        self._outage = Transient(cause)
+        try:
+            yield
+        finally:
+            self._outage = None
+            self._unanswered.clear()
+            self._obstacles.clear()
+
+    @property
+    def hung(self) -> bool:
+        """Whether some request has timed out several times in a row."""
+        return any(count >= _HUNG_AFTER for count in self._unanswered.values())
 
     def _name(self, buffer: str) -> str:
         # "~" cannot occur in either half, so no two buffers share a stream.
@@ -66,21 +128,40 @@ class Streams:
         """Call the API. None means that there is no such stream."""
         data = b"" if body is None else json.dumps(body).encode()
         try:
-            message = await self._connection.request(f"$JS.API.{method}", data, _API_TIMEOUT)
-        except (NoResponders, NotAuthorized) as error:
-            if isinstance(error, NoResponders) and self._connection.has_jetstream:
-                raise Transient("JetStream is starting or stopping") from None
-            raise JetStreamOff("JetStream is off, or this worker's user may not use it") from None
-        reply: dict[str, Any] = json.loads(message.data)
-        code = reply.get("error", {}).get("err_code")
-        if code in _NOT_ENABLED:
-            raise JetStreamOff("JetStream is off for this account")
-        if "error" in reply and code != _STREAM_NOT_FOUND:
-            raise Transient(f"JetStream refused {method}: {reply['error'].get('description')}")
+            reply: dict[str, Any] = json.loads((await self._request(method, data)).data)
+            if "error" in reply and reply["error"].get("err_code") != _STREAM_NOT_FOUND:
+                raise _failure(method, reply["error"])
+        except Unavailable:
+            if self._outage is not None:
+                raise Transient(self._outage.message) from None
+            raise
         return None if "error" in reply else reply
+
+    async def _request(self, method: str, data: bytes) -> Message:
+        try:
+            message = await self._connection.request(f"$JS.API.{method}", data, _API_TIMEOUT)
+        except NotAuthorized:
+            raise JetStreamOff("the worker's user may not use JetStream; allow it $JS.API.>") from None
+        except NoResponders:
+            if self._connection.has_jetstream:
+                raise Transient("JetStream is starting or stopping") from None
+            raise JetStreamOff("JetStream is off. Start nats-server with -js, or use write") from None
+        except NoAnswer:
+            self._unanswered[method] += 1
+            raise
+        del self._unanswered[method]
+        return message
 
     async def ensure(self, buffer: str) -> None:
         """Create the buffer's stream, or bring its size and replicas in line with the settings."""
+        try:
+            await self._ensure(buffer)
+        except Unavailable as error:
+            self._obstacles[buffer] = error
+            raise
+        self._obstacles.pop(buffer, None)
+
+    async def _ensure(self, buffer: str) -> None:
         name = self._name(buffer)
         sizing = {
             "max_bytes": self._settings.stream_bytes or -1,
@@ -97,7 +178,11 @@ class Streams:
             if sizing["max_bytes"] > 0 and found["state"]["messages"]:
                 sizing["max_bytes"] = found["config"]["max_bytes"]
             if not sizing.items() <= found["config"].items():
-                await self._api(f"STREAM.UPDATE.{name}", found["config"] | sizing)
+                try:
+                    await self._api(f"STREAM.UPDATE.{name}", found["config"] | sizing)
+                except Refused as error:
+                    # What is in the stream must still be stored.
+                    self._complaints.note("a stream keeps its size and replicas", error)
         consumer = {
             "durable_name": _CONSUMER,
             "ack_policy": "explicit",
@@ -108,6 +193,7 @@ class Streams:
         )
 
     async def delete(self, buffer: str) -> None:
+        self._obstacles.pop(buffer, None)
         with contextlib.suppress(JetStreamOff):
             await self._api(f"STREAM.DELETE.{self._name(buffer)}")
 
@@ -125,7 +211,7 @@ class Streams:
     async def is_empty(self, buffer: str) -> bool:
         try:
             return not await self.backlog(buffer)
-        except Transient:
+        except Unavailable:
             return False
 
     async def backlog_age(self, buffer: str) -> float:

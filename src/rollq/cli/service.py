@@ -1,11 +1,13 @@
 """`rollq serve` and `rollq worker`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
 from rollq.cli.options import service_command
+from rollq.core.errors import Unavailable
 from rollq.worker.settings import ServeSettings, WorkerSettings
 
 S = TypeVar("S", bound=WorkerSettings)
@@ -19,6 +21,8 @@ _LogLevel = Annotated[str | None, Option(help="debug, info, warning or error. De
 
 
 def _settings(kind: type[S], shared: dict[str, Any], **flags: Any) -> S:
+    if sys.platform == "win32":
+        raise Unavailable("a worker needs Linux or macOS; on Windows, run it under WSL")
     known = {key: value for key, value in shared.items() if key in kind.model_fields}
     return kind.load(**known | {key: value for key, value in flags.items() if value is not None})
 

@@ -1,7 +1,8 @@
 """SQLite: one worker, one writing connection, and a few that read."""
 
 import asyncio
-import fcntl
+import contextlib
+import errno
 import functools
 import json
 import os
@@ -19,6 +20,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from rollq.core.errors import Unavailable
 from rollq.core.limits import MIB
 from rollq.transport.protocol import Transient
+from rollq.worker import disks
 from rollq.worker.store.db.base import Database, T, Work
 from rollq.worker.store.db.sqlite_wal import Checkpointer
 from rollq.worker.store.db.statements import Among, Lookup, Now, Query, Rows, Transaction, or_add
@@ -49,6 +51,18 @@ def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
 def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} IN (SELECT value FROM json_each({values}))"
+
+
+def _check_library() -> None:
+    """Python uses the system's SQLite, which can be far older than Python itself."""
+    # Upserts came with 3.24, and the JSON functions were optional until 3.38.
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection, contextlib.suppress(sqlite3.Error):
+        if sqlite3.sqlite_version_info >= (3, 24) and connection.execute("SELECT * FROM json_each('[]')"):
+            return
+    raise Unavailable(
+        f"this Python has SQLite {sqlite3.sqlite_version}, and rollq needs 3.24 or later with JSON support; "
+        "use a Python from conda-forge or uv, or PostgreSQL"
+    )
 
 
 @functools.cache
@@ -148,6 +162,7 @@ class SQLite(Database):
 
     async def open(self) -> None:
         if self._claim is None:
+            _check_library()
             self._claim = self._claim_file()
         await super().open()
 
@@ -155,17 +170,19 @@ class SQLite(Database):
         # A file beside the database: closing any descriptor of the database itself drops SQLite's locks.
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(f"{self._path.resolve()}-worker", os.O_RDWR | os.O_CREAT, 0o644)
-        except OSError as error:
-            raise Unavailable(f"cannot open {self.label}: {error.strerror}") from None
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            disks.warn_if_remote(self._path.resolve().parent)
+            return disks.claim(Path(f"{self._path.resolve()}-worker"))
         except BlockingIOError:
-            os.close(descriptor)
             raise Unavailable(
                 f"another worker is using {self.label}. SQLite takes one worker; for more, use PostgreSQL"
             ) from None
-        return descriptor
+        except OSError as error:
+            if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise Unavailable(
+                    f"{self.label} is on a file system without locks (flock), which SQLite needs; "
+                    "use a local disk, or PostgreSQL"
+                ) from None
+            raise Unavailable(f"cannot open {self.label}: {error.strerror}") from None
 
     async def _transact(self, work: Work[T], *, writing: bool) -> T:
         def run(connection: Connection) -> T:
