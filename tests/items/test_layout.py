@@ -77,7 +77,7 @@ def test_each_span_is_the_packed_value_of_its_field():
 
 
 def test_a_plain_write_has_a_layout_and_its_default_mask():
-    _, (row, record) = records.seal_plain({"tokens": [1, 2, 3], "response_text": "x" * 20_000})
+    _, (row, record) = records.seal_plain({"tokens": [1, 2, 3], "response_text": "x" * 70_000})
     fields = ["tokens", "action_mask"]
     joined = fetch(fields, row, record)
     assert len(joined) < 200

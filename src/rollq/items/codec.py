@@ -9,6 +9,7 @@ import numpy as np
 
 from rollq.core.checks import brief, check_field_name, check_int, check_number
 from rollq.core.errors import InvalidInput
+from rollq.core.limits import MAX_INT
 from rollq.core.packing import Bytes
 from rollq.items.arrays import CARRIED, DTYPE_NAMES, ArrayWriter, as_numpy, mark, was_tensor
 from rollq.items.eid import EID
@@ -35,7 +36,7 @@ from rollq.items.records import (
     seal_late,
 )
 from rollq.items.tensors import Tensors, as_torch, choose, find_torch, torch_dtype
-from rollq.items.values import Misfit, flatten, is_tensor, write_tensor
+from rollq.items.values import Misfit, flatten, is_tensor, tensor_type, write_tensor
 
 log = logging.getLogger(__name__)
 
@@ -76,12 +77,13 @@ def encode_late(name: str, value: Any, limit: int = 0, *, of: Experience | None 
 
 def _to_document(values: Mapping[str, Any], arrays: ArrayWriter) -> Document:
     document: Document = {}
+    tensor = tensor_type()
     for name, value in values.items():
         if value is None:
             continue
         if name in TENSOR_FIELDS:
             try:
-                if is_tensor(value):
+                if isinstance(value, tensor):
                     document[name] = write_tensor(value, arrays, name in RUN_FIELDS)
                 else:
                     document[name] = arrays.write_array(to_array(value, name), name in RUN_FIELDS)
@@ -94,7 +96,11 @@ def _to_document(values: Mapping[str, Any], arrays: ArrayWriter) -> Document:
         elif name == "reward" or name == "priority":
             document[name] = value if type(value) is float else check_number(value, name)
         elif name == "prompt_length":
-            document[name] = check_int(value, name, 0)
+            document[name] = (
+                value if type(value) is int and 0 <= value <= MAX_INT else check_int(value, name, 0)
+            )
+        elif name == "eid" and type(value) is EID and tuple(map(type, vars(value).values())) in PLAIN_EIDS:
+            document[name] = vars(value)
         elif name in VALUE_FIELDS:
             document[name] = _encode_value(name, value, arrays)
         elif name[0] != "_" and name != "source":
@@ -117,10 +123,7 @@ def _encode_value(name: str, value: Any, arrays: ArrayWriter) -> Any:
         if name == "eid":
             if not isinstance(value, EID):
                 raise InvalidInput(f"must be an EID, not {type(value).__name__}")
-            parts = vars(value)
-            if tuple(map(type, parts.values())) in PLAIN_EIDS:
-                return parts
-            value = {key: flatten(part, None) for key, part in parts.items()}
+            value = {key: flatten(part, None) for key, part in vars(value).items()}
         elif name == "custom_fields":
             if not isinstance(value, Collection):
                 raise InvalidInput("must list CustomField objects")

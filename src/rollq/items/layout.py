@@ -15,8 +15,8 @@ from rollq.core.limits import KIB, MAX_FIELDS, MAX_WRITE_BYTES
 from rollq.core.packing import Bytes, pack, unpacker
 from rollq.items.fields import always_sent
 
-# Smaller records cost less to send whole than to describe, and so do smaller fields.
-MIN_RECORD_BYTES = 16 * KIB
+# Smaller records cost less to send whole than to describe at every write, and so do smaller fields.
+MIN_RECORD_BYTES = 64 * KIB
 _MIN_SPAN_BYTES = KIB
 _NIL = pack(None)
 

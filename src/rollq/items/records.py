@@ -161,10 +161,9 @@ def seal_late(document: Document, arrays: ArrayWriter) -> Encoded:
 
 def _describe(document: Document, version: Any) -> Row:
     """An experience's row, but for its sizes."""
-    tokens = 0
-    for name in ("tokens", "chosen", "rejected"):
-        if name in document:
-            tokens += math.prod(document[name].shape)
+    tokens = math.prod(document["tokens"].shape)
+    if "chosen" in document or "rejected" in document:
+        tokens += sum(math.prod(document[name].shape) for name in ("chosen", "rejected") if name in document)
     eid, reward, priority = document["eid"], document.get("reward"), document.get("priority")
     batch, task, suffix = str(eid.get("batch", "")), str(eid.get("task", "")), eid["suffix"]
     run, step = eid.get("run", 0), eid.get("step", 0)

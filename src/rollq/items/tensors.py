@@ -80,7 +80,7 @@ def from_array(array: Array, *, copy: bool = True) -> Any:
         # This also mends what torch refuses: negative strides, foreign byte order, read-only memory.
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     try:
-        tensor = need_torch("this").from_numpy(array)
+        tensor = need_torch("making tensors").from_numpy(array)
     except TypeError:
         raise InvalidInput(f"has the unsupported dtype {array.dtype}") from None
     return tensor.view(torch_dtype(carried)) if carried in CARRIED else tensor

@@ -44,9 +44,13 @@ class Misfit(InvalidInput):
         return cls(error.message, step)
 
 
+def tensor_type() -> Any:
+    """For `isinstance`. Whoever holds a tensor has imported torch; nobody else should have to."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
 def is_tensor(value: object) -> bool:
-    # Whoever holds a tensor has imported torch; nobody else should have to.
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(value, tensor_type())
 
 
 def write_tensor(tensor: Any, arrays: ArrayWriter, runs: bool = False) -> Wire:
