@@ -13,9 +13,10 @@ unexport PYTHONDONTWRITEBYTECODE
 setup: $(VENV)/.setup
 	@scripts/get-program nats $(VENV)
 
-# The same, with the test tools, PostgreSQL and Chromium.
+# The same, with the test tools, PostgreSQL, PgBouncer and Chromium.
 dev: setup $(VENV)/.dev
 	@scripts/get-program postgres $(VENV)
+	@scripts/get-program pgbouncer $(VENV)
 	@scripts/get-deploy-tools render
 	@scripts/get-program chromium $(VENV)
 
