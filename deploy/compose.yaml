@@ -15,7 +15,7 @@ x-client-passwords: &client-passwords
 
 services:
   nats:
-    image: nats:2.14.6-alpine
+    image: nats:2.15.1-alpine
     command: [nats-server, --config, /etc/rollq/nats.conf]
     environment:
       <<: *client-passwords

@@ -5,6 +5,7 @@ free one, and a Service's name the address of a pod behind it, provided that the
 """
 
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -42,7 +43,7 @@ class Pod:
         [self.container] = self._spec["containers"]
         self._numbers = {port["name"]: port["containerPort"] for port in self.container.get("ports", ())}
         self.ports = {number: free_port() for number in self._numbers.values()}
-        self._mounts = {
+        self.mounts = {
             mount["mountPath"]: cluster.folder / self.name / mount["name"]
             for mount in self.container["volumeMounts"]
         }
@@ -64,7 +65,7 @@ class Pod:
                 return self._cluster.address(self, match["host"], int(match["port"]))
             return str(places[match[0]])
 
-        places = {"0.0.0.0": "127.0.0.1", **self._mounts, **{str(k): v for k, v in self.ports.items()}}
+        places = {"0.0.0.0": "127.0.0.1", **self.mounts, **{str(k): v for k, v in self.ports.items()}}
         return re.sub(rf"{_ADDRESS}|(?<![\w.])({'|'.join(map(re.escape, places))})\b", replace, text)
 
     def _environment(self):
@@ -87,8 +88,8 @@ class Pod:
 
     def _mount(self):
         maps = {one["name"]: one["configMap"]["name"] for one in self._spec["volumes"] if "configMap" in one}
-        for folder in self._mounts.values():
-            folder.mkdir(parents=True)
+        for folder in self.mounts.values():
+            folder.mkdir(parents=True, exist_ok=True)
             if folder.name in maps:
                 for name, text in of_kind(self._cluster.manifests, "ConfigMap")[maps[folder.name]][
                     "data"
@@ -99,10 +100,12 @@ class Pod:
 
     def start(self):
         self._mount()
+        programs = [Path(find_nats_server()).parent, os.defpath]
+        env = self._environment() | {"PATH": os.pathsep.join(map(str, programs))}
         program, *arguments = self.container["command"]
-        program = find_nats_server() if program == "nats-server" else Path(sys.executable).with_name(program)
+        program = Path(sys.executable).with_name(program) if program in ("python", "rollq") else program
         command = [program, *map(self._localise, arguments)]
-        self.process = Process(command, env=self._environment(), cwd=self._cluster.folder).start()
+        self.process = Process(command, env=env, cwd=self._cluster.folder).start()
         return self.process
 
 

@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: nats
-          image: nats:2.14.6-alpine
+          image: nats:2.15.1-alpine
           command: [nats-server, --config, /etc/nats/nats.conf]
           env:
             - {name: GOMEMLIMIT, value: 1600MiB}

@@ -9,7 +9,7 @@ resources:
 configMapGenerator:
   - name: rollq-nats
     behavior: merge
-    files: [cluster.conf]
+    files: [cluster.conf, start-nats]
 patches:
   - path: worker.yaml
   - path: nats.yaml

@@ -15,7 +15,7 @@ spec:
                 matchLabels: {app.kubernetes.io/name: rollq-nats}
       containers:
         - name: nats
-          command: [nats-server, --config, /etc/nats/cluster.conf]
+          command: [sh, /etc/nats/start-nats, /etc/nats/cluster.conf, /data, /run/nats]
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -29,3 +29,7 @@ spec:
                 "nats://route:$(NATS_ROUTE_PASSWORD)@rollq-nats-2.rollq-nats-peers:6222"]
           ports:
             - {name: cluster, containerPort: 6222}
+          volumeMounts:
+            - {name: scratch, mountPath: /run/nats}
+      volumes:
+        - {name: scratch, emptyDir: {}}
