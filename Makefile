@@ -50,9 +50,15 @@ bench: setup $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The long run of the fault suite; docs/faults.md describes it. ARGS=--help lists the flags.
+# NATS=current runs it on the current nats-server instead of the system's.
 .PHONY: chaos
 chaos: dev
-	$(BIN)/python -m tests.chaos $(ARGS)
+	$(if $(filter current,$(NATS)),PATH="$$(scripts/get-systems nats)/bin:$$PATH" && )$(BIN)/python -m tests.chaos $(ARGS)
+
+# The lowest versions that pyproject.toml allows, other servers, and full disks. ARGS chooses among them.
+.PHONY: test-systems
+test-systems: dev
+	scripts/test-systems $(VENV) $(ARGS)
 
 # Has a real kube-apiserver, Compose, promtool and actionlint check deploy/ and the workflow.
 .PHONY: check-deploy

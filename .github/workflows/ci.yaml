@@ -49,6 +49,25 @@ jobs:
       - run: make test
       - run: sudo apt-get update && make check-deploy
 
+  systems:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - name: Install torch without CUDA
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
+      - name: Trust Debian's archive, which has the current nats-server
+        run: sudo apt-get update && sudo apt-get install --yes debian-archive-keyring
+      - run: make test-systems ARGS="lowest nats postgres sqlite"
+      - name: Fill small disks, which takes root to mount
+        run: sudo --preserve-env=PATH scripts/test-systems .venv disks
+
   image:
     runs-on: ubuntu-24.04
     timeout-minutes: 15

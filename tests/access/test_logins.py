@@ -1,6 +1,7 @@
 """Every way of logging in, for workers and clients, and what becomes of secrets."""
 
 import logging
+import re
 import traceback
 
 import pytest
@@ -169,3 +170,33 @@ def test_tls_is_not_given_up_and_the_server_is_verified(tmp_path, nats):
     with Nats(tmp_path, config, jetstream=False) as secure:
         assert "verify failed" in failure(NotAuthorized, url=secure.url, **right | {"tls_ca": stranger})
         assert "TLS with" in failure(NotAuthorized, url=secure.url, tls_ca=right["tls_ca"])
+
+
+def test_a_server_that_starts_with_the_handshake(tmp_path):
+    config, right, _ = certificate(tmp_path)
+    with Nats(tmp_path, config, jetstream=False) as nats:
+        shown = failure(NotAuthorized, url=nats.url, tls_handshake_first=True, **right)
+        assert "turn tls_handshake_first off" in shown
+    if re.search(r"Version: +2\.9\.", nats.output):
+        pytest.skip("NATS 2.9 has no handshake_first")
+    with Nats(tmp_path, config.replace("verify:", "handshake_first: true, verify:"), jetstream=False) as nats:
+        assert "set tls_handshake_first" in failure(RollqError, url=nats.url, timeout=0, **right)
+        with (
+            Worker(nats.url, f"sqlite:///{tmp_path}/rollq.db", "--tls-handshake-first", **right),
+            Admin(url=nats.url, tls_handshake_first=True, **right) as admin,
+        ):
+            assert admin.list_buffers() == []
+
+
+def test_a_key_file_as_editors_save_it(tmp_path):
+    key, operator = user_key(), Operator()
+    (tmp_path / "seed").write_bytes(f"\ufeff{key.seed}\r\n".encode())
+    assert ConnectionSettings.load(nkey_file=tmp_path / "seed").key().public == key.public
+    (tmp_path / "creds").write_bytes(operator.credentials().replace("\n", "\r\n").encode())
+    with Nats(tmp_path, operator.config, jetstream=False) as nats:
+        shown = failure(RollqError, url=nats.url, credentials_file=tmp_path / "creds", timeout=0)
+    assert "no rollq worker is running" in shown
+
+    mistyped = key.seed[:10] + ("B" if key.seed[10] == "A" else "A") + key.seed[11:]
+    with pytest.raises(InvalidInput, match="has no user's seed"):
+        ConnectionSettings.load(nkey_file=save(tmp_path, "seed", mistyped)).key()

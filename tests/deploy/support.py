@@ -76,9 +76,10 @@ def values(samples, name, **labels):
     return [one.value for one in samples if one.name == name and labels.items() <= one.labels.items()]
 
 
-def code_block(page, language):
-    """The first block of a language on a page of the docs."""
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+def code_block(page, language, holding=""):
+    """The first block of a language on a page of the docs, among those that hold some text."""
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if holding in block)
 
 
 def tool(name):

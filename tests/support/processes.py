@@ -15,6 +15,7 @@ import threading
 from pathlib import Path
 
 import asyncpg
+import psutil
 
 from rollq.worker.local_nats import find_nats_server
 
@@ -37,6 +38,18 @@ def free_port():
 def clean_environment(**extra):
     """The environment, without the developer's own rollq settings."""
     return {key: value for key, value in os.environ.items() if not key.startswith("ROLLQ_")} | extra
+
+
+def gone(processes):
+    """Whether all of these psutil processes have ended."""
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(alive, processes))
 
 
 class Process:

@@ -6,15 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from rollq import Admin, NotAuthorized, Unavailable
 from rollq.worker import local_nats
-from tests.support.processes import ROOT, Process, Worker, clean_environment, rollq_command
+from tests.deploy.support import code_block
+from tests.support.processes import ROOT, Process, Worker, clean_environment, gone, rollq_command
 from tests.support.service import Service, eventually, experience, unique, versions
 
 READY = r"worker ready on (nats://\S+)"
@@ -24,20 +25,12 @@ def serve(folder, *flags, **env):
     return Process(rollq_command("serve", "--port", 0, *flags), READY, cwd=folder, env=env)
 
 
-def gone(processes):
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return not any(map(alive, processes))
-
-
 def test_serve_leaves_no_child_and_no_loss_however_it_ends(tmp_path):
-    server = serve(tmp_path)
+    server, url_file = serve(tmp_path, "--url-file", "job/url"), tmp_path / "job/url"
     for number, ending in enumerate((signal.SIGKILL, signal.SIGTERM, signal.SIGINT)):
         with server, Service(url=server.wait_for(READY)[1]) as rq:
+            assert eventually(url_file.exists)
+            assert url_file.read_text() == f"{rq.options['url']}\n"
             buffer = rq.buffer() if number == 0 else buffer  # noqa: F821 (from the round before)
             rq.producer(buffer).publish([experience(number)])
             eventually(lambda: versions(rq.admin.query(buffer)) == list(range(number + 1)))  # noqa: B023
@@ -46,6 +39,7 @@ def test_serve_leaves_no_child_and_no_loss_however_it_ends(tmp_path):
             server.signal(ending)
             assert server.wait() == (-ending if ending == signal.SIGKILL else 0)
             eventually(lambda: gone(children))  # noqa: B023
+            assert url_file.exists() == (ending == signal.SIGKILL)
     assert "Traceback" not in server.output
 
 
@@ -62,6 +56,18 @@ def test_serve_takes_a_token_and_stops_when_nats_does(tmp_path):
         assert server.wait() == 1
     assert "nats-server stopped" in server.output
     assert "cr$et" not in server.output
+
+
+def test_serve_stops_even_if_nats_does_not(tmp_path):
+    with serve(tmp_path) as server, Service(url=server.wait_for(READY)[1]) as rq:
+        rq.filled(1)
+        children = psutil.Process(server.pid).children(recursive=True)
+        [nats] = [child for child in children if child.name() == "nats-server"]
+        if "v2.9." not in run(nats.exe(), "--version"):
+            assert '"sync_interval": "always"' in nats.environ()["ROLLQ_NATS_JETSTREAM"]
+        nats.suspend()
+        assert server.stop() == 0
+        eventually(lambda: gone(children))
 
 
 def test_serve_says_what_to_do_when_it_cannot_start(tmp_path):
@@ -121,13 +127,14 @@ def test_an_installed_rollq_serves_the_readme_example_and_the_plain_client(tmp_p
     run(
         sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, package
     )
+    assert (site / "rollq" / "__init__.pyi").exists(), "lazy_loader reads the public names from it"
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "rollq"}
     for folder in (elsewhere, no_torch):
         folder.mkdir()
     (no_torch / "torch.py").write_text("raise ModuleNotFoundError('torch', name='torch')")
 
     # Without site processing, the checkout's editable install cannot stand in for a missing file.
-    python, path = (sys.executable, "-S"), os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    python, path = (sys.executable, "-S"), f"{site}{os.pathsep}{Path(pytest.__file__).parents[1]}"
     command = [
         *python,
         site / "bin" / "rollq",
@@ -143,6 +150,10 @@ def test_an_installed_rollq_serves_the_readme_example_and_the_plain_client(tmp_p
         env = clean_environment(PYTHONPATH=path, ROLLQ_URL=server.wait_for(READY)[1])
         assert run(*python, "-c", readme_example(), cwd=elsewhere, env=env) == "1 [0.0, 1.0, 0.0, 1.0]\n"
         plain = run(*python, ROOT / "examples" / "plain_client.py", cwd=elsewhere, env=env)
+    if source == "wheel":
+        (elsewhere / "test_mine.py").write_text(code_block("systems.md", "python", "rollq_service"))
+        env |= {"ROLLQ_NATS_SERVER": local_nats.find_nats_server(), "ROLLQ_PREFIX": "production"}
+        assert "1 passed" in run(*python, "-m", "pytest", cwd=elsewhere, env=env)
     assert plain.splitlines() == [
         f"position {n + 1}: tokens [101, 102, {n}], reward {n / 4}" for n in range(4)
     ]

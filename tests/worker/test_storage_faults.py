@@ -1,6 +1,9 @@
 """Storage that fails gives a clear error, and loses nothing that was confirmed."""
 
 import contextlib
+import errno
+import fcntl
+import os
 import resource
 import sqlite3
 
@@ -8,6 +11,7 @@ import pytest
 import torch
 
 from rollq import Unavailable
+from rollq.worker import disks
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.model import schema
 from tests.support.processes import Worker
@@ -98,3 +102,28 @@ def test_a_database_that_does_not_exist_is_named_without_the_password(nats, post
     output = refusal(nats.url, postgres.url.replace("rollq@", "rollq:secret@") + "/nowhere")
     assert 'database "nowhere" does not exist' in output
     assert "secret" not in output
+
+
+async def test_a_network_file_system_is_warned_of(tmp_path, monkeypatch, caplog):
+    device = tmp_path.stat().st_dev
+    mounts = tmp_path / "mountinfo"
+    monkeypatch.setattr(disks, "_MOUNTS", mounts)
+    for kind, warned in (("ext4", False), ("nfs4", True), ("lustre", True)):
+        caplog.clear()
+        mounts.write_text(f"36 25 {os.major(device)}:{os.minor(device)} / /a\\040b rw - {kind} server:/ rw\n")
+        database = database_for(f"sqlite:///{tmp_path}/db")
+        await database.open()
+        await database.close()
+        assert (f"{tmp_path} is on a network file system ({kind})" in caplog.text) == warned
+
+
+async def test_a_file_system_without_locks_and_too_old_an_sqlite_are_refused(tmp_path, monkeypatch):
+    def as_lustre_does_without_its_flock_option(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", as_lustre_does_without_its_flock_option)
+    with pytest.raises(Unavailable, match=r"without locks \(flock\).* use a local disk"):
+        await database_for(f"sqlite:///{tmp_path}/db").open()
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    with pytest.raises(Unavailable, match=r"needs 3\.24 or later"):
+        await database_for(f"sqlite:///{tmp_path}/db").open()

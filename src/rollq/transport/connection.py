@@ -46,6 +46,8 @@ class Connection:
         self.settings = settings
         self.generation = 0
         """Counts connections made, so that a caller can tell whether it may have missed messages."""
+        self.peer_max_payload = MESSAGE_BYTES
+        """The workers' limit, once one has said it. In another NATS account it can be lower than ours."""
         self._role = role
         self._servers = settings.servers
         self._client: NatsClient | None = None
@@ -74,7 +76,7 @@ class Connection:
     @property
     def message_bytes(self) -> int:
         """How much content one message can take."""
-        return min(self.max_payload, MESSAGE_BYTES) - ENVELOPE_BYTES
+        return min(self.max_payload, self.peer_max_payload, MESSAGE_BYTES) - ENVELOPE_BYTES
 
     async def ensure(self) -> NatsClient:
         """Return a live client, making one attempt at each server if there is none."""

@@ -6,11 +6,13 @@ import asyncpg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import column, select, text
+from sqlalchemy.dialects import sqlite
 
 from rollq import Unavailable
 from rollq.worker.store.db.base import VERSION_TABLE
 from rollq.worker.store.db.sqlite import SQLite
+from rollq.worker.store.db.statements import Among
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.model import schema
 
@@ -116,4 +118,27 @@ async def test_settings_outlast_a_transaction_only_in_a_session_of_its_own(postg
 
     assert [await database.write(setting), await database.read(setting)] == ["off", "off"]
     assert await database.write(after_the_commit) == ("on" if pooled else "off")
+    await database.close()
+
+
+def test_a_list_is_a_plain_condition_so_that_sqlite_uses_the_index():
+    """`Among` needs a private name of SQLAlchemy for this."""
+    query = select(column("a")).where(Among(column("a"), "keys"), column("b") > 1)
+    assert "= 1" not in str(query.compile(dialect=sqlite.dialect()))
+
+
+async def test_a_migration_has_no_time_limit(postgres, monkeypatch):
+    monkeypatch.setattr("rollq.worker.store.db.postgres._COMMAND_TIMEOUT", 0.2)
+    database, limits = database_for(postgres.create_database(), retries=0), []
+
+    def slow_upgrade(config, _):
+        connection = config.attributes["connection"]
+        connection.execute(text("SELECT pg_sleep(0.4)"))
+        limits.append(connection.scalar(text("SHOW statement_timeout")))
+
+    monkeypatch.setattr("alembic.command.upgrade", slow_upgrade)
+    await database.open()
+    assert limits == ["0"]
+    with pytest.raises(Unavailable, match="timed out"):
+        await database.read(ask("SELECT pg_sleep(0.4)"))
     await database.close()
