@@ -1,6 +1,7 @@
 """The docs' user for one buffer, team-a, reaches no other buffer by any field of a request."""
 
 import contextlib
+import secrets
 from types import SimpleNamespace
 
 import pytest
@@ -98,8 +99,8 @@ async def test_not_by_a_write_id_or_an_upload_id(secured, team, other):
     assert not secured.producer(OWN, **secured.login(OWN)).write([{}], write_id="theirs").duplicate
 
     def upload(owner):
-        tasks = [{"owner": owner, "number": number} for number in range(2)]
-        first, last = split("shared", "task", [seal_task(task) for task in tasks], 200)
+        tasks = [{"owner": owner, "text": secrets.token_hex(1000)} for _ in range(2)]
+        first, last = split("shared", "task", [seal_task(task) for task in tasks], 3000)
         first.header["upload"] = "0123456789abcdef"
         return tasks, (b"".join(first.message()), b"".join(last.message()))
 

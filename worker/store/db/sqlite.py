@@ -40,6 +40,8 @@ _SETUP = (
     "cache_size = -16384",
     "journal_size_limit = 268435456",
 )
+# An old SQLite misreads an emoji that is escaped as a surrogate pair.
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @compiles(Now, "sqlite")
@@ -79,7 +81,7 @@ class _Transaction(Transaction):
         return lookup.query.where(Among(lookup.column, "keys"))
 
     def fetch(self, sql: str, values: list[Any]) -> Rows:
-        bound = [json.dumps(value) if type(value) is list else value for value in values]
+        bound = [_as_json(value) if type(value) is list else value for value in values]
         rows: Rows = self.driver.execute(sql, bound).fetchall()
         return rows
 
