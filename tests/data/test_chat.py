@@ -2,11 +2,15 @@
 
 import copy
 import json
-from itertools import groupby
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
+
+import rollq
+from tests.data.templates import learned, runs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [
@@ -54,13 +58,6 @@ def convert(loads, tokenizer):
     return convert
 
 
-def trained_on(tokenizer, experience):
-    """The text of each unbroken run of masked tokens."""
-    response = experience.tokens[experience.prompt_length :].tolist()
-    runs = groupby(zip(response, experience.action_mask.tolist(), strict=True), lambda pair: pair[1])
-    return [tokenizer.decode([token for token, _ in run]) for masked, run in runs if masked]
-
-
 def test_the_mask_covers_each_turn_of_the_assistant_and_nothing_else(loads, tokenizer):
     path = loads.file("a.jsonl", [{"messages": CHAT}, {" Messages": json.dumps(CHAT)}])
     assert loads.load(path, "sft", tokenizer=MODEL).stored == 2
@@ -69,7 +66,7 @@ def test_the_mask_covers_each_turn_of_the_assistant_and_nothing_else(loads, toke
     assert first.eid.uid != second.eid.uid
     for one in (first, second):
         assert one.tokens.tolist() == tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
-        assert trained_on(tokenizer, one) == ["4<|im_end|>", "Voilà 🎉\n4<|im_end|>"]
+        assert learned(one, tokenizer) == ["4<|im_end|>", "Voilà 🎉\n4<|im_end|>"]
         prompt = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, tokenize=False)
         assert tokenizer.decode(one.tokens[: one.prompt_length]) == one.prompt_text == prompt
         assert one.messages == CHAT
@@ -82,7 +79,7 @@ def test_prompt_and_response_columns_with_a_system_prompt(loads, tokenizer):
     loads.load(path, "sft", tokenizer=tokenizer, columns=columns, system_prompt="Be kind")
     contents = [[message["content"] for message in one.messages] for one in loads.items()]
     assert contents == [["Be brief", "[1, 2]", "007"], ["Be kind", "q", "1.50"]]
-    assert trained_on(tokenizer, loads.items()[0]) == ["007<|im_end|>"]
+    assert learned(loads.items()[0], tokenizer) == ["007<|im_end|>"]
 
 
 def test_tool_calls_are_trained_on_and_tool_results_are_not(loads, tokenizer):
@@ -92,7 +89,7 @@ def test_tool_calls_are_trained_on_and_tool_results_are_not(loads, tokenizer):
     loads.load(loads.folder / "a.parquet", "sft", tokenizer=tokenizer, chat_template=WITH_TOOLS)
     [one] = loads.items()
     call = f"<call>{json.dumps(CALL['function'])}</call><|im_end|>"
-    assert trained_on(tokenizer, one) == [call, "It is 3.<|im_end|>"]
+    assert learned(one, tokenizer) == [call, "It is 3.<|im_end|>"]
     assert json.dumps(TOOLS) in tokenizer.decode(one.tokens[: one.prompt_length])
     assert one.tools == TOOLS
 
@@ -134,7 +131,7 @@ def test_a_template_that_ignores_tools_is_not_allowed_to(loads, tokenizer, conve
     ],
 )
 def test_masks_under_other_templates(tokenizer, convert, source, expected):
-    assert trained_on(tokenizer, convert({"messages": CHAT}, chat_template=source)) == expected
+    assert learned(convert({"messages": CHAT}, chat_template=source), tokenizer) == expected
 
 
 def test_templates_that_cannot_give_a_mask_are_refused(loads, tokenizer):
@@ -176,11 +173,11 @@ def test_every_form_of_a_preference_gives_the_same_pair(tokenizer, convert, row)
 @pytest.mark.parametrize(
     ("kind", "row", "message"),
     [
-        ("sft", {"q": "x"}, "no column 'messages' or 'prompt'; the row has 'q'. Name another with --column"),
+        ("sft", {"q": "x"}, "no column 'messages' or 'prompt'; the row has 'q'. Name another with columns="),
         ("sft", {"prompt": "x", "response": ""}, "the column 'response' is empty"),
         ("sft", {"prompt": "x", "response": 1.5}, "response must be text, not 1.5"),
-        ("sft", {"messages": "[{'role': 'user'}]"}, "which is not valid JSON"),
-        ("sft", {"messages": [{"from": "human", "value": "x"}]}, "message 1 of messages needs a 'role'"),
+        ("sft", {"messages": "[{role: user}]"}, "which is not valid JSON"),
+        ("sft", {"messages": [{"by": "human", "text": "x"}]}, "message 1 of messages needs a 'role'"),
         ("sft", {"messages": [ASK]}, "no message has the role 'assistant'"),
         ("sft", {"messages": [GOOD]}, "the assistant speaks first"),
         ("sft", {"messages": CHAT, "tools": '"add"'}, "tools must be a list of objects"),
@@ -194,3 +191,81 @@ def test_a_row_that_cannot_be_tokenised_is_named(loads, tokenizer, kind, row, me
     assert "a.jsonl, line 1: " in refusal
     assert message in refusal
     assert refusal.endswith("Nothing was stored")
+
+
+def test_collate_keeps_a_tools_output_out_of_a_pairs_loss(loads, tokenizer):
+    rows = [
+        {"chosen": TOOL_CHAT, "rejected": [TOOL_CHAT[0], BAD]},
+        {"prompt": "q", "chosen": "a", "rejected": "b"},
+    ]
+    loads.load(rows, "dpo", tokenizer=tokenizer, chat_template=WITH_TOOLS)
+    batch = rollq.collate(loads.rq.consumer(loads.buffer, batch_size=2).read())
+    responses = batch.tokens[:, -batch.action_mask.shape[1] :]
+    found = [
+        runs(ids.tolist(), mask.tolist(), tokenizer)
+        for ids, mask in zip(responses, batch.action_mask, strict=True)
+    ]
+    call = f"<call>{json.dumps(CALL['function'])}</call><|im_end|>"
+    assert found == [[call, "It is 3.<|im_end|>"], ["no<|im_end|>"], ["a<|im_end|>\n"], ["b<|im_end|>\n"]]
+
+
+def test_a_preview_marks_the_mask_and_needs_no_server(tokenizer):
+    def preview(rows, kind, **options):
+        source = template("{{ m.content }}<|im_end|>")
+        result = rollq.load(
+            "x", rows, kind=kind, tokenizer=tokenizer, chat_template=source, preview=1, **options
+        )
+        assert result.stored == 0
+        return [shown.replace("<|im_start|>", "").replace("<|im_end|>", "$") for shown in result.previews]
+
+    rows = [{"messages": [ASK, GOOD, ASK, CHAT[3]]}, {"broken": 1}]
+    assert preview(rows, "sft", train_on="last") == [
+        "the data set, row 1\nuser\nq$\nassistant\nyes$\nuser\nq$\nassistant\n⟦Voilà 🎉\n4$⟧\n"
+    ]
+    assert preview([{"prompt": "q", "chosen": "yes", "rejected": "no"}], "dpo") == [
+        "the data set, row 1\nuser\nq$\nassistant\n\n--- chosen\n⟦yes$\n⟧\n--- rejected\n⟦no$\n⟧"
+    ]
+
+
+def store_as_released(loads, name, fields, messages, tokenizer, source=None):
+    """What version 0.1.0 stored for the first row of a load, if it had one turn of the assistant."""
+    options = {"chat_template": source, "tokenize": False}
+    prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
+    text = tokenizer.apply_chat_template(messages, **options)
+    tokens, start = tokenizer.encode(text), len(tokenizer.encode(prompt))
+    experience = rollq.Experience(
+        eid=rollq.EID(task=1, suffix=xxh3_64_hexdigest(ascii(fields).encode())[:12]),
+        tokens=tokens,
+        prompt_length=start,
+        action_mask=[True] * (len(tokens) - start - 1) + [False],
+        prompt_text=prompt,
+        response_text=text[len(prompt) :],
+        messages=messages,
+    )
+    loads.buffer = loads.rq.buffer()
+    write_id = f"load:{xxh3_128_hexdigest(ascii(name).encode())}:0"
+    loads.rq.producer(loads.buffer).write([experience], write_id=write_id)
+
+
+def test_a_load_that_the_release_began_goes_on_or_says_why_not(loads, tokenizer):
+    options = {"tokenizer": tokenizer, "columns": {"prompt": "instruction", "response": "output"}}
+    row = {"instruction": "q", "output": "yes"}
+    store_as_released(loads, "rows", {"prompt": "q", "response": "yes"}, [ASK, GOOD], tokenizer)
+    refusal = loads.refusal([row | {"input": "Oban"}], "sft", **options)
+    assert re.search(r"its text had .* and now has .*q\\nOban.* an earlier version of rollq", refusal)
+    assert loads.load([row, row], "sft", **options) == rollq.LoadResult("rows", 1, 1)
+
+    weighted = [ASK, GOOD | {"weight": 0}, ASK, BAD]
+    loads.buffer = loads.rq.buffer()
+    loads.load([{"messages": [ASK, GOOD, ASK, BAD]}], "sft", tokenizer=tokenizer)
+    assert "its mask is another" in loads.refusal([{"messages": weighted}], "sft", tokenizer=tokenizer)
+
+
+def test_a_load_that_the_release_dated_goes_on_with_that_date(loads, tokenizer):
+    dated = template("{{ m.content }}<|im_end|>", before="Date: {{ strftime_now('%Y-%m-%d') }}\n")
+    rows = [{"messages": [ASK, GOOD]}]
+    store_as_released(loads, "rows", rows[0], [ASK, GOOD], tokenizer, dated)
+    options = {"tokenizer": tokenizer, "chat_template": dated}
+    assert "say template_variables={'today': 'YYYY-MM-DD'}" in loads.refusal(rows, "sft", **options)
+    today = loads.items()[0].prompt_text[6:16]
+    assert loads.load(rows, "sft", template_variables={"today": today}, **options).already_stored == 1

@@ -4,6 +4,9 @@ import json
 import subprocess
 import sys
 
+import pytest
+
+import rollq
 from tests.support.processes import clean_environment, rollq_command
 from tests.support.service import eventually
 
@@ -57,3 +60,15 @@ def test_a_killed_load_is_finished_by_the_next(loads):
     done = loads.rq.cli("load", loads.buffer, path, "--kind", "task")
     assert "rows had been loaded before" in done.stdout, done.stderr
     assert loads.tasks() == rows
+
+
+def test_a_preview_shows_rows_and_a_refusal_names_flags(loads):
+    path = loads.file("a.jsonl", [{"q": "\u202e", "n": 2}, {"q": "b", "n": 1}])
+    done = loads.rq.cli(
+        "load", loads.buffer, path, "--kind", "task", "--preview", 1, "--priority-column", "n"
+    )
+    assert done.stdout == f'{path}, line 1\n{{"q": "\\u202e", "n": 2}}\npriority 2\n\nNothing was stored.\n'
+    with pytest.raises(rollq.UnknownBuffer):
+        loads.items()
+    done = loads.rq.cli("load", loads.buffer, path, "--kind", "task", "--template-var", "a=False")
+    assert "--template-var does not apply to --kind task" in done.stderr

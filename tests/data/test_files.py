@@ -207,3 +207,23 @@ def test_parquet_dates_and_decimals_become_their_text(tmp_path):
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "data")
     [found] = read(tmp_path / "data", Reading())
     assert found.values == {"answer": "007", "n": 7, "day": ["2024-01-02"], "price": "1.50"}
+
+
+def test_parquet_maps_and_json_become_objects(tmp_path):
+    notes = pa.array([[("a", 1)], None], pa.map_(pa.string(), pa.int64()))
+    rules = pa.StructArray.from_arrays([pa.array(['"7"', "[7]"], pa.json_())], ["truth"])
+    pq.write_table(pa.table({"notes": notes, "rule": rules}), tmp_path / "a.parquet")
+    found = [row.values for row in read(tmp_path / "a.parquet", Reading())]
+    assert found == [{"notes": {"a": 1}, "rule": {"truth": "7"}}, {"notes": None, "rule": {"truth": [7]}}]
+
+
+def test_a_data_frame_gives_back_what_pandas_retyped():
+    import pandas as pd
+
+    rows = [
+        {"n": 1, "x": 1.0, "y": 2.0, "inner": {"n": 3, "list": [1.0]}, "text": "a"},
+        {"n": None, "x": 2.0, "y": 2.5, "inner": None, "text": None},
+        {"n": 2, "x": 3.0, "y": None, "inner": {"n": 4, "list": None}, "text": "b"},
+    ]
+    for frame in (pd.DataFrame(rows), pa.Table.from_pylist(rows).to_pandas()):
+        assert repr([row.values for row in read(frame, Reading())]) == repr(rows)

@@ -214,13 +214,43 @@ def test_other_formats_are_streamed_by_datasets_as_a_hub_name_is(loads, monkeypa
         ("pyarrow", "a.parquet", {}, "data"),
         ("datasets", "", {}, "data"),
         ("transformers", "a.jsonl", {"kind": "sft", "tokenizer": "x"}, "data"),
-        ("torch", "a.jsonl", {"kind": "experience"}, "torch"),
     ],
 )
 def test_a_missing_extra_is_named(loads, monkeypatch, module, name, options, extra):
-    import rollq.items.experience  # noqa: F401 (it must be loaded while torch is there)
-
     source = loads.file(name, "") if name else loads.folder
     monkeypatch.setitem(sys.modules, module, None)
     message = loads.refusal(source, **options)
     assert f"needs {module}, which is not installed: install rollq's extra [{extra}]" in message
+
+
+def test_options_reach_into_a_row(loads):
+    rows = [{"extra_info": {"index": index}, "a.b": 1} for index in (1, 2)]
+    loads.load(rows, priority_column="extra_info.index", columns={"n": "extra_info.index", "c": "a.b"})
+    first, _ = loads.rq.consumer(loads.buffer, batch_size=2).read()
+    assert (first.priority, first.raw_task) == (2, {"n": 2, "extra_info": {"index": 2}, "c": 1})
+    assert "no column 'extra_info.level'" in loads.refusal(rows, priority_column="extra_info.level")
+
+
+def test_objects_that_the_release_stored_as_text_are_not_stored_again(loads):
+    loads.load([{"rule": '{"answer":"7"}'}])
+    refusal = loads.refusal([{"rule": {"answer": "7"}}])
+    assert """its 'rule' was '{"answer":"7"}' and is now {'answer': '7'}""" in refusal
+    assert "an earlier version of rollq" in refusal
+
+
+def test_a_refused_load_closes_its_source(loads):
+    closed = []
+
+    def rows():
+        try:
+            yield from [{"n": 2**70}, {"n": 1}]
+        finally:
+            closed.append(True)
+
+    class Source:
+        __iter__ = staticmethod(rows)
+
+    # The traceback holds the load's frames, as it does when a program ends with the error.
+    with pytest.raises(rollq.InvalidInput) as caught:
+        loads.load(Source())
+    assert closed, caught.traceback

@@ -1,5 +1,6 @@
 """`rollq load` and `rollq export`."""
 
+import json
 import logging
 import sys
 from enum import StrEnum
@@ -11,11 +12,13 @@ from typer import Argument, Option
 from rollq.cli.filters import filter_flags
 from rollq.cli.options import client_command
 from rollq.cli.output import printable
+from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import FilterOptions
 from rollq.transport.settings import ConnectionOptions
 
 _Kind = StrEnum("_Kind", ["task", "sft", "dpo", "experience"])
+_Turns = StrEnum("_Turns", ["all", "last"])
 _Progress = Annotated[bool, Option(help="Draw a progress bar, on a terminal.")]
 
 
@@ -23,8 +26,8 @@ def _tasks(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Tasks")
 
 
-def _chat(text: str) -> Any:
-    return Option(help=text, rich_help_panel="SFT and DPO")
+def _chat(text: str, metavar: str | None = None) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="SFT and DPO")
 
 
 def _source(text: str) -> Any:
@@ -52,6 +55,20 @@ def _columns(given: list[str]) -> dict[str, str]:
     return {field: column if equals else field for field, equals, column in parts}
 
 
+def _variables(given: list[str]) -> dict[str, Any]:
+    """A value is JSON, or else text. To a template, the text "False" would be true."""
+    variables = {}
+    for one in given:
+        name, equals, value = one.partition("=")
+        if not equals:
+            raise InvalidInput(f"--template-var takes NAME=VALUE, not {brief(one)}")
+        try:
+            variables[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        except ValueError:
+            variables[name] = value
+    return variables
+
+
 def _read_template(path: Path | None) -> str | None:
     try:
         return None if path is None else path.read_text(encoding="utf-8-sig")
@@ -69,6 +86,12 @@ def load(
     name: Annotated[
         str | None, Option(help="What the buffer remembers the source by. Default: the file's name")
     ] = None,
+    as_source: Annotated[
+        str | None, Option(metavar="NAME", help="The source that the items get, for a buffer with a mix.")
+    ] = None,
+    preview: Annotated[
+        int | None, Option(metavar="N", min=1, help="Show N rows as they would be trained. Stores nothing.")
+    ] = None,
     column: Annotated[
         list[str] | None, Option(metavar="FIELD=COLUMN", help="Where a field is, as in prompt=question.")
     ] = None,
@@ -77,6 +100,10 @@ def load(
     tokenizer: Annotated[str | None, _chat("The name or the folder of a tokenizer.")] = None,
     chat_template: Annotated[Path | None, _chat("A Jinja file to use instead of its template.")] = None,
     system_prompt: Annotated[str | None, _chat("For rows that have none.")] = None,
+    template_var: Annotated[
+        list[str] | None, _chat("A template variable, as in enable_thinking=false.", metavar="NAME=VALUE")
+    ] = None,
+    train_on: Annotated[_Turns | None, _chat("Which of the assistant's turns to learn. Default: all")] = None,
     split: Annotated[str | None, _source("A data set's split. Default: its only one, or train")] = None,
     subset: Annotated[str | None, _source("A data set's subset.")] = None,
     format: Annotated[str | None, _source("json or csv, if the file's name does not say.")] = None,  # noqa: A002
@@ -90,11 +117,17 @@ def load(
 ) -> None:
     """Load tasks, SFT or DPO data, or an export. Run again, it stores only what is missing."""
     options: dict[str, Any] = locals() | {"kind": kind.value, "chat_template": _read_template(chat_template)}
-    del options["column"], options["connection"]
+    del options["column"], options["template_var"], options["connection"]
     from rollq.data.loading import load as loading
 
     _speak_as_a_command()
-    result = loading.load(**options, columns=_columns(column or []), **connection)
+    options |= {"columns": _columns(column or []), "template_variables": _variables(template_var or [])}
+    result = loading.load(**options, **connection)
+    if preview is not None:
+        print(*(printable(shown, keep_newlines=True) for shown in result.previews), sep="\n\n")
+        marks = "What stands between ⟦ and ⟧ would be trained on. " if kind.value in ("sft", "dpo") else ""
+        print(f"\n{marks}Nothing was stored.")
+        return
     earlier = f"; {_rows(result.already_stored)} had been loaded before" if result.already_stored else ""
     print(printable(f"Stored {_rows(result.stored)} of {result.name} in {buffer}{earlier}."))
 

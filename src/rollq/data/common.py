@@ -26,6 +26,8 @@ class SourceRow(NamedTuple):
     values: dict[Any, Any]
     progress: float | None = None
     """The share of the source that has been read, if its size is known."""
+    columnar: bool = False
+    """It was stored by Arrow, which gives an object every key of the others in its column, as None."""
 
 
 @contextlib.contextmanager

@@ -3,15 +3,16 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, Unpack, get_args
 
 from rollq.admin.admin import Admin
 from rollq.client.session import name_of
-from rollq.core.checks import brief, check_id, suggest
+from rollq.core.checks import brief, check_id, check_int, suggest
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput, RollqError, UnknownBuffer
-from rollq.data.common import log, need, option, progress_bar
-from rollq.data.loading import items
+from rollq.data.common import log, option, progress_bar
+from rollq.data.loading import items, sameness
 from rollq.data.loading.loader import Loader
 from rollq.data.loading.writes import plan_writes
 from rollq.data.sources import opening
@@ -31,6 +32,8 @@ class LoadResult:
     stored: int
     already_stored: int
     """Rows that an earlier load of the same source had stored."""
+    previews: tuple[str, ...] = ()
+    """With `preview`, each row as it would be stored. What would be trained on stands between ⟦ and ⟧."""
 
 
 def load(
@@ -39,12 +42,15 @@ def load(
     *,
     kind: LoadKind,
     name: str | None = None,
+    as_source: str | None = None,
     columns: Mapping[str, str] | None = None,
     priority_column: str | None = None,
     lowest_first: bool = False,
     tokenizer: Any = None,
     chat_template: str | None = None,
     system_prompt: str | None = None,
+    template_variables: Mapping[str, Any] | None = None,
+    train_on: Literal["all", "last"] | None = None,
     split: str | None = None,
     subset: str | None = None,
     format: Literal["json", "csv"] | None = None,  # noqa: A002
@@ -52,6 +58,7 @@ def load(
     delimiter: str | None = None,
     header_line: int | None = None,
     field: str | None = None,
+    preview: int | None = None,
     progress: bool = True,
     timeout: float | None = DEFAULT_TIMEOUT,
     **connection: Unpack[ConnectionOptions],
@@ -59,7 +66,8 @@ def load(
     """Stream a file, a folder, a Hugging Face data set or an iterable of dicts into a buffer.
 
     A missing buffer is created. Loading the same source again stores only the rows that are not there yet.
-    An error's `details` has `stored` and `already_stored`. docs/data.md describes the options.
+    An error's `details` has `stored` and `already_stored`. With `preview`, that many rows are only shown, and
+    no server is needed. docs/data.md and docs/chat-data.md describe the options.
     """
     if kind not in get_args(LoadKind):
         raise InvalidInput(f"there is no kind {brief(kind)}; {suggest(kind, get_args(LoadKind))}")
@@ -74,28 +82,49 @@ def load(
     )
     if kind != "task":
         _refuse(kind, priority_column=priority_column)
-        need("torch", f"loading {kind} rows", "torch")
-    if kind in ("task", "experience"):
-        _refuse(kind, tokenizer=tokenizer, chat_template=chat_template, system_prompt=system_prompt)
     if lowest_first and priority_column is None:
         raise InvalidInput(f"{option('lowest_first')} needs {option('priority_column')}")
+    if as_source is not None:
+        check_id(as_source, "the source")
+    chat: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "chat_template": chat_template,
+        "system_prompt": system_prompt,
+        "template_variables": template_variables or None,
+        "train_on": train_on,
+    }
+    if kind in ("task", "experience"):
+        _refuse(kind, **chat)
+    known_as = opening.default_name(source, how) if name is None else check_id(name, "name")
+    prioritised = priority_column is not None
+
+    def converter_for(config: BufferConfig) -> items.Converter:
+        if kind == "task":
+            return items.to_tasks(config, columns or {}, priority_column, lowest_first=lowest_first)
+        if kind == "experience":
+            _refuse(kind, columns=columns or None)
+            return items.to_experiences()
+        return _tokenising(kind, columns or {}, **chat)
+
     with contextlib.ExitStack() as stack:
         rows = stack.enter_context(contextlib.closing(opening.read(source, how)))
-        admin = stack.enter_context(Admin(timeout=timeout, **connection))
-        config = _config(admin, buffer, kind, prioritised=priority_column is not None)
-        convert: items.Convert
-        if kind == "task":
-            convert = items.to_tasks(config, columns or {}, priority_column, lowest_first=lowest_first)
-        elif kind == "experience":
-            _refuse(kind, columns=columns or None)
-            convert = items.to_experience
+        if preview is None:
+            admin = stack.enter_context(Admin(timeout=timeout, **connection))
+            config = _config(admin, buffer, kind, prioritised=prioritised)
         else:
-            convert = _tokenising(kind, tokenizer, chat_template, columns or {}, system_prompt)
+            config = _new_config(buffer, kind, prioritised=prioritised)
+        converter = converter_for(config)
+        entries = items.entries(rows, converter, config, as_source, grouped=kind == "experience")
+        if preview is not None:
+            first = islice(entries, check_int(preview, "preview", low=1))
+            if not (shown := tuple(f"{one.place}\n{converter.show(one.item)}" for one in first)):
+                raise InvalidInput(f"{known_as} has no rows")
+            return LoadResult(known_as, 0, 0, shown)
         # The producer declares the buffer with its first write, so a source that is refused creates none.
         producer = stack.enter_context(Producer(config, timeout=timeout, **connection))
-        known_as = opening.default_name(source, how) if name is None else check_id(name, "name")
-        loader = Loader(config.name, producer, admin, known_as, vouched=name is not None)
-        writes = plan_writes(items.entries(rows, convert, config, grouped=kind == "experience"))
+        compare = sameness.training_difference if kind in ("sft", "dpo") else sameness.difference
+        loader = Loader(config.name, producer, admin, known_as, name is not None, as_source, compare)
+        writes = plan_writes(entries)
         try:
             loader.run(writes, stack.enter_context(progress_bar("Loading", shown=progress)))
         except RollqError as error:
@@ -113,19 +142,32 @@ def _refuse(kind: str, **options: Any) -> None:
 
 def _tokenising(
     kind: str,
+    columns: Mapping[str, str],
+    *,
     tokenizer: Any,
     chat_template: str | None,
-    columns: Mapping[str, str],
     system_prompt: str | None,
-) -> items.Convert:
+    template_variables: Mapping[str, Any] | None,
+    train_on: str | None,
+) -> items.Converter:
+    if train_on not in (None, "all", "last"):
+        raise InvalidInput(f"{option('train_on')} takes 'all' or 'last', not {brief(train_on)}")
     if tokenizer is None:
         raise InvalidInput(
             f"{option('kind', kind)} needs {option('tokenizer')}: a tokenizer's name or folder"
         )
-    from rollq.data.loading.chat import Chat
-    from rollq.data.loading.template import Template
+    from rollq.data.loading.chat.experiences import Chat
+    from rollq.data.loading.chat.layouts import Layout
 
-    return items.to_chat(Chat(kind, Template(tokenizer, chat_template), columns, system_prompt).convert)
+    layout, variables = Layout(kind, columns, system_prompt), template_variables or {}
+    return items.to_chat(Chat(layout, tokenizer, chat_template, variables, last_turn_only=train_on == "last"))
+
+
+def _new_config(buffer: str | BufferConfig, kind: LoadKind, *, prioritised: bool) -> BufferConfig:
+    if isinstance(buffer, BufferConfig):
+        return buffer
+    holds = "task" if kind == "task" else "experience"
+    return BufferConfig(name=buffer, kind=holds, order="priority" if prioritised else "fifo")
 
 
 def _config(admin: Admin, buffer: str | BufferConfig, kind: LoadKind, *, prioritised: bool) -> BufferConfig:
@@ -135,8 +177,7 @@ def _config(admin: Admin, buffer: str | BufferConfig, kind: LoadKind, *, priorit
         if isinstance(buffer, BufferConfig):
             config = admin.create_buffer(buffer)
     except UnknownBuffer:
-        order = "priority" if prioritised else "fifo"
-        config = BufferConfig(name=buffer, kind=wanted, order=order) if isinstance(buffer, str) else buffer
+        config = _new_config(buffer, kind, prioritised=prioritised)
     if config.kind != wanted:
         raise InvalidInput(
             f"buffer {config.name!r} holds {config.kind}s, and {option('kind', kind)} makes {wanted}s"

@@ -14,8 +14,8 @@ from xxhash import xxh3_128_hexdigest
 from rollq.admin.admin import Admin
 from rollq.core.errors import InvalidInput
 from rollq.data.common import log, option
-from rollq.data.loading.items import LoadedItem, identity, seal
-from rollq.items.task import Task
+from rollq.data.loading.items import LoadedItem
+from rollq.data.loading.sameness import signs
 from rollq.producers.producer import Producer
 
 
@@ -27,6 +27,10 @@ class Loader:
     name: str
     vouched: bool
     """The user chose the name, and so said which earlier load this one continues."""
+    source: str | None
+    """The same rows under two sources are two loads."""
+    compare: Callable[[Any, Any], str | None]
+    """Says why an item is not the stored one."""
     stored: int = 0
     already_stored: int = 0
     _namesakes: int = 1
@@ -39,7 +43,8 @@ class Loader:
         pending: list[LoadedItem] = []
         while pending or (pending := next(filter(None, writes), [])):
             before = self.stored + self.already_stored
-            write_id = f"load:{xxh3_128_hexdigest(ascii(self.full_name).encode())}:{before}"
+            key = self.full_name if self.source is None else (self.full_name, self.source)
+            write_id = f"load:{xxh3_128_hexdigest(ascii(key).encode())}:{before}"
             receipt = self.producer.write([entry.item for entry in pending], write_id=write_id)
             if not receipt.duplicate:
                 if not before and self._namesakes > 1:
@@ -71,27 +76,18 @@ class Loader:
                 )
             log.warning("%s: passing over rows that were loaded and have been deleted", entries[0].place)
             return True
-        pairs = zip(entries, found, strict=False)
-        changed = next((entry for entry, item in pairs if not _same(entry.item, item)), None)
+        causes = (self.compare(entry.item, item) for entry, item in zip(entries, found, strict=False))
+        changed, cause = next((pair for pair in zip(entries, causes, strict=False) if pair[1]), (None, None))
         if changed is None:
             return True
         # Two files may well both be called train.jsonl. Having no row in common tells that from an edit.
-        known = set(map(identity, found))
+        known = {sign for item in found for sign in signs(item)}
         if not (self.vouched or self.already_stored or self.stored) and known.isdisjoint(
-            identity(entry.item) for entry in entries
+            sign for entry in entries for sign in (entry.alias, *signs(entry.item))
         ):
             return False
         raise InvalidInput(
-            f"{changed.place}: this is not what an earlier load of {self.full_name!r} stored for the row, so "
-            "the source or the options have changed. Undo the change, or load into a new buffer. To add "
+            f"{changed.place}: this is not what an earlier load of {self.full_name!r} stored for the row: "
+            f"{cause}. Undo the change, or load into a new buffer. To add "
             f"every row again as other data, choose another {option('name')}"
         )
-
-
-def _same(item: Any, stored: Any) -> bool:
-    if isinstance(item, Task):
-        return identity(item) == identity(stored) and item.priority == stored.priority
-    if item.reward is None:
-        # It may have been given one since.
-        stored.reward = None
-    return seal(item).record == seal(stored).record

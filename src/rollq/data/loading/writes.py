@@ -15,7 +15,7 @@ _PATIENCE = 8
 class _Held:
     def __init__(self) -> None:
         self.entries: list[LoadedItem] = []
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[tuple[str | None, str], Group] = {}
         self.size = 0
         # The entries up to here share no group with a later one.
         self.whole = 0
@@ -29,13 +29,13 @@ class _Held:
         self.entries.append(entry)
         self.size += entry.size
         if entry.group:
-            self._reach = max(self._reach, self.groups.setdefault(entry.group.tid, entry.group).end)
+            self._reach = max(self._reach, self.groups.setdefault(entry.group.key, entry.group).end)
         if entry.position >= self._reach:
             self.whole = len(self.entries)
 
     def clashes(self, entry: LoadedItem) -> bool:
-        """In one write, two groups with the same `tid` would become one."""
-        held = entry.group and self.groups.get(entry.group.tid)
+        """In one write, two groups with the same key would become one."""
+        held = entry.group and self.groups.get(entry.group.key)
         return bool(held and entry.group and held.number != entry.group.number)
 
     def _keep(self, entries: list[LoadedItem]) -> None:
@@ -51,10 +51,10 @@ class _Held:
     def take_finished(self, and_group: Group | None = None) -> list[LoadedItem]:
         """Take the finished groups from among the unfinished."""
         position = self.entries[-1].position
-        waiting = {tid for tid, group in self.groups.items() if group.end > position}
-        waiting -= {and_group.tid} if and_group else set()
-        taken = [entry for entry in self.entries if not entry.group or entry.group.tid not in waiting]
-        self._keep([entry for entry in self.entries if entry.group and entry.group.tid in waiting])
+        waiting = {key for key, group in self.groups.items() if group.end > position}
+        waiting -= {and_group.key} if and_group else set()
+        taken = [entry for entry in self.entries if not entry.group or entry.group.key not in waiting]
+        self._keep([entry for entry in self.entries if entry.group and entry.group.key in waiting])
         return taken
 
 

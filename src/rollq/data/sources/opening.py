@@ -100,12 +100,13 @@ def _read_rows(rows: Any, label: str, split: str | None = None) -> Rows:
         rows = _choose_split(rows, split, label)
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
         raise InvalidInput(f"a source is a path, a name or an iterable of dicts, not {type(rows).__name__}")
+    columnar = is_frame(rows) or hasattr(rows, "features")
     total = len(rows) if isinstance(rows, Sized) else 0
     for number, values in enumerate(frame_rows(rows, label) if is_frame(rows) else rows, 1):
         place = f"{label}, row {number}"
         if not isinstance(values, Mapping):
             raise InvalidInput(f"{place}: a row must be a dict, not {brief(values)}")
-        yield SourceRow(place, plain(values), number / total if total else None)
+        yield SourceRow(place, plain(values), number / total if total else None, columnar)
 
 
 def _read_data_set(name: str, how: Reading) -> Rows:

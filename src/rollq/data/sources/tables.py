@@ -19,6 +19,7 @@ _PLAIN = frozenset({int, float, bool, str, type(None)})
 _FRAME_ROWS = 256
 
 _Decode = Callable[[Any], Any]
+_Path = tuple[Any, ...]
 
 
 def plain(values: Mapping[Any, Any], *, lists: bool = False) -> dict[Any, Any]:
@@ -88,7 +89,9 @@ def read_parquet(path: Path) -> Iterator[SourceRow]:
             for batch in file.iter_batches(64, columns=names, use_threads=False):
                 for values in batch.to_pylist():
                     row = plain(_decoded(values, decoders))
-                    yield SourceRow(f"{path}, row {number}", row, number / file.metadata.num_rows)
+                    yield SourceRow(
+                        f"{path}, row {number}", row, number / file.metadata.num_rows, columnar=True
+                    )
                     number += 1
     except (arrow.ArrowException, OSError, json.JSONDecodeError) as error:
         raise InvalidInput(f"{path}, row {number}: this is not Parquet, or is damaged: {error}") from None
@@ -105,8 +108,47 @@ def frame_rows(frame: Any, label: str) -> Iterator[dict[Any, Any]]:
         name: kind.pyarrow_dtype for name, kind in frame.dtypes.items() if hasattr(kind, "pyarrow_dtype")
     }
     decoders = _decoders(kinds)
-    for start in range(0, len(frame), _FRAME_ROWS):
-        part = frame.iloc[start : start + _FRAME_ROWS]
-        for values, gaps in zip(part.to_dict("records"), part.isna().to_numpy(), strict=True):
-            row = {name: None if gap else values[name] for name, gap in zip(values, gaps, strict=True)}
-            yield plain(_decoded(row, decoders), lists=True)
+
+    def rows() -> Iterator[dict[Any, Any]]:
+        for start in range(0, len(frame), _FRAME_ROWS):
+            part = frame.iloc[start : start + _FRAME_ROWS]
+            for values, gaps in zip(part.to_dict("records"), part.isna().to_numpy(), strict=True):
+                row = {name: None if gap else values[name] for name, gap in zip(values, gaps, strict=True)}
+                yield plain(_decoded(row, decoders), lists=True)
+
+    integers = _Integers()
+    for row in rows():
+        integers.survey(row)
+    yield from map(integers.restore, rows())
+
+
+class _Integers:
+    """pandas turns integers into floats wherever one of them is missing, also deep inside a column."""
+
+    def __init__(self) -> None:
+        self._gaps: set[_Path] = set()
+        self._fractional: set[_Path] = set()
+
+    def survey(self, value: Any, path: _Path = ()) -> None:
+        if value is None:
+            self._gaps.add(path)
+        elif isinstance(value, dict):
+            for key, element in value.items():
+                self.survey(element, (*path, key))
+        elif isinstance(value, list):
+            for element in value:
+                self.survey(element, (*path, list))
+        elif not (type(value) is float and value.is_integer()):
+            self._fractional.add(path)
+
+    def _widened(self, path: _Path) -> bool:
+        # A missing object is a gap in each of its members, but a missing list has no elements.
+        return path in self._gaps or (bool(path) and path[-1] is not list and self._widened(path[:-1]))
+
+    def restore(self, value: Any, path: _Path = ()) -> Any:
+        if isinstance(value, dict):
+            return {key: self.restore(element, (*path, key)) for key, element in value.items()}
+        if isinstance(value, list):
+            return [self.restore(element, (*path, list)) for element in value]
+        whole = type(value) is float and path not in self._fractional and abs(value) < 2**53
+        return int(value) if whole and self._widened(path) else value
