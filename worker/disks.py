@@ -51,7 +51,7 @@ def warn_if_remote(folder: Path) -> None:
             if ids.split()[2] == f"{os.major(device)}:{os.minor(device)}" and kind.startswith(_NETWORK):
                 log.warning(
                     "%s is on a network file system (%s), where commits are slow and a lock that fails can "
-                    "corrupt the data; use a local disk, or PostgreSQL",
+                    "corrupt the data; use a local disk",
                     folder,
                     kind,
                 )

@@ -235,6 +235,9 @@ async def run_broker(settings: ServeSettings) -> AsyncIterator[Broker]:
     _check_address(settings)
     with contextlib.ExitStack() as stack:
         _claim_folder(settings.data_dir, stack)
+        # Without a `db`, SQLite is in this folder and gives the same warning.
+        if settings.db:
+            disks.warn_if_remote(settings.data_dir)
         stack.callback(broker.stop)
         try:
             await broker.start()

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import math
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -26,11 +27,18 @@ _INHERITED = ("ROLLQ_PREFIX", "ROLLQ_NATS_SERVER")
 
 def _environment(settings: dict[str, Any]) -> dict[str, str]:
     kept = {k: v for k, v in os.environ.items() if k.upper() in _INHERITED or k[:6].upper() != "ROLLQ_"}
+    # The child must find the same rollq, also where `sys.path` was changed by hand.
+    kept["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     return kept | {
         f"ROLLQ_{name.upper()}": str(value) if isinstance(value, str | Path) else to_json(value).decode()
         for name, value in settings.items()
         if value is not None
     }
+
+
+def _with_keywords(message: str) -> str:
+    """Spell the flags in a message of `rollq serve` as arguments, except in the commands that it quotes."""
+    return re.sub(r"`.*?`|(?<= )--([a-z-]+)", lambda m: m[1].replace("-", "_") if m[1] else m[0], message)
 
 
 class LocalService:
@@ -49,7 +57,7 @@ class LocalService:
         """What the service prints, until it is closed."""
         settings = {"port": 0, **settings, "data_dir": self.data_dir, "url_file": self._url_file}
         self._process: Tethered | None = Tethered(
-            [sys.executable, "-m", "rollq", "serve"],
+            [sys.executable, "-P", "-m", "rollq", "serve"],
             self.log,
             grace=math.ceil(checked.drain_timeout) + 15,
             env=_environment(settings),
@@ -69,7 +77,7 @@ class LocalService:
             while not self._url_file.exists():
                 if not self._process.running or time.monotonic() > deadline:
                     said = self.log.read_text(errors="replace").strip().removeprefix("rollq: ")
-                    raise Unavailable(f"the local service did not start: {said[-2000:]}")
+                    raise Unavailable(f"the local service did not start: {_with_keywords(said[-2000:])}")
                 time.sleep(0.01)
         except BaseException:
             self.close()

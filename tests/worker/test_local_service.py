@@ -1,6 +1,7 @@
 """`rollq.local()`, and the tether that holds it."""
 
 import os
+import socket
 import sys
 
 import psutil
@@ -41,7 +42,11 @@ def test_a_local_service_ends_with_a_program_that_is_killed(tmp_path):
         eventually(lambda: gone(children))
 
 
-def test_a_mistaken_setting_is_refused_before_anything_starts():
+def test_a_mistaken_setting_is_named_as_an_argument():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        service = rollq.local(port=taken.getsockname()[1])
+        with pytest.raises(Unavailable, match=r"Choose another port, .* `rollq worker --url"), service:
+            pass
     with pytest.raises(InvalidInput, match="did you mean 'stream_bytes'"):
         rollq.local(stream_byte=1)
 

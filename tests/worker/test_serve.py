@@ -70,6 +70,28 @@ def test_serve_stops_even_if_nats_does_not(tmp_path):
         eventually(lambda: gone(children))
 
 
+_HANGS_WHILE_CLOSING = """
+import threading
+from rollq.cli.main import main
+from rollq.worker import process
+from rollq.worker.ingest.group_commit import Intake
+
+process._TIME_TO_CLOSE = 1
+Intake.close = lambda _: threading.Event().wait()
+main()
+"""
+
+
+def test_serve_stops_even_if_the_worker_does_not(tmp_path):
+    server = serve(tmp_path, ROLLQ_DRAIN_TIMEOUT="0")
+    server.command[1:3] = ["-c", _HANGS_WHILE_CLOSING]
+    with server:
+        children = psutil.Process(server.pid).children(recursive=True)
+        assert server.stop() == 1
+        eventually(lambda: gone(children))
+    assert "exiting now" in server.output
+
+
 def test_serve_says_what_to_do_when_it_cannot_start(tmp_path):
     def refusal(*flags):
         server = serve(tmp_path, *flags).start(wait=False)
