@@ -14,7 +14,7 @@ from rollq.data.sources.text import Text
 
 _SAMPLE_LINES = 200
 # Numbers, dates and sentences are data or titles, not the names of columns.
-_NOT_A_NAME = re.compile(r"^[\W\d]*\d[\W\d]*$|\s.*[?!.]$|\d{4}-\d\d-\d\d|.{65}|^#\s+\w+\s", re.DOTALL)
+_NOT_A_NAME = re.compile(r"^[\W\d]*\d[\W\d]*$|\s.*[?!.]$|\d{4}-\d\d-\d\d|.{65}|^#\s+\w+\s|^```", re.DOTALL)
 _NUMBER = re.compile(r"[\W\d]*\d[\W\d]*")
 _USUAL_NAME = re.compile(
     r"(\w+[ _])?(prompt|question|answer|response|instruction|input|output|problem|query|text|id)s?",
@@ -96,6 +96,13 @@ def _find_layout(
             f"{place}: {brief(best.delimiter.join(best.names))} does not look like a header. "
             f"Add a line of column names, or say which line has them with {option('header_line')}"
         )
+    if not told and len(best.names) == 1 and not _USUAL_NAME.fullmatch(best.names[0].strip()):
+        for line, below in enumerate(sample[top - skipped : top - skipped + 3], top + 1):
+            if _USUAL_NAME.fullmatch(below.strip(' "\n')):
+                raise InvalidInput(
+                    f"{place}: {brief(best.names[0])} may be the header, or a title above the header on "
+                    f"line {line}. Say which line has the header with {option('header_line')}"
+                )
     if not told and best.header_line > top:
         if _may_be_one_column(plain[0].names, best):
             raise InvalidInput(

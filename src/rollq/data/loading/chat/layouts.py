@@ -26,7 +26,7 @@ from rollq.data.loading.chat.messages import (
 _COLUMNS = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction"),
-    "response": ("response", "output", "completion"),
+    "response": ("response", "completion", "output"),
     "chosen": ("chosen", "preferred_output"),
     "rejected": ("rejected", "non_preferred_output"),
     "system": ("system",),
@@ -199,7 +199,7 @@ class _Row:
         return self._history() + turns
 
     def _history(self) -> Messages:
-        history = parsed(self.get("history"), "history") or []
+        history = structure(self.get("history")) or []
         if not isinstance(history, list):
             raise self._objection("history", "is not a list of earlier turns")
         turns = []
