@@ -54,6 +54,25 @@ SAME = {
         },
         AGENT,
     ),
+    "both of OpenAI's forms": (
+        {
+            "messages": [U, CALLING | {"function_call": ARGUMENTS}, CALLING | {"function_call": WIND}],
+            "tools": TOOLS,
+            "functions": [TIDE, {"name": "wind", "input_schema": WIND["parameters"]}],
+        },
+        {
+            "messages": [U, CALLING, CALLING | {"tool_calls": [*CALLING["tool_calls"], WIND]}],
+            "tools": [TIDE, WIND],
+        },
+    ),
+    "TRL's prompt with earlier answers": (
+        {"prompt": [*EARLIER, U], "completion": [A]},
+        {"messages": [EARLIER[0], EARLIER[1] | {"weight": 0}, U, A]},
+    ),
+    "torchtune's mask": (
+        {"messages": [EARLIER[0], EARLIER[1] | {"masked": True}, U, A | {"masked": False}]},
+        {"messages": [EARLIER[0], EARLIER[1] | {"weight": 0}, U, A]},
+    ),
     "Alpaca": (
         {"instruction": "Tide?", "input": "Oban", "output": "Six", "history": [["Hi", "Hello"]], "text": "x"},
         {"messages": [*EARLIER, turn("user", "Tide?\nOban"), A]},
@@ -162,6 +181,7 @@ def answering(**keys):
         (answering(content='[{"type":"text","text":"a"}]'), "a list of parts written as JSON text"),
         (answering(audio={"id": "a"}), "its 'audio' cannot be put into tokens"),
         (answering(content="Hi \ud83d"), "Hi \\ud83d' ends with a lone surrogate"),
+        (answering(channel="analysis"), "would be trained as an answer"),
         (answering(weight=0.5), "its weight is 0.5, and a mask holds only 0 or 1"),
         (answering(weight=1, loss=False), "its weights disagree"),
         (answering(weight=0), "nothing would be learned"),

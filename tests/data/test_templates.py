@@ -166,8 +166,9 @@ def test_no_header_is_learned_between_two_turns_of_the_assistant(name):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "mistral_large_4", "deepseekv3"])
-def test_a_result_that_is_an_object_is_written_as_json_once(name):
-    text = text_of(converter(name)({"messages": [U1, CALLING, RESULT | {"content": {"at": "6 é"}}, A1]}))
+@pytest.mark.parametrize("result", [{"at": "6 é"}, '{"at": "6 é"}'])
+def test_a_result_that_is_an_object_is_written_as_json_once(name, result):
+    text = text_of(converter(name)({"messages": [U1, CALLING, RESULT | {"content": result}, A1]}))
     assert text.count('{"at": "6 é"}') == 1
     assert text.count('{"port": "Oban"}') == 1
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rollq.core.errors import InvalidInput
+from rollq.data.loading.cells import structure
 from rollq.data.loading.chat.messages import (
     RARE_ROLES,
     REASONING,
@@ -59,6 +60,15 @@ class Dialect:
 
     def render(self, messages: Messages, tools: Tools, **options: Any) -> str:
         return self.template.render(self.translate(messages), tools, **options)
+
+    def with_results_decoded(self, messages: Messages) -> Messages:
+        """A template that writes results as JSON would encode one that is JSON already a second time."""
+        return [
+            one | {"content": _decoded(one["content"])}
+            if role_of(one) == "tool" and self.encodes_results
+            else one
+            for one in messages
+        ]
 
     def translate(self, messages: Messages) -> Messages:
         if any("tool_calls" in message for message in messages):
@@ -124,6 +134,14 @@ class Dialect:
             self._attempt([*turns, result | {"content": one}]) for one in ("zqtext", {"é": 1})
         )
         return '"zqtext"' in as_text and as_text.replace('"zqtext"', '{"é": 1}') == as_object
+
+
+def _decoded(result: Any) -> Any:
+    """The object that a text spells, if writing it again would change nothing but white space."""
+    if not isinstance(result, str) or not isinstance(found := structure(result), dict | list):
+        return result
+    spellings = (json.dumps(found, ensure_ascii=escaped) for escaped in (False, True))
+    return found if "".join(result.split()) in ("".join(one.split()) for one in spellings) else result
 
 
 def _with_calls(messages: Messages, way: _Calls) -> Messages:

@@ -116,7 +116,7 @@ class Chat:
             for index, message in enumerate(prompt + rest)
         ]
         dialect, grammar = self._study(json.dumps(dialogue.variables, default=str), bool(dialogue.tools))
-        traced = trace(dialect, messages, dialogue.tools)
+        traced = trace(dialect, dialect.with_results_decoded(messages), dialogue.tools)
         turns, missing_stop = grammar.find(traced, messages)
         first = next((turn.after_header for turn in turns if turn.message >= len(prompt)), 0)
         traced = traced._replace(text=traced.text + missing_stop)

@@ -17,6 +17,7 @@ from rollq.data.loading.chat.messages import (
     Tools,
     as_text,
     is_message,
+    is_trained,
     read_messages,
     read_tools,
     role_of,
@@ -95,7 +96,7 @@ class Layout:
         row = _Row(self, source_row)
         row.refuse_what_cannot_be_trained()
         messages, sides = (row.conversation(), []) if self._kind == "sft" else row.preference()
-        return Dialogue(row.with_system(messages), sides, read_tools(row.get("tools")), row.variables())
+        return Dialogue(row.with_system(messages), sides, row.tools(), row.variables())
 
     def first_suffix(self, values: Mapping[Any, Any]) -> str:
         """The `eid.suffix` that the first release gave the row, by which its loads are recognised."""
@@ -149,6 +150,14 @@ class _Row:
         is_kto = self._find("response")[0] == "completion" or self._find("label")[0] == "kto_tag"
         if label == "false" or (is_kto and label in ("0", "0.0", "-1")):
             raise self._objection("label", "marks the answer as one to avoid, and SFT would teach it")
+
+    def tools(self) -> Tools:
+        """A row that is halfway between OpenAI's two layouts has both `tools` and `functions`."""
+        tools: list[dict[str, Any]] = []
+        for column in self._present["tools"]:
+            if not is_blank(value := reach(self._values, column)):
+                tools += [tool for tool in read_tools(value) if tool not in tools]
+        return tools or None
 
     def variables(self) -> dict[str, Any]:
         variables = parsed(self.get("chat_template_kwargs"), "chat_template_kwargs") or {}
@@ -223,6 +232,9 @@ class _Row:
             if messages[-1]["role"] != "assistant" and self.get("response") is not None:
                 messages += self._turns("response", "assistant")
         elif messages := self._prompt():
+            if self._find("response")[0] == "completion":
+                # In TRL's layout the prompt is only context, also where the assistant speaks in it.
+                messages = [one | {"weight": 0} if is_trained(one) else one for one in messages]
             messages += self._turns("response", "assistant")
         else:
             raise self._lacking("messages", "prompt")

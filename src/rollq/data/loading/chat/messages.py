@@ -99,13 +99,16 @@ def _message(rest: Message, reasoning_keys: tuple[str, ...], *, padded: bool) ->
         content = value
     elif value not in ("", content):
         raise InvalidInput("it has both a 'content' and a 'value'")
-    calls = _listed(rest.pop("tool_calls", None), "tool_calls")
-    calls = calls or _listed(rest.pop("function_call", None), "function_call")
+    calls = _calls(rest, padded=padded)
     if speaker.lower() in _CALLERS and not calls:
-        content, calls = "", _listed(content, "the call")
+        content, calls = "", [_call(call, padded=padded) for call in _listed(content, "the call")]
+    if rest.get("channel") == "analysis":
+        raise InvalidInput(
+            "its channel is 'analysis', but would be trained as an answer; put it in 'thinking'"
+        )
     thoughts = [as_text(rest[key], key) for key in reasoning_keys if not is_blank(rest.get(key))]
     trained = _weight(rest)
-    for key in (*REASONING_KEYS, *reasoning_keys, *_WEIGHT_KEYS, "function_call"):
+    for key in (*REASONING_KEYS, *reasoning_keys, *_WEIGHT_KEYS, "masked"):
         rest.pop(key, None)
 
     message: Message = {"role": role}
@@ -122,7 +125,7 @@ def _message(rest: Message, reasoning_keys: tuple[str, ...], *, padded: bool) ->
     if thoughts and reasoning_keys:
         message[REASONING] = thoughts[0]
     if calls:
-        message["tool_calls"] = [_call(call, padded=padded) for call in calls]
+        message["tool_calls"] = calls
     if role == "assistant" and not trained:
         message["weight"] = 0
     return message | {key: rest[key] for key in sorted(rest, key=str)}
@@ -136,6 +139,8 @@ def _speaker(name: str) -> str:
 
 def _weight(values: dict[str, Any]) -> bool:
     weights = {key: values[key] for key in _WEIGHT_KEYS if not is_blank(values.get(key))}
+    if isinstance(masked := values.get("masked"), bool):
+        weights["not masked"] = not masked  # torchtune's way
     for key, weight in weights.items():
         if weight not in (0, 1):
             raise InvalidInput(f"its {key} is {brief(weight)}, and a mask holds only 0 or 1")
@@ -188,6 +193,16 @@ def _without_nulls(value: Any, but: tuple[str, ...] = ()) -> Any:
     return [_without_nulls(one, but) for one in value] if isinstance(value, list) else value
 
 
+def _calls(rest: Message, *, padded: bool) -> list[dict[str, Any]]:
+    """Some logs repeat a call under OpenAI's older key."""
+    calls, older = (
+        [_call(call, padded=padded) for call in _listed(rest.pop(key, None), key)]
+        for key in ("tool_calls", "function_call")
+    )
+    functions = [call["function"] for call in calls]
+    return calls + [call for call in older if call["function"] not in functions]
+
+
 def _call(given: dict[str, Any], *, padded: bool) -> dict[str, Any]:
     call = {key: value for key, value in given.items() if value is not None}
     function = parsed(call.pop("function", call), "a call's function")
@@ -202,7 +217,7 @@ def _call(given: dict[str, Any], *, padded: bool) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments}} | rest
 
 
-def read_tools(value: Any) -> Tools:
+def read_tools(value: Any) -> list[dict[str, Any]]:
     """Bare functions, as in ShareGPT and OpenAI's `functions`, get the wrapper that templates expect."""
     given = [_schema(tool) for tool in _listed(value, "tools")]
     # A schema's only real nulls are these. Any other shows that Arrow filled in keys, perhaps these too.
@@ -210,7 +225,7 @@ def read_tools(value: Any) -> Tools:
     for tool in tools:
         if "function" not in tool and "name" not in tool and "type" not in tool:
             raise InvalidInput(f"a tool needs a 'name': {brief(tool)}")
-    return [_wrapped(tool) for tool in tools] or None
+    return [_wrapped(tool) for tool in tools]
 
 
 def _schema(value: Any, *, of_properties: bool = False) -> Any:
@@ -229,4 +244,6 @@ def _schema(value: Any, *, of_properties: bool = False) -> Any:
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
     if "function" in tool or tool.get("type", "function") != "function":
         return tool
-    return {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
+    # Anthropic and MCP have their own names for the parameters, which some templates would pass over.
+    names = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
+    return {"type": "function", "function": {names.get(key, key): tool[key] for key in tool if key != "type"}}
