@@ -82,6 +82,12 @@ def test_prompt_and_response_columns_with_a_system_prompt(loads, tokenizer):
     assert learned(loads.items()[0], tokenizer) == ["007<|im_end|>"]
 
 
+def test_a_tokenizer_that_last_truncated_does_not_truncate_a_row(tokenizer, convert):
+    whole = tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
+    tokenizer("a", truncation=True, max_length=4, split_special_tokens=True)
+    assert convert({"messages": CHAT}).tokens.tolist() == whole
+
+
 def test_tool_calls_are_trained_on_and_tool_results_are_not(loads, tokenizer):
     row = {"messages": TOOL_CHAT, "tools": json.dumps(TOOLS)}
     # Parquet gives every message a `tool_calls`, which must not reach the template.

@@ -130,7 +130,7 @@ def test_a_field_may_lie_inside_a_column():
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen2_5_training"])
 @pytest.mark.parametrize("key", ["weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "train"])
 def test_a_turn_of_weight_0_is_context(name, key):
-    messages = [EARLIER[0] | {key: 0}, EARLIER[1] | {key: False}, U | {key: 1}, A | {key: 1.0}]
+    messages = [EARLIER[0] | {key: 0}, EARLIER[1] | {key: False}, U | {key: 1}, A | {key: "1.0"}]
     experience = converter(name)({"messages": messages})
     assert [run.strip() for run in learned(experience)] == ["Six<|im_end|>"]
     assert experience.prompt_text.endswith("Tide?<|im_end|>\n<|im_start|>assistant\n")
@@ -182,6 +182,7 @@ def answering(**keys):
         (answering(audio={"id": "a"}), "its 'audio' cannot be put into tokens"),
         (answering(content="Hi \ud83d"), "Hi \\ud83d' ends with a lone surrogate"),
         (answering(channel="analysis"), "would be trained as an answer"),
+        (answering(role=""), "message 2 of messages needs a 'role'"),
         (answering(weight=0.5), "its weight is 0.5, and a mask holds only 0 or 1"),
         (answering(weight=1, loss=False), "its weights disagree"),
         (answering(weight=0), "nothing would be learned"),

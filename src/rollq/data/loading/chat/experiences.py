@@ -115,7 +115,8 @@ class Chat:
             message if index in learned or not is_trained(message) else message | {"weight": 0}
             for index, message in enumerate(prompt + rest)
         ]
-        dialect, grammar = self._study(json.dumps(dialogue.variables, default=str), bool(dialogue.tools))
+        variables = json.dumps(dialogue.variables, default=str) if dialogue.variables else "{}"
+        dialect, grammar = self._study(variables, bool(dialogue.tools))
         traced = trace(dialect, dialect.with_results_decoded(messages), dialogue.tools)
         turns, missing_stop = grammar.find(traced, messages)
         first = next((turn.after_header for turn in turns if turn.message >= len(prompt)), 0)

@@ -11,6 +11,7 @@ from rollq.core.errors import InvalidInput
 from rollq.data.common import SourceRow, find_column, missing_column, option, suffix_for
 from rollq.data.loading.cells import ABSENT, is_blank, parsed, reach, structure
 from rollq.data.loading.chat.messages import (
+    FLAGS,
     MEDIA,
     REASONING_KEYS,
     Messages,
@@ -164,8 +165,7 @@ class _Row:
         if not isinstance(variables, dict):
             raise InvalidInput(f"chat_template_kwargs must be an object, not {brief(variables)}")
         if (thinking := self.get("enable_thinking")) is not None:
-            spelled = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-            if (flag := spelled.get(str(thinking).strip().lower())) is None:
+            if (flag := FLAGS.get(str(thinking).strip().lower())) is None:
                 raise InvalidInput(f"enable_thinking must be true or false, not {brief(thinking)}")
             variables = variables | {"enable_thinking": flag}
         return {name: value for name, value in variables.items() if value is not None}

@@ -20,6 +20,8 @@ VERBATIM_KEYS = ("function_calls", "functions")
 RARE_ROLES = {"developer": "system", "environment": "tool", "ipython": "tool"}
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 
+FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **{role: role for role in ("system", *RARE_ROLES)},
@@ -37,6 +39,7 @@ _WEIGHT_KEYS = (
     "train",
     "training",
 )
+_BODY_KEYS = ("content", "value", "tool_calls", "function_call", "function_calls")
 _UNSUPPORTED = {*MEDIA, "train_detail", "tool_responses", "tools", "refusal"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -46,7 +49,7 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     role = value.get("role") or value.get("from")
-    has_body = not value.keys().isdisjoint({"content", "value", "tool_calls", "function_call"})
+    has_body = not value.keys().isdisjoint(_BODY_KEYS)
     return has_body and str(role).lower() in _ROLES
 
 
@@ -78,9 +81,8 @@ def read_messages(value: Any, field: str, reasoning_keys: tuple[str, ...], *, co
         kept = (
             {key: value for key, value in one.items() if value is not None} if isinstance(one, dict) else {}
         )
-        if not isinstance(kept.get("role", kept.get("from")), str) or kept.keys().isdisjoint(
-            {"content", "value", "tool_calls", "function_call", "function_calls"}
-        ):
+        speaker = kept.get("role", kept.get("from"))
+        if not (isinstance(speaker, str) and speaker.strip()) or kept.keys().isdisjoint(_BODY_KEYS):
             raise InvalidInput(f"message {number} of {field} needs a 'role' and a 'content': {brief(one)}")
         with at(f"message {number} of {field}"):
             messages.append(_message(kept, reasoning_keys, padded=padded))
@@ -138,7 +140,8 @@ def _speaker(name: str) -> str:
 
 
 def _weight(values: dict[str, Any]) -> bool:
-    weights = {key: values[key] for key in _WEIGHT_KEYS if not is_blank(values.get(key))}
+    given = {key: value for key, value in values.items() if key in _WEIGHT_KEYS and not is_blank(value)}
+    weights = {key: FLAGS.get(str(value).strip().lower(), value) for key, value in given.items()}
     if isinstance(masked := values.get("masked"), bool):
         weights["not masked"] = not masked  # torchtune's way
     for key, weight in weights.items():

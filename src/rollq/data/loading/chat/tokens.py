@@ -9,15 +9,13 @@ from typing import Any
 class Tokenised:
     """Offsets are looked up one at a time, since a list of all would cost as much as tokenising."""
 
-    def __init__(self, tokenizer: Any, text: str, *, like: "tuple[Tokenised, int] | None" = None) -> None:
+    def __init__(self, backend: Any, text: str, *, like: "tuple[Tokenised, int] | None" = None) -> None:
         """`like` is a text that begins as this one does, and the number of its tokens that are taken over."""
         self.text = text
         self._like: Tokenised | None = like[0] if like else None
         self._taken: int = like[1] if like else 0
         self._shift: int = self._like.span(self._taken)[0] if self._like else 0
-        self._encoding = tokenizer(
-            text[self._shift :], add_special_tokens=False, return_attention_mask=False, verbose=False
-        ).encodings[0]
+        self._encoding = backend.encode(text[self._shift :], add_special_tokens=False)
         self.ids: list[int] = (self._like.ids[: self._taken] if self._like else []) + self._encoding.ids
 
     def span(self, token: int) -> tuple[int, int]:
@@ -41,6 +39,8 @@ class Tokenised:
 class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        # Going through transformers for each text costs more than tokenising a short one does.
+        self._backend = tokenizer.backend_tokenizer
         self._unknown, self._unknown_text = tokenizer.unk_token_id, str(tokenizer.unk_token)
         # A text is split at these before anything else, so that nothing before one affects what follows it.
         self._barriers = {
@@ -51,13 +51,17 @@ class Tokenizer:
 
     def encode(self, text: str, *, like: Tokenised | None = None, shared: int = 0) -> Tokenised:
         """The tokens of the whole text. Its first `shared` characters are those of `like`, to save work."""
+        backend = self._backend
+        if backend.truncation or backend.padding or backend.encode_special_tokens:
+            # These stay as the tokenizer's last caller wanted them, until another call sets the defaults.
+            self._tokenizer("")
         for token in reversed(range(like.between(shared, shared).start)) if like else ():
             if like and like.ids[token] in self._barriers:
-                result = Tokenised(self._tokenizer, text, like=(like, token))
+                result = Tokenised(backend, text, like=(like, token))
                 if result.ids[token] == like.ids[token]:
                     return result
                 break
-        return Tokenised(self._tokenizer, text)
+        return Tokenised(backend, text)
 
     def unknown(self, tokenised: Tokenised) -> Iterator[tuple[int, int]]:
         """The characters for which there is no token."""
