@@ -1,6 +1,7 @@
 """`Consumer` and `AsyncConsumer`."""
 
-from typing import Self, Unpack
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
 
 from rollq.client.fronts import (
     AsyncClient,
@@ -13,10 +14,11 @@ from rollq.client.fronts import (
 )
 from rollq.client.session import Session
 from rollq.consumers.batch import AsyncBatch, Batch
-from rollq.consumers.engine import ConsumerEngine
+from rollq.consumers.engine import Ask, ConsumerEngine
 from rollq.consumers.options import ConsumerOptions
-from rollq.core.config import BufferConfig
+from rollq.core.config import BufferConfig, ReaderConfig
 from rollq.core.errors import EndOfStream
+from rollq.items.tensors import Tensors
 from rollq.transport.flow_control import DEFAULT_TIMEOUT, Default, Timeout
 from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 
@@ -27,8 +29,13 @@ class BaseConsumer(Client[ConsumerEngine]):
         buffer: str | BufferConfig,
         *,
         name: str | None = None,
+        launch: str | None = None,
+        reader: str | ReaderConfig | None = None,
         batch_size: int | None = None,
         groups: int | None = None,
+        batch_tokens: int | None = None,
+        fields: Sequence[str] | None = None,
+        tensors: Tensors | None = None,
         drop_last: bool | None = None,
         wait: bool = False,
         max_batches: int | None = None,
@@ -45,9 +52,14 @@ class BaseConsumer(Client[ConsumerEngine]):
         """A config declares the buffer; a name must exist already.
 
         Args:
-            name: Keeps the consumer's place across restarts. Without one it holds a lease instead.
+            name: Keeps the consumer's place and its batches across restarts.
+            launch: From `new_launch()`. It takes the name over, and every earlier launch gets `Fenced`.
+            reader: An independent way through the buffer, which gets every item. Default: the main one.
             batch_size: Items in a batch, over all ranks. A read can override it.
             groups: Whole groups in a batch, instead of `batch_size`.
+            batch_tokens: As many whole groups as fit this many tokens, instead of `batch_size`.
+            fields: Download only these tensors and structures.
+            tensors: "torch" or "numpy". Default: torch if it is installed.
             drop_last: Leave a short last batch in the buffer. True for experiences, False for tasks.
             wait: Wait for more tasks until the buffer ends, instead of treating it as a finished data set.
             max_batches: End after this many batches, counting those before a resume.
@@ -64,6 +76,11 @@ class BaseConsumer(Client[ConsumerEngine]):
         settings = ConnectionSettings.load(**connection)
         options = ConsumerOptions(
             name=name,
+            launch=launch,
+            reader=reader,
+            fields=fields,
+            tensors=tensors,
+            batch_tokens=batch_tokens,
             batch_size=batch_size,
             groups=groups,
             drop_last=drop_last,
@@ -79,6 +96,13 @@ class BaseConsumer(Client[ConsumerEngine]):
         )
         super().__init__(lambda: ConsumerEngine(buffer, Session(settings, "consumer", timeout), options))
 
+    def with_options(self, **options: Any) -> Self:
+        """A new consumer with this one's buffer and settings, but for those given. It has read nothing."""
+        made, twin = self._construction, object.__new__(type(self))
+        assert made is not None
+        made.constructor(twin, *made.args, **made.kwargs | options)
+        return twin
+
 
 class Consumer(BaseConsumer, BlockingClient[ConsumerEngine]):
     """Reads batches from one buffer. Iterating yields them until the end of the stream.
@@ -92,18 +116,28 @@ class Consumer(BaseConsumer, BlockingClient[ConsumerEngine]):
         batch_size: int | None = None,
         *,
         groups: int | None = None,
+        batch_tokens: int | None = None,
         min_model_version: int | None = None,
+        model_version: int | None = None,
         timeout: Timeout = Default.TIMEOUT,
     ) -> Batch:
-        """Return the next batch, waiting until it can be filled. An omitted floor is the last one given."""
+        """Return the next batch, waiting until it can be filled.
+
+        `min_model_version` is the floor; an omitted one is the last one given. `model_version` is that of the
+        weights that will train on the batch, which a buffer with a `pace` goes by.
+        """
+        ask = Ask(
+            self._engine.options.demand(batch_size, groups, batch_tokens), min_model_version, model_version
+        )
         while True:
-            delivery = run_blocking(self._engine.prepare(batch_size, groups, min_model_version, timeout))
-            batch = Batch(deliveries=[delivery], owner=self)
+            delivery = run_blocking(self._engine.prepare(ask, timeout))
+            batch = Batch.delivered([delivery], self)
             if delivery.take():
                 return batch
 
     state_dict = blocking(ConsumerEngine.state_dict)
     load_state_dict = blocking(ConsumerEngine.load_state_dict)
+    seek = blocking(ConsumerEngine.seek)
     update_priorities = blocking(ConsumerEngine.update_priorities)
 
     def __iter__(self) -> Self:
@@ -124,18 +158,28 @@ class AsyncConsumer(BaseConsumer, AsyncClient[ConsumerEngine]):
         batch_size: int | None = None,
         *,
         groups: int | None = None,
+        batch_tokens: int | None = None,
         min_model_version: int | None = None,
+        model_version: int | None = None,
         timeout: Timeout = Default.TIMEOUT,
     ) -> AsyncBatch:
-        """Return the next batch, waiting until it can be filled. An omitted floor is the last one given."""
+        """Return the next batch, waiting until it can be filled.
+
+        `min_model_version` is the floor; an omitted one is the last one given. `model_version` is that of the
+        weights that will train on the batch, which a buffer with a `pace` goes by.
+        """
+        ask = Ask(
+            self._engine.options.demand(batch_size, groups, batch_tokens), min_model_version, model_version
+        )
         while True:
-            delivery = await run_async(self._engine.prepare(batch_size, groups, min_model_version, timeout))
-            batch = AsyncBatch(deliveries=[delivery], owner=self)
+            delivery = await run_async(self._engine.prepare(ask, timeout))
+            batch = AsyncBatch.delivered([delivery], self)
             if delivery.take():
                 return batch
 
     state_dict = awaitable(ConsumerEngine.state_dict)
     load_state_dict = awaitable(ConsumerEngine.load_state_dict)
+    seek = awaitable(ConsumerEngine.seek)
     update_priorities = awaitable(ConsumerEngine.update_priorities)
 
     def __aiter__(self) -> Self:

@@ -1,5 +1,6 @@
 """A consumer's place in its sequence of batches. A checkpoint is a copy of it."""
 
+from collections import deque
 from typing import Literal
 
 from pydantic import Field
@@ -35,4 +36,28 @@ class Cursor(Checked):
                 "next": max(self.next, number + 1),
                 "batches": self.batches + counted,
             }
+        )
+
+    def without(self, given_back: int) -> "Cursor":
+        """With batches that the caller has given back left out of the count."""
+        return self.model_copy(update={"batches": max(self.batches - given_back, 0)})
+
+
+class Trail:
+    """Where a cursor stood after each of the latest batches, for a checkpoint that lags behind the reads."""
+
+    def __init__(self, start: Cursor) -> None:
+        self._places = deque([(start.number - 1, start, 0)], maxlen=1024)
+
+    def add(self, number: int, cursor: Cursor, given_back: int) -> None:
+        self._places.append((number, cursor, given_back))
+
+    def after(self, number: int) -> Cursor:
+        for passed, cursor, given_back in reversed(self._places):
+            if passed <= number:
+                return cursor.without(given_back)
+        # Further back than this process knows, so the floor is unknown and gaps count as batches.
+        passed, cursor, _ = self._places[0]
+        return cursor.without(passed - number).model_copy(
+            update={"redo": [], "next": number + 1, "floor": None}
         )

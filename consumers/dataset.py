@@ -9,13 +9,13 @@ from rollq.consumers.batch import Batch
 from rollq.consumers.consumer import Consumer
 from rollq.core.config import BufferConfig
 from rollq.core.errors import EndOfStream, InvalidInput
+from rollq.items.tensors import need_torch
+
+need_torch("ConsumerDataset")
 
 # isort: split
-import rollq.items.experience  # noqa: F401 (it says what to install if torch is missing)
-
-# isort: split
-from torch import distributed
-from torch.utils.data import IterableDataset, get_worker_info
+from torch import distributed  # noqa: E402
+from torch.utils.data import IterableDataset, get_worker_info  # noqa: E402
 
 _NO_WORKERS = (
     "a ConsumerDataset stays in the training process: a DataLoader worker reads ahead, and would acknowledge "
@@ -36,6 +36,7 @@ class ConsumerDataset(IterableDataset[Batch]):
         *,
         process_group: "distributed.ProcessGroup | None" = None,
         min_model_version: Callable[[], int] | None = None,
+        model_version: Callable[[], int] | None = None,
         **options: Any,
     ) -> None:
         """Other options are those of `Consumer`.
@@ -44,6 +45,7 @@ class ConsumerDataset(IterableDataset[Batch]):
             process_group: The data-parallel group, if that is not the whole world. It is consulted on
                 first use, unless `dp_rank` and `dp_size` are given.
             min_model_version: Called before each read for its floor.
+            model_version: Called before each read for the version of the weights, which a `pace` goes by.
         """
         if ("dp_rank" in options) != ("dp_size" in options):
             raise InvalidInput(
@@ -51,11 +53,12 @@ class ConsumerDataset(IterableDataset[Batch]):
             )
         if "dp_rank" in options and process_group is not None:
             raise InvalidInput("give either process_group or dp_rank and dp_size")
-        if min_model_version is not None and not callable(min_model_version):
-            raise InvalidInput("min_model_version must be a function, such as lambda: step - 2")
+        self._versions = {"min_model_version": min_model_version, "model_version": model_version}
+        for name, ask in self._versions.items():
+            if ask is not None and not callable(ask):
+                raise InvalidInput(f"{name} must be a function, such as lambda: step")
         self._buffer = buffer
         self._group = process_group
-        self._floor = min_model_version
         self._options = options
         self._consumer: Consumer | None = None
 
@@ -89,13 +92,14 @@ class ConsumerDataset(IterableDataset[Batch]):
 
     def __next__(self) -> Batch:
         try:
-            return self.consumer.read(min_model_version=self._floor() if self._floor else None)
+            versions: dict[str, Any] = {name: ask() for name, ask in self._versions.items() if ask}
+            return self.consumer.read(**versions)
         except EndOfStream:
             raise StopIteration from None
 
-    def state_dict(self) -> dict[str, Any]:
-        """The place just after the last batch that was yielded. It is the same on every rank."""
-        return self.consumer.state_dict()
+    def state_dict(self, *, after: int | None = None) -> dict[str, Any]:
+        """The place after the last batch that was yielded, or batch `after`. It is the same on all ranks."""
+        return self.consumer.state_dict(after=after)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a saved place. Call it on every rank."""

@@ -5,32 +5,26 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any
 
-from rollq.client.download import decoder_for, download
-from rollq.client.session import Session, name_of
+from rollq.client.decoding import decoder_for
+from rollq.client.session import Session, name_of, new_id
+from rollq.consumers.amending import Amender
 from rollq.consumers.batch import Delivery
-from rollq.consumers.cursor import Cursor
+from rollq.consumers.cursor import Cursor, Trail
+from rollq.consumers.listing import Answer, ask_for_all, fetch_items, unpack_answer
 from rollq.consumers.membership import Membership
 from rollq.consumers.options import ConsumerOptions, Demand
 from rollq.core.cancellation import may_fail_unseen
 from rollq.core.checks import check_int
-from rollq.core.config import BufferConfig
-from rollq.core.errors import (
-    CorruptItem,
-    EndOfStream,
-    InvalidInput,
-    LeaseLost,
-    ReadTimeout,
-    RollqError,
-    Unavailable,
-)
+from rollq.core.config import BufferConfig, ReaderConfig
+from rollq.core.errors import EndOfStream, InvalidInput, LeaseLost, ReadTimeout, RollqError, Unavailable
 from rollq.core.limits import MAX_PAGE_ITEMS, MIN_INT
 from rollq.items.records import check_priority
 from rollq.transport import protocol
 from rollq.transport.flow_control import Deadline, Default, Timeout
-from rollq.transport.protocol import Entry
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +34,13 @@ _CHECK_TIMEOUT = 0.5
 _ACKNOWLEDGE_APART = 128
 
 
-class _Answer(TypedDict, total=False):
-    """The result of a poll. Its status says which other fields it has."""
+@dataclass(frozen=True)
+class Ask:
+    """The arguments of one read."""
 
-    status: str
-    lowest_version: int
-    items: list[Entry]
-    records: list[memoryview]
-    since: int
-    available: int
-    progress_ago: float | None
-
-
-_unpack_answer = protocol.reply_unpacker(_Answer)
+    demand: Demand
+    min_model_version: int | None = None
+    model_version: int | None = None
 
 
 class ConsumerEngine:
@@ -63,7 +51,8 @@ class ConsumerEngine:
         self._session = session
         self._member: Membership | None = None
         self._cursor = Cursor(buffer=self._buffer, consumer="unjoined", next=1)
-        # Ends recorded before this number belong to an earlier life of the consumer.
+        self._trail = Trail(self._cursor)
+        # Ends recorded before this number may belong to an earlier life of the consumer.
         self._joined_at = 1
         self._floor: int | None = None
         self._last_size = 0
@@ -72,37 +61,38 @@ class ConsumerEngine:
         self._prefetcher: asyncio.Task[None] | None = None
         self._reading = asyncio.Lock()
         self._joining = asyncio.Lock()
+        self._warned: set[str] = set()
         self._closed = False
 
-    async def prepare(
-        self, batch_size: int | None, groups: int | None, floor: int | None, timeout: Timeout
-    ) -> Delivery:
+    async def prepare(self, ask: Ask, timeout: Timeout) -> Delivery:
         """Get the next batch ready. It counts as read once the caller takes it."""
-        demand = self.options.demand(batch_size, groups)
         deadline = self._session.deadline(timeout)
-        floor = None if floor is None else check_int(floor, "min_model_version")
+        floor = (
+            None if ask.min_model_version is None else check_int(ask.min_model_version, "min_model_version")
+        )
+        version = None if ask.model_version is None else check_int(ask.model_version, "model_version")
         async with self._reading:
             member = await self._join(deadline)
+            if ask.demand.unit == "tokens":
+                self._description.require("sampling", "batch_tokens")
             self._note_taken()
             self._stop_prefetching()
             if floor is not None:
                 self._floor = floor
             if self.options.auto_ack:
                 member.decide_all("ack")
-            with self._rejoining_if_lost():
+            with self._rejoining_if_lost(), member.hearing_refusals():
                 if not self._batches_left(member):
                     await member.settle(deadline)
                     raise EndOfStream(f"this consumer has had its max_batches={self.options.max_batches}")
-                delivery = await self._prefetched(member, demand) or await self._poll(
-                    member, demand, deadline
-                )
+                delivery = await self._poll(member, ask.demand, version, deadline)
             try:
                 await asyncio.shield(delivery.items)
             except RollqError:
                 self._forget_deliveries()
                 raise
             if self.options.prefetch or any(member.verdicts.values()):
-                self._prefetcher = asyncio.create_task(self._prefetch(member, delivery))
+                self._prefetcher = asyncio.create_task(self._prefetch(member, delivery, version))
             return delivery
 
     async def _join(self, deadline: Deadline) -> Membership:
@@ -110,23 +100,40 @@ class ConsumerEngine:
             if self._closed:
                 raise Unavailable("this consumer is closed")
             if self._member is None:
-                self._description = await self._session.describe(self._declared, deadline)
-                self._declared = self._buffer
-                self._decode = await decoder_for(self._description)
-                options = self.options
-                request = {"name": options.name, "lease": options.lease, "start": self._cursor.next}
-                reply = await self._session.call(self._buffer, "join", request, deadline)
-                self._joined_at = reply["next"]
-                self._cursor = Cursor(
-                    buffer=self._buffer,
-                    consumer=reply["consumer"],
-                    redo=reply["unacknowledged"],
-                    next=reply["next"],
-                    batches=reply["acknowledged"] if options.name else self._cursor.batches,
-                    floor=reply["floor"],
-                )
-                self._member = Membership(self._session, self._buffer, reply["consumer"], options)
+                self._member = await self._register(deadline)
             return self._member
+
+    async def _register(self, deadline: Deadline) -> Membership:
+        options = self.options
+        self._description = buffer = await self._session.describe(self._declared, deadline)
+        self._declared = self._buffer
+        for feature, option in (("launches", "launch"), ("readers", "reader")):
+            if getattr(options, option) is not None:
+                buffer.require(feature, option)
+        self._decoder = await decoder_for(buffer, options.fields, options.tensors)
+        request: dict[str, Any] = {"name": options.name, "lease": options.lease, "start": self._cursor.next}
+        if isinstance(options.reader, ReaderConfig):
+            request["reader_config"] = options.reader.model_dump()
+        reply = await self._session.call(
+            self._buffer, "join", request | Membership.identity(options), deadline
+        )
+        self._joined_at = reply["next"]
+        self._go_to(
+            Cursor(
+                buffer=self._buffer,
+                consumer=reply["consumer"],
+                redo=reply["unacknowledged"],
+                next=reply["next"],
+                batches=reply["acknowledged"] if options.name else self._cursor.batches,
+                floor=reply["floor"],
+            )
+        )
+        member = Membership(self._session, buffer, reply["consumer"], options)
+        self._amender = Amender(self._session, buffer, member.speaker)
+        return member
+
+    def _go_to(self, cursor: Cursor) -> None:
+        self._cursor, self._trail = cursor, Trail(cursor)
 
     @contextlib.contextmanager
     def _rejoining_if_lost(self) -> Iterator[None]:
@@ -146,9 +153,11 @@ class ConsumerEngine:
 
     def _note_taken(self) -> None:
         if self._deliveries and self._deliveries[0].taken:
-            self._cursor = self._cursor.past(self._deliveries.popleft().number, counted=True)
+            delivery = self._deliveries.popleft()
+            self._cursor = self._cursor.past(delivery.number, counted=True)
             if self._floor is not None:
                 self._cursor = self._cursor.model_copy(update={"floor": self._floor})
+            self._trail.add(delivery.number, self._cursor, delivery.member.given_back)
 
     def _batches_left(self, member: Membership) -> float:
         limit = self.options.max_batches
@@ -163,30 +172,14 @@ class ConsumerEngine:
         while self._deliveries:
             self._deliveries.pop().items.cancel()
 
-    async def _prefetched(self, member: Membership, demand: Demand) -> Delivery | None:
-        """The batch at the cursor, if it is here already and still fits."""
-        if not self._deliveries:
-            return None
-        head = self._deliveries[0]
-        failed = head.items.done() and head.items.exception() is not None
-        below_floor = self._floor is not None and head.lowest_version < self._floor
-        if not failed and not below_floor and head.demand == demand and await self._still_good(member, head):
-            return head
-        self._forget_deliveries()
-        return None
-
-    async def _still_good(self, member: Membership, delivery: Delivery) -> bool:
-        request = {"consumer": member.id, "number": delivery.number}
-        try:
-            async with asyncio.timeout(_CHECK_TIMEOUT):
-                return bool((await self._session.call(self._buffer, "check", request, Deadline(0)))["good"])
-        except (Unavailable, TimeoutError):
-            # An outage is no reason to keep a trainer from a batch that it has already downloaded.
-            return True
+    def _warn(self, topic: str, reply: Mapping[str, Any]) -> None:
+        if "warning" in reply and topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", reply["warning"])
 
     async def _ask(
         self, member: Membership, number: int, demand: Demand, deadline: Deadline, **extra: Any
-    ) -> _Answer:
+    ) -> Answer:
         options, tasks = self.options, self._description.config.kind == "task"
         request = {
             "number": number,
@@ -196,30 +189,57 @@ class ConsumerEngine:
             "drop_last": not tasks if options.drop_last is None else options.drop_last,
             "assume_ended": tasks and not options.wait,
             "accept_unfit": not options.void_unfit,
+            "layouts": options.fields is not None,
             "wait": min(deadline.remaining, protocol.MAX_WAIT),
         }
-        reply: _Answer = await member.call("read", request | extra, deadline, _unpack_answer)
-        return reply
 
-    async def _poll(self, member: Membership, demand: Demand, deadline: Deadline) -> Delivery:
-        waiting: dict[str, Any] = {}
-        if member.verdicts["ack"] and self._last_size >= _ACKNOWLEDGE_APART:
-            # If a batch is there, the worker can acknowledge the last one while this one is decoded.
-            number = self._cursor.number
-            reply = await self._ask(member, number, demand, deadline, ack=[], wait=0)
-            if reply["status"] == "batch":
-                delivery = self._start_download(member, number, demand, reply, deadline)
-                with contextlib.suppress(Unavailable):
-                    await member.settle(Deadline(0))
-                return delivery
+        async def ask(page: dict[str, Any]) -> Answer:
+            answer: Answer = await member.call("read", request | extra | page, deadline, unpack_answer)
+            self._warn("pace", answer)
+            return answer
+
+        return await ask_for_all(ask)
+
+    def _in_hand(self, number: int) -> Delivery | None:
+        """The download of this batch, if one was begun and has not failed."""
+        while self._deliveries and self._deliveries[0].number < number:
+            self._deliveries.popleft().items.cancel()
+        head = self._deliveries[0] if self._deliveries else None
+        if head is None or head.number != number or (head.items.done() and head.items.exception()):
+            return None
+        return head
+
+    async def _poll(
+        self, member: Membership, demand: Demand, version: int | None, deadline: Deadline
+    ) -> Delivery:
+        """Ask for the batch at the cursor. A prefetched one is asked for too, but not downloaded again."""
+        extra: dict[str, Any] = {"version": version}
+        in_hand = self._in_hand(self._cursor.number)
+        # If a batch is there, the worker can acknowledge the last one while this one is decoded or used. But
+        # should this one kill the process, the last would then count as a failed attempt too.
+        apart = bool(member.verdicts["ack"]) and self._description.config.max_attempts is None
+        hasty = {"ack": [], "wait": 0} if apart and (in_hand or self._last_size >= _ACKNOWLEDGE_APART) else {}
         while True:
             number = self._cursor.number
-            reply = await self._ask(member, number, demand, deadline, **waiting)
+            in_hand = self._in_hand(number)
+            asking = self._ask(member, number, demand, deadline, records=in_hand is None, **extra | hasty)
+            reply = await (self._confirm(asking, in_hand, demand) if in_hand else asking)
             status = reply["status"]
             if status == "batch":
-                return self._start_download(member, number, demand, reply, deadline)
+                if in_hand and reply["items"] == in_hand.entries:
+                    return in_hand
+                self._forget_deliveries()
+                delivery = self._start_download(member, number, demand, reply, deadline)
+                if hasty:
+                    with contextlib.suppress(Unavailable):
+                        await member.settle(Deadline(0))
+                return delivery
+            if hasty:
+                hasty = {}
+                if status == "waiting":
+                    continue
             if status == "waiting":
-                waiting = {"since": reply["since"], "available": reply["available"]}
+                extra |= {"since": reply["since"], "available": reply["available"]}
                 if reply["progress_ago"] is not None:
                     deadline.restart(reply["progress_ago"])
                 if not deadline.remaining:
@@ -229,8 +249,24 @@ class ConsumerEngine:
             if status == "unfit":
                 member.decide("void", number)
             self._cursor = self._cursor.past(number, counted=False)
-            if status == "end" and number >= self._joined_at:
+            if status == "end" and (reply.get("current") or number >= self._joined_at):
+                await member.settle(deadline)
                 raise EndOfStream(f"buffer {self._buffer!r} has ended")
+
+    async def _confirm(self, asking: Any, in_hand: Delivery, demand: Demand) -> Answer:
+        """An outage is no reason to keep a trainer from a batch that it has already downloaded.
+
+        Ranks must wait, though: another may have heard that the batch is void.
+        """
+        answer: Answer = in_hand.answer
+        fits = in_hand.demand == demand and answer["lowest_version"] >= (
+            MIN_INT if self._floor is None else self._floor
+        )
+        alone = self.options.dp_size == 1 and self._description.config.pace is None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CHECK_TIMEOUT if fits and alone else None):
+                answer = await asking
+        return answer
 
     async def _give_up(self, member: Membership, deadline: Deadline) -> ReadTimeout:
         reason = (await member.call("give_up", {}, deadline))["reason"]
@@ -239,38 +275,21 @@ class ConsumerEngine:
         )
 
     def _start_download(
-        self, member: Membership, number: int, demand: Demand, reply: _Answer, deadline: Deadline
+        self, member: Membership, number: int, demand: Demand, reply: Answer, deadline: Deadline
     ) -> Delivery:
-        entries = reply["items"]
-        self._last_size = len(entries)
-
-        async def fetch() -> list[Any]:
-            deadline.restart()
-            items = await download(
-                self._session,
-                self._description,
-                entries,
-                self._decode,
-                deadline,
-                in_hand=reply.pop("records"),
-            )
-            for position in (entry.position for entry in entries):
-                if position not in items:
-                    raise CorruptItem(
-                        f"the item at position {position} of {self._buffer!r} is not stored any more",
-                        position=position,
-                    )
-            return [items[entry.position] for entry in entries]
-
-        task = asyncio.create_task(fetch())
+        self._last_size = len(reply["items"])
+        task = asyncio.create_task(
+            fetch_items(self._session, self._description, self._decoder, reply, deadline)
+        )
         # Nobody may ever look at a prefetch that failed.
         may_fail_unseen(task)
-        timeout = self._session.deadline().timeout
-        delivery = Delivery(member, number, demand, reply["lowest_version"], entries, task, timeout)
+        delivery = Delivery(
+            member, self._amender, number, demand, reply, task, self._session.deadline().timeout
+        )
         self._deliveries.append(delivery)
         return delivery
 
-    async def _prefetch(self, member: Membership, last: Delivery) -> None:
+    async def _prefetch(self, member: Membership, last: Delivery, version: int | None) -> None:
         """Read ahead of `last`. Anything but a batch stops this, and is left for a real read."""
         # The caller is waiting for this thread to let go of the interpreter; its batch comes first.
         await asyncio.sleep(0.001)
@@ -278,7 +297,7 @@ class ConsumerEngine:
         left = self._batches_left(member) - (len(self._deliveries) - len(ahead))
         wanted = min(self.options.prefetch, left) - len(ahead)
         number, demand = self._cursor.after(max(ahead, default=last.number)), last.demand
-        extra: dict[str, Any] = {"ahead": True, "wait": protocol.MAX_WAIT}
+        extra: dict[str, Any] = {"ahead": True, "version": version, "wait": protocol.MAX_WAIT}
         try:
             while wanted > 0:
                 deadline = self._session.deadline()
@@ -293,23 +312,22 @@ class ConsumerEngine:
         except RollqError as error:
             log.debug("prefetching from %r stopped: %s", self._buffer, error)
 
-    async def state_dict(self) -> dict[str, Any]:
+    async def state_dict(self, *, after: int | None = None) -> dict[str, Any]:
         """A JSON-able place to save with the model: just after the last batch that was returned.
 
-        Batches from there on are safe from retention while it is among the last `keep_checkpoints`.
+        Code that has read ahead of what it has trained on gives the number of that batch as `after`. Batches
+        from there on are safe from retention while the place is among the last `keep_checkpoints`.
         """
         self._require_name()
-        if self._closed and self._member is not None:
-            return self._state(self._member)
         deadline = self._session.deadline()
-        member = await self._join(deadline)
-        state = self._state(member)
-        await self._keep(member, Cursor(**state), deadline, restore=False)
-        return state
-
-    def _state(self, member: Membership) -> dict[str, Any]:
+        member = self._member if self._closed and self._member else await self._join(deadline)
         self._note_taken()
-        return self._cursor.model_dump() | {"batches": self._cursor.batches - member.given_back}
+        cursor = self._cursor.without(member.given_back)
+        if after is not None:
+            cursor = self._trail.after(check_int(after, "after", 0, max(self._cursor.number - 1, 0)))
+        if not self._closed:
+            await self._keep(member, cursor.number, deadline, restore=False)
+        return cursor.model_dump()
 
     async def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a saved place. The batches since then come again, identical, and then fresh ones."""
@@ -324,18 +342,38 @@ class ConsumerEngine:
                     f"this state is not from consumer {self.options.name!r} of {self._buffer!r}: it was "
                     f"saved by another consumer of {cursor.buffer!r}, or before one of them was deleted"
                 )
-            self._note_taken()
-            self._forget_deliveries()
-            self._joined_at = await self._keep(member, cursor, deadline, restore=True)
-            member.returned.clear()
-            member.given_back = 0
-            # Without a floor of its own, the read would inherit the one from after the checkpoint.
-            self._cursor, self._floor = cursor, MIN_INT if cursor.floor is None else cursor.floor
+            await self._rewind(member, cursor.number, deadline)
+            self._resume(cursor)
 
-    async def _keep(self, member: Membership, cursor: Cursor, deadline: Deadline, *, restore: bool) -> int:
-        request = {"number": cursor.number, "keep": self.options.keep_checkpoints, "restore": restore}
-        with self._rejoining_if_lost():
-            return int((await member.call("checkpoint", request, deadline))["next"])
+    async def seek(self, number: int) -> None:
+        """Go to a batch by its number: the next read returns it. Those before it count as trained on."""
+        self._require_name()
+        number, deadline = check_int(number, "number", 1), self._session.deadline()
+        async with self._reading:
+            member = await self._join(deadline)
+            self._description.require("launches", "seek")
+            reply = await self._rewind(member, number, deadline)
+            place = {"next": number, "batches": reply["batches"], "floor": reply["floor"]}
+            self._resume(Cursor(buffer=self._buffer, consumer=member.id, **place))
+
+    async def _rewind(self, member: Membership, number: int, deadline: Deadline) -> Any:
+        self._note_taken()
+        self._forget_deliveries()
+        reply = await self._keep(member, number, deadline, restore=True)
+        self._joined_at = reply["next"]
+        member.returned.clear()
+        member.given_back = 0
+        return reply
+
+    def _resume(self, cursor: Cursor) -> None:
+        self._go_to(cursor)
+        # Without a floor of its own, the read would inherit the one from after the checkpoint.
+        self._floor = MIN_INT if cursor.floor is None else cursor.floor
+
+    async def _keep(self, member: Membership, number: int, deadline: Deadline, *, restore: bool) -> Any:
+        request = {"number": number, "keep": self.options.keep_checkpoints, "restore": restore}
+        with self._rejoining_if_lost(), member.hearing_refusals():
+            return await member.call("checkpoint", request | {"request_id": new_id()}, deadline)
 
     def _require_name(self) -> None:
         if self.options.name is None:
@@ -344,13 +382,17 @@ class ConsumerEngine:
     async def update_priorities(
         self, priorities: Mapping[int, float], *, timeout: Timeout = Default.TIMEOUT
     ) -> None:
-        """Give items new scores, by position. Positions that are not stored are ignored."""
+        """Give items new priorities, by position. Positions that are not stored are ignored."""
         pairs = iter(
             [(check_int(key, "position"), check_priority(score)) for key, score in priorities.items()]
         )
         deadline = self._session.deadline(timeout)
+        member = await self._join(deadline) if self.options.launch else self._member
         while chunk := list(islice(pairs, MAX_PAGE_ITEMS)):
-            await self._session.change(self._buffer, "prioritize", {"priorities": chunk}, deadline)
+            request = {"priorities": chunk, **(member.speaker if member else {})}
+            self._warn(
+                "priorities", await self._session.change(self._buffer, "prioritize", request, deadline)
+            )
 
     def check_fork(self) -> None:
         if self._member is not None:

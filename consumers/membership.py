@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
-from rollq.client.session import Parse, Session
+from rollq.client.session import Description, Parse, Session
 from rollq.consumers.options import ConsumerOptions
-from rollq.core.errors import LeaseLost, RollqError, UnknownBuffer
+from rollq.core.errors import Fenced, LeaseLost, RollqError, UnknownBuffer
 from rollq.transport.flow_control import Deadline
 from rollq.transport.protocol import unpack_reply
 
@@ -18,17 +19,39 @@ _LEAVE_TIMEOUT = 30.0
 
 
 class Membership:
-    def __init__(self, session: Session, buffer: str, consumer: str, options: ConsumerOptions) -> None:
+    def __init__(
+        self, session: Session, buffer: Description, consumer: str, options: ConsumerOptions
+    ) -> None:
         self.id = consumer
+        self.speaker = {"consumer": consumer, **self.identity(options)}
+        """What tells a worker whose request this is."""
+        self.scope = f"{buffer.id}/{options.reader_name or ''}"
+        self.keeps_its_batches = options.name is not None and options.dp_size == 1
+        """Whether a batch that comes again has the same number and the same items."""
         self.returned: set[int] = set()
         """Batches that the caller has had, and has neither acknowledged nor given back."""
         self.given_back = 0
         # Verdicts ride on each request until one is answered, so none is lost to a timeout.
         self.verdicts: dict[str, set[int]] = {"ack": set(), "nack": set(), "void": set()}
         self._session = session
-        self._buffer = buffer
+        self._buffer = buffer.config.name
         self._options = options
         self._renewal = asyncio.create_task(self._renew())
+
+    @staticmethod
+    def identity(options: ConsumerOptions) -> dict[str, Any]:
+        ranks = {"dp_rank": options.dp_rank, "dp_size": options.dp_size}
+        return {"reader": options.reader_name, "launch": options.launch, **ranks}
+
+    @contextlib.contextmanager
+    def hearing_refusals(self) -> Iterator[None]:
+        """Once the caller has been told that a void is refused, it need not ride on further requests."""
+        try:
+            yield
+        except Fenced:
+            self.verdicts["nack"].clear()
+            self.verdicts["void"].clear()
+            raise
 
     def decide(self, verdict: str, number: int) -> None:
         self.returned.discard(number)
@@ -44,10 +67,7 @@ class Membership:
     ) -> Any:
         """Make a request in this consumer's name, with the verdicts that are owed and that `body` lacks."""
         owed = {name: sorted(owed) for name, owed in self.verdicts.items() if owed and name not in body}
-        rank = {"dp_rank": self._options.dp_rank, "dp_size": self._options.dp_size}
-        reply = await self._session.call(
-            self._buffer, verb, {"consumer": self.id, **rank, **owed, **body}, deadline, parse
-        )
+        reply = await self._session.call(self._buffer, verb, self.speaker | owed | body, deadline, parse)
         for verdict, numbers in owed.items():
             self.verdicts[verdict].difference_update(numbers)
         return reply
@@ -67,6 +87,8 @@ class Membership:
             except (LeaseLost, UnknownBuffer):
                 return
             except (RollqError, TimeoutError) as error:
+                if isinstance(error, Fenced) and not (self.verdicts["nack"] or self.verdicts["void"]):
+                    return
                 log.debug("cannot renew the lease on %r: %r", self._buffer, error)
 
     def abandon(self) -> None:
@@ -79,6 +101,8 @@ class Membership:
         try:
             with contextlib.suppress(LeaseLost, UnknownBuffer):
                 await self.call("leave", {}, Deadline(timeout))
+        except Fenced as error:
+            log.warning("closing changed nothing: %s", error)
         except RollqError as error:
             if owed:
                 log.warning("batches %s of %r may come again: %s", owed, self._buffer, error)

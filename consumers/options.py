@@ -5,23 +5,49 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollq.core.checks import Checked, Count, Id, Positive, check_int
+from rollq.core.checks import Checked, Count, FieldName, Id, Name, Positive, check_int
+from rollq.core.config import ReaderConfig
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import DAY, MAX_BATCH_ITEMS, MAX_RANKS
+from rollq.core.limits import DAY, MAX_BATCH_ITEMS, MAX_BATCH_TOKENS, MAX_RANKS
+from rollq.items.tensors import Tensors
+
+_UNITS: dict[str, Literal["items", "groups", "tokens"]] = {
+    "batch_size": "items",
+    "groups": "groups",
+    "batch_tokens": "tokens",
+}
 
 
 @dataclass(frozen=True)
 class Demand:
     """How large a batch is, over all ranks."""
 
-    unit: Literal["items", "groups"]
+    unit: Literal["items", "groups", "tokens"]
     size: int
 
 
-class ConsumerOptions(Checked):
+class ShareOptions(Checked):
+    """Which part of each batch to download, and as what."""
+
+    dp_rank: Count
+    dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS)]
+    fields: tuple[FieldName, ...] | None
+    tensors: Tensors | None
+
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        if self.dp_rank >= self.dp_size:
+            raise ValueError(f"dp_rank={self.dp_rank} must be below dp_size={self.dp_size}")
+        return self
+
+
+class ConsumerOptions(ShareOptions):
     name: Id | None
+    launch: Id | None
+    reader: ReaderConfig | Name | None
     batch_size: Positive | None
     groups: Positive | None
+    batch_tokens: Positive | None
     drop_last: bool | None
     wait: bool
     max_batches: Count | None
@@ -29,28 +55,36 @@ class ConsumerOptions(Checked):
     prefetch: Annotated[int, Field(ge=0, le=64)]
     lease: Annotated[float, Field(ge=1, le=DAY)]
     keep_checkpoints: Annotated[int, Field(ge=1, le=1000)]
-    dp_rank: Count
-    dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS)]
     void_unfit: bool
 
     @model_validator(mode="after")
     def _refuse_impossible_combinations(self) -> Self:
-        if self.dp_rank >= self.dp_size:
-            raise ValueError(f"dp_rank={self.dp_rank} must be below dp_size={self.dp_size}")
         if self.dp_size > 1 and self.name is None:
             raise ValueError("ranks find each other by name, so dp_size needs a name")
-        if self.batch_size or self.groups:
-            self.demand(None, None)
+        if self.launch is not None and self.name is None:
+            raise ValueError("a launch takes over a name, so it needs one")
+        if self.batch_size or self.groups or self.batch_tokens:
+            self.demand()
         return self
 
-    def demand(self, batch_size: int | None, groups: int | None) -> Demand:
+    @property
+    def reader_name(self) -> str | None:
+        return self.reader.name if isinstance(self.reader, ReaderConfig) else self.reader
+
+    def demand(
+        self, batch_size: int | None = None, groups: int | None = None, batch_tokens: int | None = None
+    ) -> Demand:
         """The size that a read asks for, else the consumer's own."""
-        if batch_size is None and groups is None:
-            batch_size, groups = self.batch_size, self.groups
-        if (batch_size is None) == (groups is None):
-            raise InvalidInput("give either batch_size or groups, to the consumer or to the read")
-        what = "batch_size" if groups is None else "groups"
-        size = check_int(batch_size if groups is None else groups, what, 1, MAX_BATCH_ITEMS)
-        if size % self.dp_size:
+        sizes: tuple[int | None, ...] = batch_size, groups, batch_tokens
+        if all(size is None for size in sizes):
+            sizes = self.batch_size, self.groups, self.batch_tokens
+        given = {what: size for what, size in zip(_UNITS, sizes, strict=True) if size is not None}
+        if len(given) != 1:
+            raise InvalidInput(
+                "give either batch_size or groups or batch_tokens, to the consumer or to the read"
+            )
+        [(what, size)] = given.items()
+        size = check_int(size, what, 1, MAX_BATCH_TOKENS if what == "batch_tokens" else MAX_BATCH_ITEMS)
+        if size % self.dp_size and what != "batch_tokens":
             raise InvalidInput(f"{what}={size} counts all ranks, so it must divide by dp_size={self.dp_size}")
-        return Demand("items" if groups is None else "groups", size)
+        return Demand(_UNITS[what], size)

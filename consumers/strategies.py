@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar, overload
 from rollq.client.fronts import run_async, run_blocking
 from rollq.consumers.batch import AsyncBatch, BaseBatch, Batch, Delivery
 from rollq.consumers.consumer import AsyncConsumer, BaseConsumer, Consumer
+from rollq.consumers.engine import Ask
+from rollq.consumers.options import Demand
 from rollq.core.checks import brief, check_int, check_number, suggest
 from rollq.core.errors import InvalidInput
 from rollq.transport.flow_control import Default, Timeout
@@ -28,7 +30,8 @@ class _Strategy(Generic[C]):
         return None if self.max_staleness is None else max(step - self.max_staleness, 0)
 
     async def _prepare(self, step: int, timeout: Timeout) -> list[Delivery]:
-        return [await self.consumer._engine.prepare(None, None, self._floor(step), timeout)]
+        engine = self.consumer._engine
+        return [await engine.prepare(Ask(engine.options.demand(), self._floor(step), step), timeout)]
 
     async def _state_dict(self) -> dict[str, Any]:
         return await self.consumer._engine.state_dict()
@@ -37,7 +40,7 @@ class _Strategy(Generic[C]):
         await self.consumer._engine.load_state_dict(state)
 
     def _finish(self, kind: type[B], deliveries: list[Delivery], started: float) -> Sample[B]:
-        batch = kind(deliveries=deliveries, owner=self)
+        batch = kind.delivered(deliveries, self)
         rollouts = [item for item in batch if not item.info.get("is_expert")]
         metrics = {"time/read_experience": time.perf_counter() - started, **_version_metrics(rollouts)}
         samples = _extremes(rollouts or list(batch))
@@ -63,7 +66,7 @@ class _Mix(_Strategy[C]):
             raise InvalidInput(f"expert_data_ratio must be from 0 to 1, not {ratio}")
         if expert_consumer is consumer:
             raise InvalidInput("expert data needs a consumer of its own")
-        total = consumer._engine.options.demand(batch_size, None)
+        total = consumer._engine.options.demand(batch_size)
         if total.unit != "items":
             raise InvalidInput("a mix is counted in items: give it a batch_size")
         # In floating point 0.07 * 100 is just above 7, and would round up to 8.
@@ -71,18 +74,18 @@ class _Mix(_Strategy[C]):
         self._rollouts = total.size - self._experts
         for source, size in ((consumer, self._rollouts), (expert_consumer, self._experts)):
             if size:
-                source._engine.options.demand(size, None)
+                source._engine.options.demand(size)
 
     async def _prepare(self, step: int, timeout: Timeout) -> list[Delivery]:
         # A half that is prepared but not taken stays with its consumer, even if the other times out.
         halves = (
-            (self.consumer, self._rollouts, self._floor(step)),
-            (self.expert_consumer, self._experts, None),
+            (self.consumer, Ask(Demand("items", self._rollouts), self._floor(step), step)),
+            (self.expert_consumer, Ask(Demand("items", self._experts))),
         )
         deliveries = []
-        for consumer, size, floor in halves:
-            if size:
-                deliveries.append(await consumer._engine.prepare(size, None, floor, timeout))
+        for consumer, ask in halves:
+            if ask.demand.size:
+                deliveries.append(await consumer._engine.prepare(ask, timeout))
                 for experience in deliveries[-1].items.result():
                     experience.info["is_expert"] = consumer is self.expert_consumer
         return deliveries
@@ -124,7 +127,10 @@ def _extremes(experiences: list[Any]) -> list[dict[str, Any]]:
 
 
 class SampleStrategy(_Strategy[Consumer]):
-    """Reads one batch a step, refusing rollouts more than `max_staleness` model versions old."""
+    """Reads one batch a step, refusing rollouts more than `max_staleness` model versions old.
+
+    The step is the trainer's model version, which a buffer with a `pace` goes by.
+    """
 
     def sample(self, step: int, *, timeout: Timeout = Default.TIMEOUT) -> Sample[Batch]:
         """Return the batch, metrics about it, and its lowest- and highest-reward samples."""

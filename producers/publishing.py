@@ -10,11 +10,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 from rollq.client.session import Session
+from rollq.client.upload import OutgoingPart
 from rollq.core.cancellation import may_fail_unseen
 from rollq.core.complaints import Complaints
 from rollq.core.errors import BufferFull, NotAuthorized, TooLarge, Unavailable
 from rollq.core.limits import PART_LIFETIME
-from rollq.producers.parts import Encoding, OutgoingPart, split
+from rollq.producers.encoding import Encoding
 from rollq.transport import protocol
 from rollq.transport.connection import NoResponders
 from rollq.transport.flow_control import Deadline, backoff
@@ -62,7 +63,7 @@ class Publisher:
         connection = self._session.connection
         while True:
             limit, started = connection.message_bytes, time.time()
-            parts = list(split(write_id, encoding.kind, encoding, limit))
+            parts = list(encoding.parts(write_id, limit))
             try:
                 await self._session.window.each(partial(self._send_part, deadline), parts)
             except TooLarge:

@@ -1,25 +1,32 @@
 """The logic behind `Producer` and `AsyncProducer`."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 from rollq.client.session import Description, Session, name_of, new_id
+from rollq.client.upload import upload
 from rollq.core.checks import brief, check_id, check_number
 from rollq.core.config import BufferConfig
 from rollq.core.errors import BufferFull, InvalidInput, TooLarge, Unavailable
-from rollq.core.limits import MAX_UID_BYTES
+from rollq.core.limits import DAY, MAX_UID_BYTES
 from rollq.items.task import Task
-from rollq.producers.parts import Encoding, OutgoingPart, encoder_for, kind_of, split
+from rollq.producers.encoding import Encoding, kind_of
 from rollq.producers.publishing import Publisher
-from rollq.transport import protocol
+from rollq.producers.reservations import Leases, Reservation
 from rollq.transport.flow_control import Deadline, Default, Timeout
+
+log = logging.getLogger(__name__)
 
 # Keys can be long, and a request must fit the smallest message allowed.
 _REWARDS_PER_REQUEST = 256
+# How often a write says who it is from, so that a stall can say how many explorers are alive.
+_SAY_WHO_EVERY = 30.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,16 @@ class Receipt:
 Deliver = Callable[[str, Encoding, Deadline], Awaitable[dict[str, Any]]]
 
 
+class _Flawed(InvalidInput):
+    """An experience was refused because of the buffer's `check_lengths`."""
+
+
+def listed(items: Iterable[Any]) -> list[Any]:
+    if isinstance(items, Mapping | Task | str | bytes) or not isinstance(items, Iterable):
+        raise InvalidInput(f"a write takes a list of items, not one {type(items).__name__}")
+    return list(items)
+
+
 class Writer:
     def __init__(
         self,
@@ -46,6 +63,7 @@ class Writer:
         session: Session,
         name: str | None,
         on_oversize: Literal["raise", "skip"],
+        source: str | None,
     ) -> None:
         if on_oversize not in ("raise", "skip"):
             raise InvalidInput(f"on_oversize must be 'raise' or 'skip', not {brief(on_oversize)}")
@@ -57,6 +75,14 @@ class Writer:
         self._description: Description | None = None
         self._ask_again_at = 0.0
         self._publisher = Publisher(self._buffer, session, self._describe_again)
+        self.source = None if source is None else check_id(source, "source")
+        self.leases = Leases(session, self._buffer)
+        self._say_who_at = 0.0
+        self._warned = False
+
+    @property
+    def assembles_groups(self) -> bool:
+        return self._description is not None and self._description.config.group_size is not None
 
     async def write(
         self, items: Iterable[Any], *, write_id: str | None = None, timeout: Timeout = Default.TIMEOUT
@@ -65,15 +91,26 @@ class Writer:
 
         A `write_id` is stored once per buffer, so repeating a write under its id is always safe.
         """
-        return await self._submit(items, write_id, timeout, self._describe, self._store)
+        return await self.submit(items, write_id, timeout, publish=False)
 
     async def publish(
         self, items: Iterable[Any], *, write_id: str | None = None, timeout: Timeout = Default.TIMEOUT
     ) -> Receipt:
         """Like `write`, but return once JetStream holds the items. It needs no worker and no database."""
-        return await self._submit(
-            items, write_id, timeout, self._describe_if_possible, self._publisher.enqueue
-        )
+        return await self.submit(items, write_id, timeout, publish=True)
+
+    async def reservation(self, lease: float, timeout: Timeout, *, may_change: bool) -> Reservation:
+        if not 1 <= check_number(lease, "lease") <= DAY:
+            raise InvalidInput(f"lease must be from 1 to {DAY:g} seconds, not {lease}")
+        deadline = self._session.deadline(timeout)
+        (await self._describe(deadline)).require("slots", "reserve")
+        request = {
+            "holder": self.name,
+            "source": self.source or "",
+            "lease": float(lease),
+            "may_change": may_change,
+        }
+        return Reservation(self._session, self._buffer, self.leases, request, deadline)
 
     async def acquire(self, *, timeout: Timeout = Default.TIMEOUT) -> int:
         """Count as an open writer, reopening the buffer if it had ended. Returns how many are open."""
@@ -83,8 +120,16 @@ class Writer:
         """Stop counting as an open writer. Returns how many are left; at 0 the buffer ends."""
         return int((await self._change("release", {"writer": self.name}, timeout))["writers"])
 
-    async def set_rewards(self, rewards: Mapping[str, float], *, timeout: Timeout = Default.TIMEOUT) -> None:
-        """Give rewards, by `eid.uid` or `eid.rid`, to experiences that wait for one or are yet to come."""
+    async def set_rewards(
+        self, rewards: Mapping[str, float], *, source: str | None = None, timeout: Timeout = Default.TIMEOUT
+    ) -> None:
+        """Give rewards, by `eid.uid` or `eid.rid`, to experiences that wait for one or are yet to come.
+
+        Each goes to one rollout: of `source`, or with None of any.
+        """
+        if source is not None:
+            (await self._describe(self._session.deadline(timeout))).require("sources", "source")
+            check_id(source, "source")
         pairs = iter(
             [
                 (check_id(key, "a reward's key", MAX_UID_BYTES), check_number(value, f"reward {brief(key)}"))
@@ -92,7 +137,7 @@ class Writer:
             ]
         )
         while chunk := dict(islice(pairs, _REWARDS_PER_REQUEST)):
-            await self._change("reward", {"rewards": chunk}, timeout)
+            await self._change("reward", {"rewards": chunk, "source": source}, timeout)
 
     async def _change(self, verb: str, body: dict[str, Any], timeout: Timeout) -> Any:
         deadline = self._session.deadline(timeout)
@@ -116,46 +161,55 @@ class Writer:
             self._ask_again_at = time.monotonic() + 60
         return self._description
 
-    async def _submit(
+    async def submit(
         self,
         items: Iterable[Any],
         write_id: str | None,
         timeout: Timeout,
-        describe: Callable[[Deadline], Awaitable[Description | None]],
-        deliver: Deliver,
+        *,
+        publish: bool,
+        slot: str | None = None,
     ) -> Receipt:
-        if isinstance(items, Mapping | Task | str | bytes) or not isinstance(items, Iterable):
-            raise InvalidInput(f"a write takes a list of items, not one {type(items).__name__}")
-        items = list(items)
+        items = listed(items)
         write_id = new_id() if write_id is None else check_id(write_id, "write_id")
         deadline = self._session.deadline(timeout)
+        describe = self._describe_if_possible if publish else self._describe
+        attempt = partial(
+            self._encode_and_deliver,
+            items,
+            write_id,
+            slot,
+            self._publisher.enqueue if publish else self._store,
+            deadline,
+        )
         try:
             known = await describe(deadline)
             try:
-                return await self._encode_and_deliver(items, write_id, known, deliver, deadline)
-            except TooLarge:
+                return await attempt(known)
+            except (TooLarge, _Flawed):
                 # The limit may have been changed since this client learned it.
                 self._description, self._ask_again_at = None, 0
                 current = await describe(deadline)
                 if current is None or current == known:
                     self._description = known
                     raise
-                return await self._encode_and_deliver(items, write_id, current, deliver, deadline)
+                return await attempt(current)
         except (Unavailable, BufferFull) as error:
             error.details["write_id"] = write_id
             raise
 
     async def _encode_and_deliver(
-        self, items: list[Any], write_id: str, known: Description | None, deliver: Deliver, deadline: Deadline
+        self,
+        items: list[Any],
+        write_id: str,
+        slot: str | None,
+        deliver: Deliver,
+        deadline: Deadline,
+        known: Description | None,
     ) -> Receipt:
         if not items:
             return Receipt(write_id, 0)
-        config = known.config if known else self._declared
-        if isinstance(config, BufferConfig):
-            kind, limit = config.kind, config.max_experience_bytes
-        else:
-            kind, limit = kind_of(items[0]), 0
-        encoding = Encoding(items, kind, await encoder_for(kind), limit, skip=self._skip_oversize)
+        encoding = self._encoding(items, slot, known)
         if self._skip_oversize:
             await encoding.finish()
         if encoding.skipped and known:
@@ -163,46 +217,57 @@ class Writer:
             with contextlib.suppress(Unavailable):
                 self._description = await self._session.describe(self._buffer, Deadline(0))
             if self._description and self._description != known:
-                return await self._encode_and_deliver(items, write_id, self._description, deliver, deadline)
+                return await self._encode_and_deliver(
+                    items, write_id, slot, deliver, deadline, self._description
+                )
         stored = await deliver(write_id, encoding, deadline) if len(encoding.skipped) < len(items) else {}
+        if "writer" in encoding.header:
+            self._say_who_at = time.monotonic() + _SAY_WHO_EVERY
         count, first = stored.get("count", len(encoding.done)), stored.get("first")
         positions = range(first, first + count) if first else range(0)
         return Receipt(write_id, count, positions, stored.get("duplicate", False), tuple(encoding.skipped))
 
-    def _split(self, write_id: str, encoding: Encoding) -> Iterator[OutgoingPart]:
-        return split(write_id, encoding.kind, encoding, self._session.connection.message_bytes)
+    def _encoding(self, items: list[Any], slot: str | None, known: Description | None) -> Encoding:
+        if (
+            known
+            and "sources" not in known.features
+            and (self.source or any(getattr(one, "source", None) for one in items))
+        ):
+            known.require("sources", "source")
+        config = known.config if known else self._declared
+        if isinstance(config, str):
+            config = BufferConfig(name=config, kind=kind_of(items[0]), max_experience_bytes=0)
+        header = {"slot": slot} if slot else {}
+        if time.monotonic() >= self._say_who_at:
+            header["writer"] = self.name
+        on_flaw = partial(self._on_flaw, config.check_lengths)
+        limit = config.max_experience_bytes
+        return Encoding(items, config.kind, limit, self._skip_oversize, self.source, on_flaw, header)
+
+    def _on_flaw(self, refuse: bool, flaw: str, index: int) -> None:
+        if refuse:
+            raise _Flawed(f"{flaw}, and the buffer has check_lengths=True", index=index)
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "%s, so collate will refuse it. BufferConfig(check_lengths=True) refuses such writes", flaw
+            )
 
     async def _store(self, write_id: str, encoding: Encoding, deadline: Deadline) -> dict[str, Any]:
-        stored: dict[str, Any] = {}
-        refused: list[tuple[OutgoingPart, BufferFull]] = []
-
-        async def send(part: OutgoingPart) -> None:
-            try:
-                stored.update(await self._session.send(self._buffer, "write", part.message(), deadline))
-            except BufferFull as error:
-                refused.append((part, error))
-
-        while True:
-            # Only the part that completes a write is refused for want of room, so only it is sent again.
-            # If every part was staged and still none completed it, some have expired: start over.
-            parts = [refused[0][0]] if refused else self._split(write_id, encoding)
-            refused.clear()
-            await self._session.window.each(send, takewhile(lambda _: not stored, parts))
-            if stored:
-                return stored
-            await self._wait_for_room(refused[0][1] if refused else None, deadline)
-
-    async def _wait_for_room(self, refusal: BufferFull | None, deadline: Deadline) -> None:
-        while deadline.remaining:
-            request = {"wait": min(deadline.remaining, protocol.MAX_WAIT)}
-            if (await self._session.call(self._buffer, "room", request, deadline))["room"]:
-                return
-        raise refusal or Unavailable(
-            f"the parts of a write to {self._buffer!r} expired before it was complete"
+        session = self._session
+        return await upload(
+            session,
+            self._buffer,
+            "write",
+            lambda: encoding.parts(write_id, session.connection.message_bytes),
+            deadline,
         )
 
     def check_fork(self) -> None:
         """A producer keeps nothing that a child would miss."""
 
     async def close(self, error: BaseException | None = None) -> None:
-        await self._session.connection.close()
+        try:
+            await self.leases.close()
+        finally:
+            await self._session.connection.close()

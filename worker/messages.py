@@ -14,13 +14,14 @@ from pydantic import (
     model_validator,
 )
 
-from rollq.core.checks import Count, Finite, Id, Int64, Positive, Text, check_id, explain
-from rollq.core.config import BufferConfig
+from rollq.core.checks import Count, Finite, Id, Int64, Name, Positive, Text, check_id, explain
+from rollq.core.config import BufferConfig, ReaderConfig
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import Filters
 from rollq.core.limits import (
     DAY,
     MAX_BATCH_ITEMS,
+    MAX_BATCH_TOKENS,
     MAX_PAGE_ITEMS,
     MAX_RANKS,
     MAX_UID_BYTES,
@@ -28,10 +29,13 @@ from rollq.core.limits import (
     MAX_WRITE_ITEMS,
     PIECE_BYTES,
 )
-from rollq.transport.protocol import MAX_WAIT
+from rollq.transport.protocol import MAX_WAIT, ByteRange
 
 MAX_PIECES = MAX_WRITE_ITEMS + MAX_WRITE_BYTES // PIECE_BYTES
 _Piece = Annotated[int, Field(ge=0, le=MAX_PIECES)]
+_Lease = Annotated[float, Field(ge=1, le=DAY)]
+_Ids = Annotated[list[Id], Field(default_factory=list, max_length=MAX_PAGE_ITEMS)]
+_Offset = Annotated[int, Field(ge=0, le=MAX_WRITE_BYTES)]
 _Wait = Annotated[float, Field(ge=0), AfterValidator(lambda seconds: min(seconds, MAX_WAIT))]
 _Numbers = Annotated[list[Positive], Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True)]
 
@@ -75,39 +79,58 @@ class WriterChange(Change):
 
 
 class Rewards(Request):
+    request_id: Id | None = None
+    source: Text | None = None
     rewards: Annotated[
         dict[Annotated[str, AfterValidator(lambda key: check_id(key, "key", MAX_UID_BYTES))], float],
         Field(max_length=MAX_PAGE_ITEMS),
     ]
 
 
+class Upload(Request):
+    write_id: Id
+    upload: Id
+
+
 class Room(Request):
     wait: _Wait = 0
+    abandon: Upload | None = None
+
+
+class Reserve(Request):
+    slot: Id
+    holder: Id
+    version: Int64
+    source: Text = ""
+    may_change: bool = False
+    lease: _Lease = 60
+    wait: _Wait = 0
+
+
+class Slots(Request):
+    renew: _Ids
+    give_back: _Ids
 
 
 class PlainWrite(Request):
     write_id: Id
+    slot: Id | None = None
+    writer: Id | None = None
     items: Annotated[list[Any], Field(min_length=1, max_length=MAX_WRITE_ITEMS)]
 
 
-class Join(Request):
-    name: Id | None = None
-    lease: Annotated[float, Field(ge=1, le=DAY)] = 60
-    start: Annotated[int, Field(ge=1, le=2**53)] = 1
+class OfReader(Request):
+    reader: Name | None = None
+    """None is the main reader."""
 
 
-class Check(Request):
-    consumer: Id
-    number: Positive
+class Speaker(OfReader):
+    launch: Id | None = None
 
 
-class Settle(Request):
-    consumer: Id
+class Rank(Request):
     dp_rank: Count = 0
     dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS)] = 1
-    ack: _Numbers
-    nack: _Numbers
-    void: _Numbers
 
     @model_validator(mode="after")
     def _check_rank(self) -> Self:
@@ -116,11 +139,48 @@ class Settle(Request):
         return self
 
 
-class Read(Settle):
+class Join(Speaker, Rank):
+    name: Id | None = None
+    lease: _Lease = 60
+    start: Annotated[int, Field(ge=1, le=2**53)] = 1
+    reader_config: Annotated[ReaderConfig, _TEXT_KEYS] | None = None
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.launch is not None and self.name is None:
+            raise InvalidInput("a launch needs a name")
+        if self.reader_config is not None and self.reader_config.name != self.reader:
+            raise InvalidInput("reader_config is for another reader")
+        return self
+
+
+class Check(Request):
+    consumer: Id
     number: Positive
-    size: Annotated[int, Field(ge=1, le=MAX_BATCH_ITEMS)]
-    unit: Literal["items", "groups"] = "items"
+
+
+class Settle(Speaker, Rank):
+    consumer: Id
+    ack: _Numbers
+    nack: _Numbers
+    void: _Numbers
+
+
+class Listing(Rank):
+    """How a batch's items are to be listed."""
+
+    number: Positive
+    skip: Count | None = None
+    """How many to leave out. With None the entries have their first seven elements only, and all fit."""
+    records: bool = True
+    layouts: bool = False
+
+
+class Read(Settle, Listing):
+    size: Annotated[int, Field(ge=1, le=MAX_BATCH_TOKENS)]
+    unit: Literal["items", "groups", "tokens"] = "items"
     floor: Int64 | None = None
+    version: Int64 | None = None
     drop_last: bool = True
     assume_ended: bool = False
     accept_unfit: bool = False
@@ -131,15 +191,20 @@ class Read(Settle):
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
-        if self.size % self.dp_size:
-            raise InvalidInput("size must divide by dp_size")
+        if self.unit != "tokens" and (self.size % self.dp_size or self.size > MAX_BATCH_ITEMS):
+            raise InvalidInput(f"size must divide by dp_size, and be at most {MAX_BATCH_ITEMS}")
         return self
+
+
+class Replay(OfReader, Listing):
+    name: Id
 
 
 class Checkpoint(Settle):
     number: Positive
     keep: Annotated[int, Field(ge=1, le=1000)] = 3
     restore: bool = False
+    request_id: Id | None = None
 
 
 class Fetch(Request):
@@ -147,6 +212,10 @@ class Fetch(Request):
     positions: _Numbers
     start: _Piece = 0
     stop: _Piece = MAX_PIECES
+    ranges: Annotated[
+        list[Annotated[tuple[Positive, Count, _Offset, _Offset], Strict(False)]],
+        Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True),
+    ]
 
     @model_validator(mode="after")
     def _check_positions(self) -> Self:
@@ -154,15 +223,42 @@ class Fetch(Request):
             raise InvalidInput("positions must be distinct")
         return self
 
+    @property
+    def byte_ranges(self) -> list[ByteRange]:
+        start, stop = self.start * PIECE_BYTES, self.stop * PIECE_BYTES
+        return [
+            *(ByteRange(one, 0, start, stop) for one in self.positions),
+            *map(ByteRange._make, self.ranges),
+        ]
 
-class Prioritize(Change):
+
+class Setter(Speaker):
+    """Who changes items that they have read."""
+
+    consumer: Id | None = None
+    buffer_id: Count | None = None
+
+
+class Amendment(Setter, Change):
+    pass
+
+
+class Prioritize(Amendment):
     priorities: Annotated[
         list[Annotated[tuple[Int64, Finite], Strict(False)]], Field(max_length=MAX_PAGE_ITEMS, fail_fast=True)
     ]
 
 
-class DropConsumer(Change):
+class Drop(Amendment):
+    positions: _Numbers
+
+
+class DropConsumer(OfReader, Change):
     consumer: Id
+
+
+class DropReader(Change):
+    reader: Name
 
 
 class Span(Change):
@@ -172,6 +268,12 @@ class Span(Change):
 
 class Discard(Span):
     filters: Annotated[Filters, _TEXT_KEYS]
+    newest: bool = False
+    """An earlier step has discarded an item of the newest model version."""
+
+
+class Reset(Span):
+    filters: Annotated[Filters, _TEXT_KEYS] = Filters()
 
 
 class CountItems(Request):

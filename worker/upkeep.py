@@ -1,27 +1,27 @@
 """The worker's chores. Each takes small steps under a lock, so any number of workers can share them."""
 
 import asyncio
+import contextlib
 import logging
-import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from rollq.core.complaints import Complaints
 from rollq.core.errors import RollqError, UnknownBuffer
-from rollq.core.limits import PART_LIFETIME, REQUEST_LIFETIME
+from rollq.core.limits import PART_LIFETIME
 from rollq.worker.api.call import Facilities
-from rollq.worker.store.managing import buffers, retention
+from rollq.worker.store.managing import buffers, chores, expiry, retention
+from rollq.worker.store.managing.buffers import Listing
 from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import consumers, floors
-from rollq.worker.store.writing import groups
+from rollq.worker.store.reading import consumers
+from rollq.worker.store.writing import staging
 
 log = logging.getLogger(__name__)
 
 _WATCH_INTERVAL = 1.0
 _TIDY_INTERVAL = 1.0
 _EXPIRE_INTERVAL = 60.0
-_HOLD_GRACE = 60.0
 # A longer silence means that this process or the database stood still, and consumers could not be heard.
 _STALL = 3 * _WATCH_INTERVAL
 
@@ -30,101 +30,120 @@ class Upkeep:
     def __init__(self, worker: Facilities) -> None:
         self._worker = worker
         self._store, self._database = worker.store, worker.store.database
+        self._clock = self._database.clock
         self._complaints = Complaints(log)
         self._generation = -1
-        self._watched_at = self._listening_since = time.monotonic()
+        self._watched_at, self._listening_since = time.monotonic(), self._clock.monotonic()
 
     def start(self) -> list[asyncio.Task[None]]:
-        chores = (self.watch, _WATCH_INTERVAL), (self.tidy, _TIDY_INTERVAL), (self.expire, _EXPIRE_INTERVAL)
-        return [asyncio.create_task(self._repeat(chore, interval)) for chore, interval in chores]
+        rounds = (self.watch, _WATCH_INTERVAL), (self.tidy, _TIDY_INTERVAL), (self.expire, _EXPIRE_INTERVAL)
+        return [asyncio.create_task(self._repeat(one, interval)) for one, interval in rounds]
 
-    async def _repeat(self, chore: Callable[[], Awaitable[int]], interval: float) -> None:
-        """Run a chore on its interval, and again at once for as long as it finds work."""
+    async def _repeat(self, run_once: Callable[[], Awaitable[int]], interval: float) -> None:
+        """Run a round on its interval, and again at once for as long as it finds work."""
         while True:
-            try:
-                if await chore():
+            with self._by_itself("upkeep"):
+                if await run_once():
                     continue
-            except UnknownBuffer:
-                continue
-            except RollqError as error:
-                self._complaints.note("upkeep is waiting", error)
-            except Exception:
-                log.exception("upkeep failed")
             await asyncio.sleep(interval)
+
+    @contextlib.contextmanager
+    def _by_itself(self, what: str) -> Iterator[None]:
+        """Keep a failure from the chores that follow."""
+        try:
+            yield
+        except UnknownBuffer:
+            pass
+        except RollqError as error:
+            self._complaints.note(f"{what} is waiting", error)
+        except Exception as error:
+            self._complaints.note(f"{what} failed", error, trace=True)
+
+    async def _run(
+        self, where: Listing | None, chore: Callable[[Ledger], bool], *, lock: bool = True
+    ) -> bool:
+        """One step of a chore on one ledger, in a transaction of its own."""
+
+        def step(main: Ledger) -> bool:
+            ledger = main.find_reader(where and where.reader)
+            return ledger is not None and chore(ledger)
+
+        if where is not None and where.buffer is not None:
+            with self._by_itself(f"upkeep of {where.buffer!r}"):
+                return await (self._store.change if lock else self._store.look)(where.buffer, step)
+        return False
 
     async def watch(self) -> int:
         """Follow the list of buffers, and expire leases. Returns how many expired."""
-        names, lapsed = await self._database.read(lambda tx: (buffers.names(tx), retention.lapsed_leases(tx)))
+        ledgers, lapsed = await self._database.read(
+            lambda tx: (buffers.directory(tx), expiry.lapsed_leases(tx))
+        )
+        names = buffers.names_in(ledgers)
         self._worker.feeders.follow(names)
         self._worker.metrics.follow(names)
         listening = self._listening_for()
         self._watched_at, self._generation = time.monotonic(), self._worker.connection.generation
-        self._listening_since = self._watched_at - listening
+        self._listening_since = self._clock.monotonic() - listening
         expired = 0
-        for buffer, consumer, lease in lapsed:
+        for ledger_id, consumer, lease in lapsed:
             # Silence means death only if this worker could have heard the consumer for a whole lease.
-            if listening > lease and await self._store.change(
-                buffer, partial(consumers.expire, consumer_id=consumer)
-            ):
-                log.warning("the lease of consumer %s on %r has expired", consumer, buffer)
+            where = ledgers.get(ledger_id) if listening > lease else None
+            if where and await self._run(where, partial(consumers.expire, consumer_id=consumer)):
+                log.warning("the lease of consumer %s on %r has expired", consumer, where.buffer)
                 expired += 1
         self._worker.metrics.expired_leases.inc(expired)
         return expired
 
     def _listening_for(self) -> float:
         """For how long NATS and the database have both been answering without a break."""
-        now, connection = time.monotonic(), self._worker.connection
+        connection = self._worker.connection
         if (
-            now - self._watched_at > _STALL
+            time.monotonic() - self._watched_at > _STALL
             or not connection.connected
             or connection.generation != self._generation
         ):
             return 0
-        return now - max(self._listening_since, self._database.failed_at)
+        return self._clock.monotonic() - max(self._listening_since, self._database.failed_at)
 
     async def tidy(self) -> int:
-        """Take a step in each buffer that has chores. Returns how many have more."""
+        """Take a step in each chore of each ledger. Returns how many have more."""
         unfinished = 0
-        for buffer_id, name in await self._database.read(retention.busy_buffers):
-            if name is None:
-                unfinished += await self._database.write(
-                    partial(retention.remove_deleted, buffer_id=buffer_id)
-                )
-            else:
-                unfinished += await self._store.change(
-                    name, partial(tidy_buffer, listening=self._listening_for())
-                )
+        for ledger_id, where in (await self._database.read(buffers.directory)).items():
+            if where.buffer is None:
+                with self._by_itself("clearing a deleted buffer"):
+                    unfinished += await self._database.write(
+                        partial(expiry.remove_deleted, ledger_id=ledger_id)
+                    )
+                continue
+            if where.has_chores:
+                unfinished += await self._run(where, chores.finish_long_jobs)
+            if where.waiting or where.slots:
+                unfinished += await self._end_waits(where, where.buffer)
+            if where.retains and where.reader is None:
+                unfinished += await self._run(where, retention.apply_retention)
         return unfinished
 
-    async def expire(
-        self, request_lifetime: float = REQUEST_LIFETIME, part_lifetime: float = PART_LIFETIME
-    ) -> int:
+    async def _end_waits(self, where: Listing, buffer: str) -> bool:
+        if await self._run(where, partial(chores.has_overdue, listening=self._listening_for()), lock=False):
+            with self._by_itself(f"upkeep of {buffer!r}"):
+                # What they wait for may have been published in time, and still be in the stream.
+                delay = await self._worker.streams.backlog_age(buffer)
+                return await self._run(
+                    where, partial(chores.end_waits, listening=self._listening_for(), delay=delay)
+                )
+        return False
+
+    async def expire(self) -> int:
         """Forget some old requests, batch records and abandoned parts. Returns how many have more."""
-        unfinished = int(
-            await self._database.write(partial(retention.expire_requests, lifetime=request_lifetime))
-        )
-        for name in await self._database.read(partial(retention.with_old_records, lifetime=request_lifetime)):
-            unfinished += await self._store.change(
-                name, partial(retention.expire_records, lifetime=request_lifetime)
-            )
-        for name in await self._database.read(partial(retention.with_old_parts, lifetime=part_lifetime)):
-            # The rest of a published write may be waiting in the stream, however long the outage was.
-            lifetime = part_lifetime + await self._worker.streams.backlog_age(name)
-            unfinished += await self._store.change(name, partial(retention.expire_parts, lifetime=lifetime))
+        ledgers, unfinished = await self._database.read(buffers.directory), 0
+        with self._by_itself("forgetting old requests"):
+            unfinished += await self._database.write(expiry.expire_requests)
+        for ledger_id in await self._database.read(expiry.with_lapsed_records):
+            unfinished += await self._run(ledgers.get(ledger_id), expiry.expire_records)
+        for ledger_id in await self._database.read(expiry.with_old_parts):
+            if (where := ledgers.get(ledger_id)) and where.buffer:
+                with self._by_itself(f"upkeep of {where.buffer!r}"):
+                    # The rest of a published write may be waiting in the stream, however long the outage was.
+                    lifetime = PART_LIFETIME + await self._worker.streams.backlog_age(where.buffer)
+                    unfinished += await self._run(where, partial(staging.expire, lifetime=lifetime))
         return unfinished
-
-
-def tidy_buffer(ledger: Ledger, listening: float = math.inf) -> bool:
-    """One step of each chore that a buffer has. Returns whether more is left."""
-    buffer = ledger.buffer
-    # After an outage, the runs and rewards that it held up get a chance to arrive.
-    may_give_up = listening >= min(ledger.config.hold_timeout, _HOLD_GRACE)
-    if buffer.sweeping:
-        floors.sweep(ledger)
-    more = [
-        buffer.sweeping,
-        buffer.unpinning and consumers.unpin(ledger),
-        buffer.held > 0 and may_give_up and groups.expire(ledger),
-        buffer.retains and retention.apply_retention(ledger),
-    ]
-    return any(more)

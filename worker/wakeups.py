@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator
+from weakref import WeakValueDictionary
 
 from rollq.core.errors import RollqError
 from rollq.transport import protocol
@@ -17,6 +18,7 @@ class Wakeups:
         self._connection = connection
         self._alone = alone
         self._listeners: dict[str, set[asyncio.Event]] = {}
+        self._lines: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._sending: set[asyncio.Task[None]] = set()
         self.closing = False
         if not alone:
@@ -36,6 +38,22 @@ class Wakeups:
             self._listeners[buffer].discard(event)
             if not self._listeners[buffer]:
                 del self._listeners[buffer]
+
+    def listening(self, buffer: str) -> int:
+        return len(self._listeners.get(buffer, ()))
+
+    @contextlib.asynccontextmanager
+    async def turn(self, line: Hashable, timeout: float) -> AsyncIterator[bool]:
+        """Wait to be first among those who wait for the same thing. Says whether that happened in time."""
+        lock, mine = self._lines.setdefault(line, asyncio.Lock()), False
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                mine = await lock.acquire()
+        try:
+            yield mine
+        finally:
+            if mine:
+                lock.release()
 
     async def wait(self, event: asyncio.Event, timeout: float) -> bool:
         """Whether it is worth looking again."""

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from rollq import Admin, BufferConfig, ConfigConflict, InvalidInput, LeaseLost, NotAuthorized, UnknownBuffer
+from rollq.client.upload import split
 from rollq.core.packing import pack
 from rollq.items.records import seal_task
-from rollq.producers.parts import split
 from rollq.transport import protocol
 from tests.conftest import DATABASES
 from tests.support.service import eventually, unique
@@ -100,7 +100,7 @@ async def test_not_by_a_write_id_or_an_upload_id(secured, team, other):
 
     def upload(owner):
         tasks = [{"owner": owner, "text": secrets.token_hex(1000)} for _ in range(2)]
-        first, last = split("shared", "task", [seal_task(task) for task in tasks], 3000)
+        first, last = split({"write_id": "shared", "kind": "task"}, [seal_task(task) for task in tasks], 3000)
         first.header["upload"] = "0123456789abcdef"
         return tasks, (b"".join(first.message()), b"".join(last.message()))
 

@@ -41,7 +41,7 @@ def test_create_show_update_and_list(rq):
     )
 
     invoke(rq, "buffers", "update", name, "--capacity", "none", "--hold-timeout", "2.5")
-    changed = wanted.model_dump() | {"capacity": None, "hold_timeout": 2.5}
+    changed = wanted.model_dump(mode="json") | {"capacity": None, "hold_timeout": 2.5}
     assert as_json(rq, "buffers", "show", name) == changed
     assert changed in as_json(rq, "buffers", "list")
 

@@ -23,7 +23,7 @@ def test_a_floor_filters_before_selecting_and_destroys_nothing(rq):
     consumer = rq.consumer(buffer, batch_size=8)
     assert versions(consumer.read(min_model_version=5)) == [5] * 8
     with pytest.raises(
-        ReadTimeout, match="wanted 8, 0 ready, 8 below model version 5, 0 writers open, last write"
+        ReadTimeout, match="wanted 8, 0 ready, 8 below model version 5, 1 explorer active, last write"
     ):
         consumer.read(timeout=0)
     assert rq.counts(buffer) == {"consumed": 8, "stale": 8}

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from rollq import Experience, InvalidInput, RollqError
+from rollq.client.upload import split
 from rollq.core.packing import unpack
 from rollq.items import codec
 from rollq.items.records import open_record, seal_plain
-from rollq.producers.parts import split
 from rollq.transport import protocol
-from rollq.worker.ingest.group_commit import parse_part
+from rollq.worker.ingest.parsing import parse_part
 from tests.support.fuzzing import ANYTHING, mutations
 
 ENCODED = codec.encode(
@@ -26,7 +26,9 @@ ENCODED = codec.encode(
     )
 )
 DOCUMENT = msgpack.unpackb(ENCODED.record[9:])
-PART = msgpack.unpackb(b"".join(next(split("w", "experience", [ENCODED], 10**6)).message()))
+PART = msgpack.unpackb(
+    b"".join(next(split({"write_id": "w", "kind": "experience"}, [ENCODED], 10**6)).message())
+)
 
 
 def sealed(body):

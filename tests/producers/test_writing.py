@@ -18,9 +18,9 @@ from rollq import (
     Unavailable,
     UnknownBuffer,
 )
+from rollq.client.upload import split
 from rollq.core.limits import MIB, PIECE_BYTES
 from rollq.items import codec
-from rollq.producers.parts import split
 from tests.support.processes import free_port
 from tests.support.service import eventually, experience, unique, versions
 
@@ -78,7 +78,8 @@ def test_a_write_in_parts_is_invisible_until_its_last_part(rq, wire):
     buffer = rq.buffer()
     written = [experience(n, logprobs=torch.rand(60_000)) for n in range(4)]
     parts = [
-        b"".join(part.message()) for part in split("w", "experience", map(codec.encode, written), 300_000)
+        b"".join(part.message())
+        for part in split({"write_id": "w", "kind": "experience"}, map(codec.encode, written), 300_000)
     ]
     for part in [*reversed(parts[1:]), parts[1]]:
         assert wire(buffer, "write", part) == {}

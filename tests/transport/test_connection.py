@@ -17,7 +17,8 @@ from rollq.transport import connection as connection_module
 from rollq.transport.connection import Connection
 from rollq.transport.protocol import Transient, pack_result
 from rollq.transport.settings import ConnectionSettings
-from rollq.worker.ingest.group_commit import Intake, parse_part
+from rollq.worker.ingest.group_commit import Intake
+from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
 from rollq.worker.store.managing import buffers

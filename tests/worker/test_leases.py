@@ -10,7 +10,7 @@ from rollq import AsyncConsumer, AsyncProducer, BufferConfig
 from rollq.transport.protocol import Transient
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store.managing import retention
+from rollq.worker.store.managing import expiry
 from rollq.worker.upkeep import Upkeep
 from tests.support.proxy import proxied
 from tests.support.service import unique
@@ -46,6 +46,6 @@ async def test_an_outage_expires_no_healthy_lease(lost, nats, postgres, monkeypa
                             assert await upkeep.watch() == 0
                 await worker.connection.ensure()
                 assert await upkeep.watch() == 0
-                while not await worker.store.database.read(retention.lapsed_leases):  # noqa: ASYNC110
+                while not await worker.store.database.read(expiry.lapsed_leases):  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
             await batch.ack()

@@ -1,23 +1,32 @@
 """The verbs that declare, inspect and administer buffers."""
 
 import contextlib
+from typing import Any
 
-from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
+from rollq.transport import protocol
 from rollq.worker import messages
 from rollq.worker.api.call import Call, Reply
-from rollq.worker.store.managing import amendments, buffers, reports
+from rollq.worker.store.managing import amendments, buffers, chores, listing, reports
+from rollq.worker.store.model.entities import Buffer
+from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.reading import consumers
+from rollq.worker.store.writing import readers
 
 _BUFFERS_PER_PAGE = 100
 
 
-def _description(call: Call, buffer_id: int, config: BufferConfig) -> Reply:
-    return {"id": buffer_id, "config": config.model_dump(), "jetstream": call.worker.connection.has_jetstream}
+def _description(call: Call, buffer_id: int, config: dict[str, Any]) -> Reply:
+    stream = call.worker.streams.describe(config["name"])
+    return {"id": buffer_id, "config": config, "features": protocol.FEATURES, **stream}
+
+
+def _describe(call: Call, buffer: Buffer) -> Reply:
+    return _description(call, buffer.id, buffer.config.model_dump())
 
 
 async def describe(call: Call) -> Reply:
-    return await call.look(lambda ledger: _description(call, ledger.buffer.id, ledger.config))
+    return await call.look(lambda ledger: _describe(call, ledger.buffer))
 
 
 async def declare(call: Call) -> Reply:
@@ -29,7 +38,7 @@ async def declare(call: Call) -> Reply:
     with contextlib.suppress(Unavailable):
         await call.worker.streams.ensure(call.buffer)
     call.worker.feeders.start(call.buffer, buffer.id)
-    return _description(call, buffer.id, buffer.config)
+    return _describe(call, buffer)
 
 
 async def list_buffers(call: Call) -> Reply:
@@ -45,30 +54,42 @@ async def list_buffers(call: Call) -> Reply:
 
 async def stats(call: Call) -> Reply:
     # In this order, a message that is stored in between is counted twice rather than not at all.
-    backlog = await call.backlog()
+    reader, backlog = messages.OfReader.parse(call.body).reader, await call.backlog()
     stats = await call.look(
-        lambda ledger: reports.stats(ledger) | _description(call, ledger.buffer.id, ledger.config)
+        lambda ledger: reports.stats(buffers.reader_of(ledger, reader)) | _describe(call, ledger.buffer)
     )
     return stats | {"publish_backlog": backlog, "ended": stats["ended"] and not backlog}
 
 
 async def count(call: Call) -> Reply:
     filters = messages.CountItems.parse(call.body).filters
-    return {"count": await call.look(lambda ledger: reports.count(ledger, filters))}
+    return {"count": await call.look(lambda ledger: listing.count(ledger, filters))}
 
 
 async def query(call: Call) -> Reply:
     request, room = messages.Query.parse(call.body), call.worker.connection.message_bytes
-    return await call.look(lambda ledger: reports.page(ledger, request, room))
+    return await call.look(lambda ledger: listing.page(ledger, request, room))
 
 
 async def set_aside(call: Call) -> Reply:
-    return {"messages": await call.look(reports.set_aside)}
+    return {"messages": await call.look(listing.set_aside)}
+
+
+async def _finish_long_jobs(call: Call, reader: str | None) -> None:
+    """So that the caller finds its change complete. Should this worker die, upkeep does the rest."""
+
+    def step(main: Ledger) -> bool:
+        ledger = main.find_reader(reader)
+        return ledger is not None and ledger.buffer.has_chores and chores.finish_long_jobs(ledger)
+
+    while await call.change(step):
+        pass
 
 
 async def update(call: Call) -> Reply:
     request = messages.Update.parse(call.body)
     await call.once(request, lambda ledger: buffers.update(ledger, request.changes))
+    await _finish_long_jobs(call, None)
     return await describe(call)
 
 
@@ -89,18 +110,31 @@ async def end(call: Call) -> Reply:
 
 
 async def reset(call: Call) -> Reply:
-    request = messages.Span.parse(call.body)
+    request = messages.Reset.parse(call.body)
     return await call.once(request, lambda ledger: amendments.reset(ledger, request))
 
 
 async def discard(call: Call) -> Reply:
     request = messages.Discard.parse(call.body)
-    return await call.once(request, lambda ledger: amendments.discard(ledger, request))
+    reply = dict(await call.once(request, lambda ledger: amendments.discard(ledger, request)))
+    if reply.pop("newest", False):
+        found = await call.look(lambda ledger: (amendments.newest_version(ledger), ledger.buffer.written))
+        await call.change(lambda ledger: amendments.lower_newest_version(ledger, *found))
+    return reply
 
 
 async def drop_consumer(call: Call) -> Reply:
     request = messages.DropConsumer.parse(call.body)
-    await call.once(request, lambda ledger: consumers.drop(ledger, request.consumer))
+    await call.once(
+        request, lambda ledger: consumers.drop(buffers.reader_of(ledger, request.reader), request.consumer)
+    )
+    await _finish_long_jobs(call, request.reader)
+    return {}
+
+
+async def drop_reader(call: Call) -> Reply:
+    request = messages.DropReader.parse(call.body)
+    await call.once(request, lambda ledger: readers.drop(buffers.reader_of(ledger, request.reader)))
     return {}
 
 
@@ -118,4 +152,5 @@ VERBS = {
     "reset": reset,
     "discard": discard,
     "drop_consumer": drop_consumer,
+    "drop_reader": drop_reader,
 }

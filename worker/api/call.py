@@ -1,12 +1,13 @@
 """One request, and what its handler has to work with."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from rollq.core.errors import InvalidInput, Unavailable
+from rollq.core.errors import InvalidInput, RollqError, Unavailable
 from rollq.core.packing import Bytes, unpack
 from rollq.transport.connection import Connection
 from rollq.worker import messages
@@ -16,6 +17,7 @@ from rollq.worker.ingest.jetstream import Streams
 from rollq.worker.monitoring.metrics import Metrics
 from rollq.worker.store.facade import Store
 from rollq.worker.store.model.ledger import Ledger
+from rollq.worker.store.writing.staging import Part
 from rollq.worker.wakeups import Wakeups
 
 T = TypeVar("T")
@@ -59,7 +61,13 @@ class Call:
     async def look(self, operation: Callable[[Ledger], T]) -> T:
         return await self.worker.store.look(self.buffer, operation)
 
-    async def once(self, request: messages.Change, operation: Callable[[Ledger], T]) -> T:
+    async def store(self, part: Part) -> Reply:
+        [outcome] = await self.worker.intake.submit(self.buffer, [part])
+        if isinstance(outcome, RollqError):
+            raise outcome
+        return outcome
+
+    async def once(self, request: messages.Change | messages.Rewards, operation: Callable[[Ledger], T]) -> T:
         return await self.change(lambda ledger: ledger.once(request.request_id, lambda: operation(ledger)))
 
     async def wait(self, changed: asyncio.Event, timeout: float) -> bool:
@@ -67,6 +75,13 @@ class Call:
         woken = await self.worker.wakeups.wait(changed, timeout)
         self.waited += time.monotonic() - start
         return woken
+
+    @contextlib.asynccontextmanager
+    async def turn(self, line: tuple[Hashable, ...], until: float) -> AsyncIterator[bool]:
+        start = time.monotonic()
+        async with self.worker.wakeups.turn((self.buffer, *line), until - start) as mine:
+            self.waited += time.monotonic() - start
+            yield mine
 
     async def backlog(self) -> int | None:
         try:

@@ -52,7 +52,7 @@ class Dispatcher:
         if time.monotonic() < self._in_hand.get(key, 0):
             return
         _, buffer, verb = message.subject.rsplit(".", 2)
-        cost, pool = len(message.data) + _REQUEST_BYTES, verb == "write"
+        cost, pool = len(message.data) + _REQUEST_BYTES, verb in ("write", "set")
         if self._free[pool] <= 0:
             self._worker.metrics.overloads.inc()
             self._start(

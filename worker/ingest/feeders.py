@@ -14,11 +14,12 @@ from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge, Un
 from rollq.core.packing import unpack
 from rollq.transport.connection import Connection
 from rollq.transport.flow_control import backoff
-from rollq.worker.ingest.group_commit import Intake, parse_part
+from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.jetstream import ACK_WAIT, JetStreamOff, Published, Streams
+from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.facade import Store
 from rollq.worker.store.managing import amendments
-from rollq.worker.store.writing.writes import Part
+from rollq.worker.store.writing.staging import Part
 from rollq.worker.wakeups import Wakeups
 
 log = logging.getLogger(__name__)
@@ -173,7 +174,7 @@ class Feeders:
         parts: dict[Published, Part] = {}
         for message in list(messages):
             try:
-                parts[message] = parse_part(message.data)
+                parts[message] = parse_part(message.data, published=True)
             except _NEVER_STORABLE as error:
                 await finish(message, error)
         with self._wakeups.listen(buffer) as changed:

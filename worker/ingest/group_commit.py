@@ -1,101 +1,22 @@
-"""From messages to stored writes. Whatever arrives during one commit goes together into the next."""
+"""Storing the parts of writes. Whatever arrives during one commit goes together into the next."""
 
 import asyncio
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
-
-from msgspec import Meta, Raw, Struct
-from xxhash import xxh3_128_hexdigest
 
 from rollq.core.cancellation import stop
-from rollq.core.checks import check_id, check_text
-from rollq.core.config import Kind
-from rollq.core.errors import InvalidInput, RollqError
-from rollq.core.limits import MAX_WRITE_PARTS, MIB, PIECE_BYTES
-from rollq.core.packing import Bytes, unpack, unpacker
-from rollq.items.records import Row, cut, seal_plain
-from rollq.transport.protocol import new_upload_id
-from rollq.worker import messages
+from rollq.core.errors import RollqError
+from rollq.core.limits import MIB
 from rollq.worker.store.facade import Store
-from rollq.worker.store.writing.writes import Outcome, Part, check_layout
+from rollq.worker.store.writing.staging import Part
+from rollq.worker.store.writing.writes import Outcome
 
 # A bound on one transaction, so that a read never waits long behind it.
 _COMMIT_ROWS = 20_000
 # Fewer bytes than this take less time to store than a transaction takes to begin and end.
 _WORTH_A_COMMIT = MIB // 4
 _OVERTAKE_AFTER = 2.0
-
-
-class _WritePart(Struct):
-    """Unlike the other requests, this one is checked while it is unpacked, which copies no piece."""
-
-    write_id: str
-    upload: Annotated[str, Meta(pattern=r"\A[0-9a-f]{16,64}\Z")]
-    kind: Kind
-    part: Annotated[int, Meta(ge=0, lt=MAX_WRITE_PARTS)]
-    last: bool
-    first_piece: Annotated[int, Meta(ge=0, le=messages.MAX_PIECES)]
-    rows: list[Row]
-    pieces: Annotated[
-        list[Annotated[memoryview, Meta(min_length=1, max_length=PIECE_BYTES)]], Meta(min_length=1)
-    ]
-
-
-class _Form(Struct):
-    items: Raw = Raw()
-
-
-_unpack_part, _unpack_form = unpacker(_WritePart, "request"), unpacker(_Form, "request")
-
-
-def parse_part(data: Bytes) -> Part:
-    """Check a write's message, in either of its two forms."""
-    if _unpack_form(data).items:
-        return _from_plain(messages.PlainWrite.parse(unpack(data)))
-    message: _WritePart = _unpack_part(data)
-    rows = message.rows
-    check_id(message.write_id, "write_id")
-    if (message.part == 0) != (message.first_piece == 0):
-        raise InvalidInput("the part's number disagrees with first_piece")
-    ids = "".join([row.batch + row.task + row.suffix for row in rows])
-    if not ids.isascii() or "\0" in ids:
-        for text in {text for row in rows for text in (row.batch, row.task, row.suffix)}:
-            check_text(text, "a part of an eid")
-    size = sum(map(len, message.pieces))
-    if message.last and message.part == 0:
-        check_layout(rows, len(message.pieces), size)
-    # Tied to the write, so that reusing an upload's id cannot touch another write's bytes.
-    tie = xxh3_128_hexdigest(f"{message.upload}:{message.write_id}".encode())
-    upload = message.upload[:12] + tie[:16]
-    return Part(
-        message.write_id,
-        upload,
-        message.kind,
-        message.part,
-        message.last,
-        message.first_piece,
-        rows,
-        message.pieces,
-        size,
-    )
-
-
-def _from_plain(message: messages.PlainWrite) -> Part:
-    kinds, rows, pieces = set(), [], []
-    for index, document in enumerate(message.items):
-        try:
-            kind, (row, record) = seal_plain(document)
-        except InvalidInput as error:
-            raise InvalidInput(f"item {index}: {error}", index=index) from None
-        kinds.add(kind)
-        rows.append(row)
-        pieces += cut(record)
-    if len(kinds) > 1:
-        raise InvalidInput("a write holds experiences or tasks, not both")
-    upload = new_upload_id()
-    return Part(message.write_id, upload, kinds.pop(), 0, True, 0, rows, pieces, sum(map(len, pieces)))
 
 
 _Waiting = tuple[Sequence[Part], asyncio.Future[list[Outcome]]]

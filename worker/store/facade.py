@@ -6,9 +6,16 @@ from typing import TypeVar
 from rollq.worker.store.db.base import Database
 from rollq.worker.store.db.statements import Transaction
 from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.writing import writes
+from rollq.worker.store.writing import readers, writes
+from rollq.worker.store.writing.staging import Part
 
 T = TypeVar("T")
+
+
+def finish(ledger: Ledger) -> None:
+    """What every change ends with."""
+    readers.follow(ledger)
+    ledger.save()
 
 
 class Store:
@@ -27,13 +34,14 @@ class Store:
 
         return await self._commit(buffer, work)
 
-    async def store_parts(self, buffer: str, parts: Sequence[writes.Part]) -> list[writes.Outcome]:
+    async def store_parts(self, buffer: str, parts: Sequence[Part]) -> list[writes.Outcome]:
         return await self._commit(buffer, lambda transaction: writes.store_parts(transaction, buffer, parts))
 
     async def _commit(self, buffer: str, work: Callable[[Transaction], tuple[Ledger, T]]) -> T:
         def work_and_save(transaction: Transaction) -> tuple[Ledger, T]:
             ledger, result = work(transaction)
-            ledger.save()
+            if ledger.locked:
+                finish(ledger)
             return ledger, result
 
         ledger, result = await self.database.write(work_and_save)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from rollq.admin.reports import ConsumerStats, ItemInfo, SetAside, Stats, from_wire
-from rollq.client.download import Decoder, decode_document, decoder_for, download
-from rollq.client.session import Description, Session
+from rollq.admin.reports import ItemInfo, SetAside, Stats, from_wire
+from rollq.client.decoding import Decoder, decoder_for
+from rollq.client.download import download
+from rollq.client.session import Description, Session, check_settings
 from rollq.core.checks import check_id, check_int, check_name
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
@@ -14,10 +15,6 @@ from rollq.core.limits import MAX_PAGE_ITEMS
 from rollq.items.records import Document
 from rollq.transport import protocol
 from rollq.transport.protocol import Entry
-
-
-def _checked(filters: FilterOptions) -> dict[str, Any]:
-    return Filters(**filters).model_dump(exclude_none=True)
 
 
 class Operations:
@@ -41,7 +38,9 @@ class Operations:
 
     async def update_buffer(self, name: str, /, **limits: Any) -> BufferConfig:
         """Change limits of a live buffer, such as `capacity`, and return the new config."""
-        wanted = BufferConfig(**(await self._describe(name)).config.model_dump() | limits)
+        stored = await self._call(name, "describe")
+        wanted = BufferConfig(**Description.from_wire(stored).config.model_dump() | limits)
+        check_settings(stored, limits)
         changes = wanted.model_dump(include=set(limits))
         return Description.from_wire(await self._change(name, "update", changes=changes)).config
 
@@ -63,13 +62,35 @@ class Operations:
         """End a buffer as if every writer had released it."""
         await self._change(name, "end")
 
-    async def reset(self, name: str) -> int:
-        """Make every item unread again, except dropped ones. Returns how many had been used."""
-        return await self._in_steps(name, "reset")
+    async def _require(self, name: str, feature: str, what: str) -> None:
+        (await self._describe(name)).require(feature, what)
+
+    async def _checked(self, name: str, filters: FilterOptions) -> dict[str, Any]:
+        checked = Filters(**filters).model_dump(exclude_none=True)
+        if "source" in checked:
+            await self._require(name, "sources", "the filter source")
+        return checked
+
+    async def _of_reader(self, name: str, reader: str | None) -> str | None:
+        if reader is not None:
+            await self._require(name, "readers", "reader")
+        return None if reader is None else check_name(reader, "reader")
+
+    async def reset(self, name: str, **filters: Unpack[FilterOptions]) -> int:
+        """Make the matching items unread again, with their groups, but none that is dropped.
+
+        Returns how many had been used.
+        """
+        if checked := await self._checked(name, filters):
+            await self._require(name, "sampling", "reset with filters")
+        return await self._in_steps(name, "reset", filters=checked)
 
     async def discard(self, name: str, **filters: Unpack[FilterOptions]) -> int:
-        """Drop the matching items, also from recorded batches. Returns how many were not dropped before."""
-        if not (checked := _checked(filters)):
+        """Drop the matching items, also from recorded batches. Returns how many were not dropped before.
+
+        A discard by model version alone also cancels the slots of those versions, and drops their writes.
+        """
+        if not (checked := await self._checked(name, filters)):
             raise InvalidInput("discard needs a filter; to discard everything, say position_min=1")
         return await self._in_steps(name, "discard", filters=checked)
 
@@ -81,22 +102,24 @@ class Operations:
             total, span = total + reply["count"], reply["rest"]
         return total
 
-    async def drop_consumer(self, name: str, consumer: str) -> None:
+    async def drop_consumer(self, name: str, consumer: str, *, reader: str | None = None) -> None:
         """Forget a consumer, by name or id, with its checkpoints. Its unacknowledged batches are voided."""
-        await self._change(name, "drop_consumer", consumer=check_id(consumer, "consumer"))
+        reader = await self._of_reader(name, reader)
+        await self._change(name, "drop_consumer", consumer=check_id(consumer, "consumer"), reader=reader)
 
-    async def stats(self, name: str) -> Stats:
-        reply = await self._call(name, "stats")
-        return from_wire(
-            Stats,
-            reply,
-            config=Description.from_wire(reply).config,
-            consumer_stats=[from_wire(ConsumerStats, one) for one in reply["consumer_stats"]],
+    async def drop_reader(self, name: str, reader: str) -> None:
+        """Forget a reader with its consumers, so that retention no longer waits for it. Its fields stay."""
+        await self._change(
+            name, "drop_reader", reader=await self._of_reader(name, check_name(reader, "reader"))
         )
+
+    async def stats(self, name: str, *, reader: str | None = None) -> Stats:
+        """The counts and consumers are those of `reader`, by default the main one."""
+        return from_wire(Stats, await self._call(name, "stats", reader=await self._of_reader(name, reader)))
 
     async def count(self, name: str, **filters: Unpack[FilterOptions]) -> int:
         """How many stored items match, consumed ones included."""
-        return int((await self._call(name, "count", filters=_checked(filters)))["count"])
+        return int((await self._call(name, "count", filters=await self._checked(name, filters)))["count"])
 
     async def list_items(
         self,
@@ -108,7 +131,7 @@ class Operations:
         **filters: Unpack[FilterOptions],
     ) -> list[ItemInfo]:
         """The state and summary of the matching items, by position, without downloading them."""
-        checked, offset = _checked(filters), check_int(offset, "offset", 0)
+        checked, offset = await self._checked(name, filters), check_int(offset, "offset", 0)
         wanted = float("inf") if limit is None else check_int(limit, "limit", 0)
         found: list[ItemInfo] = []
         while len(found) < wanted:
@@ -135,17 +158,19 @@ class Operations:
 
     async def documents(self, name: str, items: Sequence[ItemInfo]) -> dict[int, Document]:
         """The fields of listed items as dicts with numpy arrays, by position. Needs no torch."""
-        return await self._download(await self._describe(name), items, decode_document)
+        return await self._download(await self._describe(name), items, Decoder())
 
     async def _download(
         self, buffer: Description, items: Sequence[ItemInfo], decode: Decoder
     ) -> dict[int, Any]:
         entries = [
             Entry(
-                item.position,
-                item.stored,
-                item.size,
+                *(item.position, item.stored, item.size, 0, item.group),
                 late_reward=item.reward if item.reward_was_late else None,
+                resets=0,
+                source=item.source or "",
+                priority=item.priority if item.priority_was_updated else None,
+                late=item.late_fields,
             )
             for item in items
         ]

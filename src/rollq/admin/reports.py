@@ -1,11 +1,12 @@
-"""What `Admin` reports."""
+"""What `Admin` reports. Fields with defaults are those that a worker of an earlier release leaves out."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import msgspec
+
 from rollq.core.config import BufferConfig
-from rollq.core.filters import State
+from rollq.core.filters import STATES, State
 
 T = TypeVar("T")
 
@@ -20,6 +21,42 @@ class ConsumerStats:
     floor: int | None
     waiting_for: str | None
     """Why its read is waiting, if one is."""
+
+
+@dataclass(frozen=True)
+class ReaderStats:
+    """A reader other than the main one, in brief. `Admin.stats(name, reader=...)` has the rest."""
+
+    name: str
+    lag: int
+    """Items that it has yet to read and acknowledge."""
+    consumed: int
+    missed: int
+    consumers: int
+    retains: bool
+    holds_retention: bool
+    """The oldest item that retention would delete waits for this reader."""
+    waiting_for: str | None
+
+
+@dataclass(frozen=True)
+class SourceStats:
+    name: str
+    target: float | None
+    """Its share of the mix, from 0 to 1."""
+    served: int | None
+    """The items or groups that it has had in batches since the mix last changed."""
+    ready: int
+
+
+@dataclass(frozen=True)
+class SlotStats:
+    """The open slots of one source and version."""
+
+    model_version: int
+    source: str | None
+    count: int
+    oldest_seconds: float
 
 
 @dataclass(frozen=True)
@@ -54,6 +91,46 @@ class Stats:
     """Published messages not yet stored. None if JetStream is off or did not answer."""
     set_aside: int
 
+    reader: str | None = None
+    """Whose counts and consumers these are. None is the main reader."""
+    wasted: int = 0
+    """Items that are stale or dropped, and were never used."""
+    suspended: int = 0
+    """Those of the held items whose weight is 0."""
+    missed: int = 0
+    """Items that retention deleted before this reader had them. They count as dropped."""
+    staged_bytes: int = 0
+    """The parts of writes that are not complete, or that wait for room."""
+    full: str | None = None
+    """Why writes have to wait, if they do."""
+    explorers: int = 0
+    """Producers that hold a slot or have written in the last two minutes."""
+    trainer_version: int | None = None
+    open_slots: int = 0
+    slots: list[SlotStats] = field(default_factory=list)
+    sources: list[SourceStats] = field(default_factory=list)
+    readers: list[ReaderStats] = field(default_factory=list)
+
+    @property
+    def wasted_share(self) -> float:
+        """The share of what was written that has been wasted, from 0 to 1."""
+        return self.wasted / self.written if self.written else 0.0
+
+    def metrics(self) -> dict[str, float]:
+        """Flat numbers for W&B or TensorBoard. Those that are unknown are left out."""
+        names = (
+            *("written", *STATES, "served", "wasted", "wasted_share", "bytes", "explorers", "open_slots"),
+            *("newest_model_version", "trainer_version", "seconds_since_write", "publish_backlog"),
+        )
+        numbers = {name: getattr(self, name) for name in names}
+        served = sum(source.served or 0 for source in self.sources)
+        for source in self.sources:
+            numbers[f"source/{source.name}/ready"] = source.ready
+            numbers[f"source/{source.name}/target"] = source.target
+            numbers[f"source/{source.name}/share"] = (source.served or 0) / served if served else None
+        numbers |= {f"reader/{reader.name}/lag": reader.lag for reader in self.readers}
+        return {f"buffer/{name}": float(value) for name, value in numbers.items() if value is not None}
+
 
 @dataclass(frozen=True)
 class ItemInfo:
@@ -62,7 +139,7 @@ class ItemInfo:
     position: int
     state: State
     drop_reason: str | None
-    """One of discarded, evicted, max_attempts, repeated_run, partial_group and no_reward."""
+    """discarded, rejected, evicted, max_attempts, repeated_run, partial_group, no_reward or no_field."""
     uid: str
     task_id: str
     group: int
@@ -78,6 +155,11 @@ class ItemInfo:
     stored: int
     written_at: float
 
+    source: str | None = None
+    priority_was_updated: bool = False
+    late_fields: tuple[tuple[str, int, int], ...] = ()
+    """The name, `stored` and `size` of each field that was set after the write, the reward aside."""
+
 
 @dataclass(frozen=True)
 class SetAside:
@@ -90,7 +172,6 @@ class SetAside:
     at: float
 
 
-def from_wire(report: type[T], fields: dict[str, Any], **parsed: Any) -> T:
+def from_wire(report: type[T], fields: Any) -> T:
     """Build a report, passing over fields that a later release added."""
-    known = {field.name for field in dataclasses.fields(report)}  # type: ignore[arg-type]
-    return report(**{name: value for name, value in (fields | parsed).items() if name in known})
+    return msgspec.convert(fields, report, dec_hook=lambda _, config: BufferConfig.from_stored(config))

@@ -14,9 +14,9 @@ from rollq.cli.options import client_command
 from rollq.cli.output import printable
 from rollq.cli.tables import TIMEOUT, AsJson, Timeout, console, facts, print_json, table
 from rollq.core.checks import brief
-from rollq.core.config import FIXED_FIELDS, BufferConfig
+from rollq.core.config import FIXED_FIELDS, BufferConfig, Pace
 from rollq.core.errors import InvalidInput
-from rollq.core.filters import FilterOptions
+from rollq.core.filters import FilterOptions, Filters
 from rollq.transport.settings import ConnectionOptions
 
 if TYPE_CHECKING:
@@ -30,46 +30,42 @@ app = typer.Typer(help="Create, change and delete buffers.", no_args_is_help=Tru
 _Name = Annotated[str, Argument(metavar="BUFFER", help="The buffer's name.")]
 _Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
 
-_HELP = {
-    "kind": "experience or task.",
-    "order": "fifo, newest, shuffle or priority.",
-    "seed": "Seed of the shuffle and of the noise.",
-    "decay": "What each use takes off an item's priority.",
-    "noise": "Standard deviation of the noise on priorities.",
-    "max_uses": "How often an item is served; none for unlimited replay.",
-    "reuse_cooldown": "Seconds of rest between two uses.",
-    "capacity": "Readable items at which the buffer is full, or none.",
-    "when_full": "wait or evict.",
-    "max_attempts": "Drop an item that was given back this often, or none.",
-    "retention_bytes": "Delete used items beyond this size, such as 50GiB, or none.",
-    "retention_seconds": "Delete used items beyond this age, or none.",
-    "max_experience_bytes": "Refuse larger items; 0 for no limit.",
-    "group_size": "Hold each group until this many runs have arrived.",
-    "require_reward": "Hold experiences until they have a reward.",
-    "hold_timeout": "Seconds for which items are held at most.",
-    "partial_groups": "drop or serve groups that stay incomplete.",
-    "workflow_key": "The key of a task that names its workflow.",
-    "reward_fn_key": "The key of a task that names its reward function.",
-    "default_workflow": "For tasks that name no workflow, or none.",
-    "default_reward_fn": "For tasks that name no reward function, or none.",
-}
+
+def _shown(value: Any) -> str:
+    """A setting as its flag takes it."""
+    if isinstance(value, Pace | dict):
+        return ",".join(f"{key}={_shown(one)}" for key, one in dict(value).items())
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
+    return "none" if value is None else str(value)
 
 
 def _config_flags(*, creating: bool) -> Callable[[Command], Command]:
     flags: dict[str, Any] = {}
     for name, field in BufferConfig.model_fields.items():
         if name != "name" and (creating or name not in FIXED_FIELDS):
-            default = f" Default: {str(field.default).lower()}" if creating else ""
+            default = f" Default: {_shown(field.default).lower()}" if creating else ""
             panel = "Fixed at creation" if name in FIXED_FIELDS else "Limits"
-            option = Option(f"--{name.replace('_', '-')}", help=_HELP[name] + default, rich_help_panel=panel)
+            option = Option(
+                f"--{name.replace('_', '-')}", help=f"{field.description}{default}", rich_help_panel=panel
+            )
             flags[name] = Annotated[bool | None if field.annotation is bool else str | None, option]
     return functools.partial(with_flags, parameter="fields", flags=flags)
 
 
 def _parse(name: str, value: Any) -> Any:
-    """Read `none` and sizes. `BufferConfig` reads and checks the rest."""
+    """Read `none`, lists, pairs and sizes. `BufferConfig` reads and checks the rest."""
     if type(None) in get_args(BufferConfig.model_fields[name].annotation) and value.lower() == "none":
         return None
+    if name == "requires":
+        return [] if value.lower() == "none" else [field.strip() for field in value.split(",")]
+    if name in ("pace", "mix"):
+        pairs = [pair.rpartition("=") for pair in value.split(",")]
+        if not all(key.strip() for key, _, _ in pairs) or len({key.strip() for key, _, _ in pairs}) < len(
+            pairs
+        ):
+            raise InvalidInput(f"{name} must be pairs such as a=1,b=2, each key once, not {brief(value)}")
+        return {key.strip(): one.strip() for key, _, one in pairs}
     if name.endswith("_bytes"):
         try:
             return int(TypeAdapter(ByteSize).validate_python(value))
@@ -108,7 +104,7 @@ def _show(config: BufferConfig, as_json: bool) -> None:
     if as_json:
         print_json(config)
     else:
-        console().print(facts({name: "none" if value is None else value for name, value in config}))
+        console().print(facts({name: _shown(value) for name, value in config}))
 
 
 @_command
@@ -170,11 +166,18 @@ def end(name: _Name, yes: _Yes = False, as_json: AsJson = False, *, admin: Admin
 
 
 @_command
-def reset(name: _Name, yes: _Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
-    """Make every item unread again, except dropped ones."""
-    if not yes:
+@filter_flags
+def reset(
+    name: _Name, yes: _Yes = False, as_json: AsJson = False, *, filters: FilterOptions, admin: Admin
+) -> None:
+    """Make every item unread again, or the matching ones with their groups. Dropped ones stay dropped."""
+    if not yes and filters:
+        _confirm(
+            f"Make the matching items of {name!r} unread again ({admin.count(name, **filters):,} match)?"
+        )
+    elif not yes:
         _confirm(f"Make every item of {name!r} unread again ({admin.stats(name).consumed:,} consumed)?")
-    count = admin.reset(name)
+    count = admin.reset(name, **filters)
     _done(as_json, f"Reset {name!r}: {count:,} unread again.", name=name, count=count)
 
 
@@ -187,11 +190,16 @@ def discard(
     if not filters:
         raise InvalidInput("discard needs a filter; to discard everything, say --position-min 1")
     if not yes:
-        # What is written while the question waits was not agreed to.
-        written, bound = admin.stats(name).written, filters.get("position_max")
-        filters["position_max"] = written if bound is None else min(bound, written)
-        if matches := admin.count(name, **filters):
-            _confirm(f"Discard the matching items of {name!r} for good ({matches:,} of {written:,})?")
+        stats, bound = admin.stats(name), filters.get("position_max")
+        slots = stats.open_slots if Filters(**filters).by_version_alone else 0
+        # What is written while the question waits was not agreed to, unless it fills a cancelled slot.
+        if not slots:
+            filters["position_max"] = stats.written if bound is None else min(bound, stats.written)
+        if (matches := admin.count(name, **filters)) or slots:
+            also = ", and cancel their versions' slots" * bool(slots)
+            _confirm(
+                f"Discard the matching items of {name!r} for good ({matches:,} of {stats.written:,}){also}?"
+            )
         else:
             _done(as_json, "No item matches.", name=name, count=0)
             return
@@ -205,11 +213,28 @@ def drop_consumer(
     consumer: Annotated[str, Argument(help="The consumer's name or id, as `rollq status BUFFER` shows it.")],
     yes: _Yes = False,
     as_json: AsJson = False,
+    reader: Annotated[str | None, Option(help="Its reader, if that is not the main one.")] = None,
     *,
     admin: Admin,
 ) -> None:
     """Forget a consumer with its checkpoints. Its unacknowledged batches are voided."""
     if not yes:
         _confirm(f"Drop the consumer {consumer!r} of {name!r}, with its place and its checkpoints?")
-    admin.drop_consumer(name, consumer)
+    admin.drop_consumer(name, consumer, reader=reader)
     _done(as_json, f"Dropped the consumer {consumer!r} of {name!r}.", name=name, consumer=consumer)
+
+
+@_command
+def drop_reader(
+    name: _Name,
+    reader: Annotated[str, Argument(help="The reader's name.")],
+    yes: _Yes = False,
+    as_json: AsJson = False,
+    *,
+    admin: Admin,
+) -> None:
+    """Forget a reader with its consumers, so that retention no longer waits for it."""
+    if not yes:
+        _confirm(f"Drop the reader {reader!r} of {name!r}, with its place and its consumers?")
+    admin.drop_reader(name, reader)
+    _done(as_json, f"Dropped the reader {reader!r} of {name!r}.", name=name, reader=reader)

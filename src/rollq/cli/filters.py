@@ -5,25 +5,18 @@ from typing import Annotated, Any
 from typer import Option
 
 from rollq.cli.flags import Command, with_flags
-from rollq.core.filters import STATES
+from rollq.core.filters import Filters
 
 
-def _flag(kind: Any, text: str, *names: str, **option: Any) -> Any:
-    return Annotated[kind | None, Option(*names, help=text, rich_help_panel="Filters", **option)]
+def _flag(name: str, text: str | None) -> Any:
+    kind: Any = list[int] if name == "positions" else str
+    if name == "group" or name.endswith(("_min", "_max")):
+        kind = float if name.startswith("reward") else int
+    names = ["--position"] if name == "positions" else []
+    return Annotated[kind | None, Option(*names, help=text, rich_help_panel="Filters")]
 
 
-_FLAGS = {
-    "reward_min": _flag(float, "Lowest reward. Bounds are inclusive."),
-    "reward_max": _flag(float, "Highest reward."),
-    "model_version_min": _flag(int, "Lowest model version."),
-    "model_version_max": _flag(int, "Highest model version."),
-    "position_min": _flag(int, "Lowest position."),
-    "position_max": _flag(int, "Highest position."),
-    "positions": _flag(list[int], "The item at this position. Can be repeated.", "--position"),
-    "task_id": _flag(str, "Experiences of this task (eid.task)."),
-    "group": _flag(int, "The group whose first item is at this position."),
-    "state": _flag(str, f"One of {', '.join(STATES)}."),
-}
+_FLAGS = {name: _flag(name, field.description) for name, field in Filters.model_fields.items()}
 
 
 def filter_flags(command: Command) -> Command:

@@ -1,21 +1,20 @@
-"""Pulling records from the workers, and turning them into items."""
+"""Pulling records from the workers, whole or in part."""
 
-import asyncio
-import importlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, TypedDict
 
+from rollq.client.decoding import Decoder
 from rollq.client.session import Description, Session
 from rollq.core.errors import CorruptItem, InvalidInput
 from rollq.core.limits import MAX_PAGE_ITEMS, PIECE_BYTES
 from rollq.core.packing import Bytes
-from rollq.items.records import Document, open_record, piece_count
-from rollq.items.task import Task
+from rollq.items.records import piece_count
 from rollq.transport.flow_control import Deadline
-from rollq.transport.protocol import Entry, reply_unpacker
+from rollq.transport.protocol import ByteRange, Entry, reply_unpacker
 
-Decoder = Callable[[Entry, Bytes], Any]
+# What a range takes in a request, and adds to a reply.
+_RANGE_BYTES = 32
 
 
 class _Fetched(TypedDict):
@@ -25,52 +24,61 @@ class _Fetched(TypedDict):
 _unpack_fetched = reply_unpacker(_Fetched)
 
 
-class _Chunk(NamedTuple):
-    """One message's worth: several whole records, or the pieces from `start` to `stop` of one."""
+def _slices(needed: ByteRange, room: int) -> list[ByteRange]:
+    """A range in lengths that fit a message. They are whole pieces, which the worker need not copy."""
+    position, record, start, stop = needed
+    if stop - start + _RANGE_BYTES <= room:
+        return [needed]
+    step = room // PIECE_BYTES * PIECE_BYTES
+    edges = [start, *range(start - start % PIECE_BYTES + step, stop, step), stop]
+    return [ByteRange(position, record, *pair) for pair in pairwise(edges)]
 
-    entries: Sequence[Entry]
-    start: int
-    stop: int
 
-
-def _plan(entries: Sequence[Entry], room: int) -> Iterator[_Chunk]:
-    step = room // PIECE_BYTES
-    run: list[Entry] = []
+def _messages(ranges: Sequence[Sequence[ByteRange]], room: int) -> Iterator[Sequence[ByteRange]]:
+    """One message's worth at a time: several ranges, or a slice of one."""
+    run: list[ByteRange] = []
     used = 0
-    for entry in entries:
-        cost = entry.stored + 8
+    for slices in ranges:
+        cost = slices[-1].stop - slices[0].start + _RANGE_BYTES
         if run and (used + cost > room or len(run) == MAX_PAGE_ITEMS):
-            yield _Chunk(run, 0, step + 1)
+            yield run
             run, used = [], 0
-        if cost > room:
-            for start in range(0, piece_count(entry.stored), step):
-                yield _Chunk([entry], start, start + step)
+        if len(slices) > 1:
+            yield from ([one] for one in slices)
         else:
-            run.append(entry)
+            run += slices
             used += cost
     if run:
-        yield _Chunk(run, 0, step + 1)
+        yield run
+
+
+def _by_pieces(ranges: Sequence[ByteRange]) -> dict[str, Any]:
+    """Whole records, or a slice of one, in the form that workers of every release understand."""
+    start, stop = ranges[0].start // PIECE_BYTES, piece_count(max(one.stop for one in ranges))
+    return {"positions": [one.position for one in ranges], "start": start, "stop": stop}
 
 
 async def download(
     session: Session,
     buffer: Description,
     entries: Sequence[Entry],
-    decode: Decoder,
+    decoder: Decoder,
     deadline: Deadline,
     *,
     in_hand: Sequence[Bytes] = (),
 ) -> dict[int, Any]:
-    """Return items by position, leaving out any that were deleted. `in_hand` has the first records.
+    """Return items by position, less any that were deleted. `in_hand` has the first items' own records.
 
-    Each record is decoded on arrival, so memory holds the items and one window of messages.
+    Each item is decoded as its last bytes arrive, so memory holds the items and one window of messages.
     """
-    items = {}
-    pieces: dict[int, dict[int, Bytes]] = {}
+    items: dict[int, Any] = {}
+    room = session.connection.message_bytes
+    # For each item that is on its way: its entry, what has arrived, and how many ranges it needs in all.
+    pending: dict[int, tuple[Entry, dict[ByteRange, Bytes], int]] = {}
 
-    def accept(entry: Entry, record: Bytes) -> None:
+    def accept(entry: Entry, record: Bytes, late: Sequence[tuple[Bytes, int]] = ()) -> None:
         try:
-            items[entry.position] = decode(entry, record)
+            items[entry.position] = decoder.decode(entry, record, late)
         except InvalidInput as error:
             name, position = buffer.config.name, entry.position
             raise CorruptItem(
@@ -79,72 +87,40 @@ async def download(
                 position=position,
             ) from None
 
-    async def fetch(chunk: _Chunk) -> None:
-        positions = [entry.position for entry in chunk.entries]
-        request = {"buffer_id": buffer.id, "positions": positions, "start": chunk.start, "stop": chunk.stop}
+    def arrive(where: ByteRange, data: Bytes) -> None:
+        entry, arrived, needed = pending[where.position]
+        arrived[where] = data
+        if len(arrived) < needed:
+            return
+        del pending[where.position]
+        if needed == 1:
+            accept(entry, data)
+            return
+        records: dict[int, list[Bytes]] = {}
+        for one in sorted(arrived):
+            records.setdefault(one.record, []).append(arrived.pop(one))
+        own = b"".join(records.pop(0))
+        accept(entry, own, [(b"".join(some), entry.late[record - 1][2]) for record, some in records.items()])
+
+    wanted: list[list[ByteRange]] = []
+    for index, entry in enumerate(entries):
+        if index < len(in_hand) and not entry.late:
+            accept(entry, in_hand[index])
+            continue
+        slices = [_slices(one, room) for one in decoder.ranges(entry)]
+        pending[entry.position] = entry, {}, sum(map(len, slices))
+        if index < len(in_hand):
+            arrive(slices.pop(0)[0], in_hand[index])
+        wanted += slices
+    plain = not any(entry.late or entry.layout for entry in entries)
+
+    async def fetch(ranges: Sequence[ByteRange]) -> None:
+        request = {"buffer_id": buffer.id, **(_by_pieces(ranges) if plain else {"ranges": ranges})}
         reply = await session.call(buffer.config.name, "fetch", request, deadline, _unpack_fetched)
         deadline.restart()
-        for entry, data in zip(chunk.entries, reply["records"], strict=True):
-            total = piece_count(entry.stored)
-            if data is None:
-                continue
-            if chunk.start > 0 or chunk.stop < total:
-                got = pieces.setdefault(entry.position, {})
-                got[chunk.start] = data
-                if len(got) * (chunk.stop - chunk.start) < total:
-                    continue
-                data = b"".join(got[start] for start in sorted(pieces.pop(entry.position)))
-            accept(entry, data)
+        for where, data in zip(ranges, reply["records"], strict=True):
+            if data is not None:
+                arrive(where, data)
 
-    for entry, record in zip(entries, in_hand, strict=False):
-        accept(entry, record)
-    await session.window.each(fetch, _plan(entries[len(in_hand) :], session.connection.message_bytes))
+    await session.window.each(fetch, _messages(wanted, room))
     return items
-
-
-async def load_codec() -> Any:
-    """Import the experience codec. torch takes seconds to load, which must not stall lease renewals."""
-    name = "rollq.items.codec"
-    if name in sys.modules:
-        return importlib.import_module(name)
-    return await asyncio.to_thread(importlib.import_module, name)
-
-
-def decode_document(entry: Entry, record: Bytes) -> Document:
-    document = open_record(record, entry.size)
-    if entry.late_reward is not None:
-        document["reward"] = entry.late_reward
-    return document
-
-
-async def decoder_for(buffer: Description) -> Decoder:
-    config = buffer.config
-
-    def decode_task(entry: Entry, record: Bytes) -> Task:
-        document = open_record(record, entry.size)
-        if "task" not in document:
-            raise InvalidInput("the record holds an experience, not a task")
-        task, epoch = document["task"], max(entry.use_count - 1, 0)
-        return Task(
-            task,
-            priority=document["priority"],
-            position=entry.position,
-            epoch=epoch,
-            key=f"{buffer.id:x}.{entry.resets}:{entry.position}:{epoch}",
-            workflow=task.get(config.workflow_key) or config.default_workflow,
-            reward_fn=task.get(config.reward_fn_key) or config.default_reward_fn,
-        )
-
-    if config.kind == "task":
-        return decode_task
-    codec = await load_codec()
-
-    def decode_experience(entry: Entry, record: Bytes) -> Any:
-        experience = codec.decode(record, entry.size)
-        if entry.use_count:
-            experience.info["use_count"] = entry.use_count
-        if entry.late_reward is not None:
-            experience.reward = entry.late_reward
-        return experience
-
-    return decode_experience

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rollq.core.checks import check_name
 from rollq.core.config import BufferConfig, compare
-from rollq.core.errors import Unavailable, UnknownBuffer
+from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
 from rollq.core.packing import Chunks, pack
 from rollq.transport import protocol
 from rollq.transport.connection import Connection
@@ -38,12 +38,27 @@ class Description:
     id: int
     config: BufferConfig
     jetstream: bool
+    features: tuple[str, ...]
 
     @classmethod
     def from_wire(cls, reply: dict[str, Any]) -> "Description":
-        # A later release may know fields that this one does not.
-        fields = {key: value for key, value in reply["config"].items() if key in BufferConfig.model_fields}
-        return cls(reply["id"], BufferConfig(**fields), reply["jetstream"])
+        config = BufferConfig.from_stored(reply["config"])
+        return cls(reply["id"], config, reply["jetstream"], tuple(reply.get("features", ())))
+
+    def require(self, feature: str, what: str) -> None:
+        """A worker passes over what it does not know, and so would do something else than was asked."""
+        if feature not in self.features:
+            raise too_old(what)
+
+
+def too_old(what: str) -> InvalidInput:
+    return InvalidInput(f"{what} needs a newer worker; upgrade rollq where the workers run")
+
+
+def check_settings(reply: dict[str, Any], names: Iterable[str]) -> None:
+    """Raise unless the worker that described a buffer knows these settings."""
+    for unknown in sorted(set(names) - reply["config"].keys()):
+        raise too_old(f"the setting {unknown}")
 
 
 def name_of(buffer: str | BufferConfig) -> str:
@@ -155,12 +170,19 @@ class Session:
     async def describe(self, buffer: str | BufferConfig, deadline: Deadline) -> Description:
         """Look a buffer up. A config declares it if it is missing, and must agree with it if not."""
         name = name_of(buffer)
+        # Defaults are left out, so that a worker needs to know only the settings that are used.
+        settings = {} if isinstance(buffer, str) else buffer.model_dump(exclude_defaults=True)
         try:
             reply = await self.call(name, "describe", {}, deadline)
         except UnknownBuffer:
             if isinstance(buffer, str):
                 raise
-            reply = await self.call(name, "declare", {"config": buffer.model_dump()}, deadline)
+            try:
+                reply = await self.call(name, "declare", {"config": settings}, deadline)
+            except InvalidInput as error:
+                # The config is valid here, so the worker cannot be of this release.
+                raise too_old(f"this config ({error})") from None
+        check_settings(reply, settings)
         found = Description.from_wire(reply)
         if isinstance(buffer, BufferConfig) and (differences := compare(found.config, buffer)):
             log.warning(

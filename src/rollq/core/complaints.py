@@ -13,8 +13,8 @@ class Complaints:
         self._log = log
         self._quiet_until: dict[str, float] = {}
 
-    def note(self, what: str, cause: Exception) -> None:
+    def note(self, what: str, cause: Exception, *, trace: bool = False) -> None:
         now = time.monotonic()
         if now >= self._quiet_until.get(what, 0):
             self._quiet_until[what] = now + _REPEAT_AFTER
-            self._log.warning("%s: %s", what, cause)
+            self._log.warning("%s: %s", what, cause, exc_info=cause if trace else None)

@@ -1,49 +1,87 @@
-"""A buffer's settings."""
+"""The settings of a buffer and of its readers."""
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rollq.core.checks import Checked, Count, Finite, Int64, Name, Positive, Seconds, Text
-from rollq.core.errors import ConfigConflict
-from rollq.core.limits import MIB
+from rollq.core.checks import Checked, Count, FieldName, Finite, Id, Int64, Name, Positive, Seconds, Text
+from rollq.core.errors import ConfigConflict, InvalidInput
+from rollq.core.limits import MAX_BATCH_ITEMS, MAX_FIELDS, MAX_SOURCES, MIB
 
 Kind = Literal["experience", "task"]
+Order = Literal["fifo", "newest", "shuffle", "priority"]
+Mix = dict[str, float]
 
-# Stored sort keys, states and groups were derived from these, so they cannot change under them.
-FIXED_FIELDS = ("name", "kind", "order", "max_uses", "seed", "decay", "noise", "group_size", "require_reward")
+# TOML has no null, and this is the one field where None is not the default.
+_Uses = Annotated[Positive | None, BeforeValidator(lambda n: None if n == "unlimited" else n)]
+_Fields = Annotated[tuple[FieldName, ...], Field(max_length=MAX_FIELDS)]
+_Mix = Annotated[
+    dict[Id, Annotated[float, Field(ge=1e-9, le=1e9)]], Field(min_length=1, max_length=MAX_SOURCES)
+]
+
+
+def _setting(default: Any, description: str, *, fixed: bool = False) -> Any:
+    """Stored sort keys, states and groups were derived from a `fixed` one, so it cannot change under them."""
+    return Field(default, description=description, json_schema_extra={"fixed": fixed})
+
+
+class Pace(Checked):
+    """How far explorers may run ahead of the trainer."""
+
+    groups_per_version: Annotated[int, Field(ge=1, le=MAX_BATCH_ITEMS)]
+    """How many groups the trainer reads with each version of its weights."""
+    max_staleness: Annotated[int, Field(ge=0, le=1_000_000)]
+    """By how many versions a group may trail the weights that train on it."""
+    stragglers: Literal["wait", "skip"] = "wait"
+    """Whether the trainer waits for a slot that would otherwise go stale."""
 
 
 class BufferConfig(Checked):
     """What a buffer holds, how it serves it, and its limits. docs/concepts.md describes each field."""
 
-    name: Name
-    kind: Kind = "experience"
+    name: Name = _setting(..., "The buffer's name.", fixed=True)
+    kind: Kind = _setting("experience", "experience or task.", fixed=True)
 
-    order: Literal["fifo", "newest", "shuffle", "priority"] = "fifo"
-    seed: Int64 = 0
-    decay: Annotated[Finite, Field(ge=-1e100, le=1e100)] = 2.0
-    noise: Annotated[Finite, Field(ge=0, le=1e100)] = 0.0
-    # TOML has no null, and this is the one field where None is not the default.
-    max_uses: Annotated[Positive | None, BeforeValidator(lambda n: None if n == "unlimited" else n)] = 1
-    reuse_cooldown: Seconds = 0.0
+    order: Order = _setting("fifo", "fifo, newest, shuffle or priority.", fixed=True)
+    seed: Int64 = _setting(0, "Seed of the shuffle, the noise and weighted draws.", fixed=True)
+    decay: Annotated[Finite, Field(ge=-1e100, le=1e100)] = _setting(
+        2.0, "What each use takes off an item's priority.", fixed=True
+    )
+    noise: Annotated[Finite, Field(ge=0, le=1e100)] = _setting(
+        0.0, "Standard deviation of the noise on priorities.", fixed=True
+    )
+    weighted: bool = _setting(False, "Draw at random, in proportion to priority.", fixed=True)
+    max_uses: _Uses = _setting(1, "How often an item is served; none for unlimited replay.", fixed=True)
+    reuse_cooldown: Seconds = _setting(0.0, "Seconds of rest between two uses.")
 
-    capacity: Positive | None = None
-    when_full: Literal["wait", "evict"] = "wait"
-    max_attempts: Positive | None = None
-    retention_bytes: Count | None = None
-    retention_seconds: Seconds | None = None
-    max_experience_bytes: Count = 32 * MIB
+    capacity: Positive | None = _setting(None, "Readable items at which the buffer is full, or none.")
+    when_full: Literal["wait", "evict"] = _setting("wait", "wait or evict.")
+    max_attempts: Positive | None = _setting(None, "Drop an item that was given back this often, or none.")
+    retention_bytes: Count | None = _setting(
+        None, "Delete used items beyond this size, such as 50GiB, or none."
+    )
+    retention_seconds: Seconds | None = _setting(None, "Delete used items beyond this age, or none.")
+    max_experience_bytes: Count = _setting(32 * MIB, "Refuse larger items; 0 for no limit.")
+    check_lengths: bool = _setting(False, "Refuse per-token fields that do not match the response.")
 
-    group_size: Positive | None = None
-    require_reward: bool = False
-    hold_timeout: Seconds = 1800.0
-    partial_groups: Literal["drop", "serve"] = "drop"
+    group_size: Positive | None = _setting(
+        None, "Hold each group until this many runs have arrived.", fixed=True
+    )
+    require_reward: bool = _setting(False, "Hold experiences until they have a reward.", fixed=True)
+    requires: _Fields = _setting((), "Hold groups until they have these fields, such as a,b.", fixed=True)
+    max_held: Positive | None = _setting(None, "Held items at which new groups must wait, or none.")
+    hold_timeout: Seconds = _setting(1800.0, "Seconds for which items and slots are held at most.")
+    partial_groups: Literal["drop", "serve"] = _setting("drop", "drop or serve groups that stay incomplete.")
 
-    workflow_key: Text = "workflow_key"
-    reward_fn_key: Text = "reward_fn_key"
-    default_workflow: Text | None = None
-    default_reward_fn: Text | None = None
+    pace: Pace | None = _setting(None, "Such as groups_per_version=8,max_staleness=2, or none.")
+    mix: _Mix | None = _setting(None, "Each source's share of a batch, such as math=5,code=3, or none.")
+    when_short: Literal["wait", "borrow"] = _setting("wait", "wait for a short source, or borrow.")
+
+    workflow_key: Text = _setting("workflow_key", "The key of a task that names its workflow.")
+    reward_fn_key: Text = _setting("reward_fn_key", "The key of a task that names its reward function.")
+    default_workflow: Text | None = _setting(None, "For tasks that name no workflow, or none.")
+    default_reward_fn: Text | None = _setting(None, "For tasks that name no reward function, or none.")
 
     if TYPE_CHECKING:
 
@@ -53,25 +91,101 @@ class BufferConfig(Checked):
     def _refuse_impossible_combinations(self) -> Self:
         if self.max_uses is None and self.capacity is not None and self.when_full == "wait":
             raise ValueError("max_uses=None never frees room, so a capacity needs when_full='evict'")
-        if self.kind == "task" and self.holds_items:
-            raise ValueError("group_size and require_reward apply to experiences, not to kind='task'")
+        if self.kind == "task" and (self.holds_items or self.pace):
+            raise ValueError(
+                "group_size, require_reward, requires and pace apply to experiences, not to kind='task'"
+            )
+        if self.weighted and self.order != "priority":
+            raise ValueError(
+                f"weighted=True draws by priority, so it needs order='priority', not {self.order!r}"
+            )
+        if self.pace:
+            needed = {"max_uses": 1, "order": "fifo", "when_full": "wait", "when_short": "wait"}
+            if wrong := [
+                f"{name}={value!r}" for name, value in needed.items() if getattr(self, name) != value
+            ]:
+                raise ValueError(
+                    f"pace plans when each group is trained on, so it needs {' and '.join(wrong)}"
+                )
         return self
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        # A pickle from an earlier release lacks the fields that came since.
+        defaults = {name: field.default for name, field in BufferConfig.model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> "BufferConfig":
+        """Read what a worker has accepted before. A later release may know more keys and values than this."""
+        known = _known(cls, fields)
+        if known.get("pace"):
+            known["pace"] = _known(Pace, known["pace"])
+        try:
+            return cls(**known)
+        except InvalidInput:
+            return cls.model_construct(**known)
+
+    @property
+    def required(self) -> frozenset[str]:
+        """The fields that a group needs before it is served."""
+        return frozenset(self.requires + ("reward",) * self.require_reward)
 
     @property
     def holds_items(self) -> bool:
-        return self.group_size is not None or self.require_reward
+        return self.group_size is not None or bool(self.required)
 
     @property
     def has_retention(self) -> bool:
         return self.retention_bytes is not None or self.retention_seconds is not None
 
 
+FIXED_FIELDS = tuple(
+    name for name, field in BufferConfig.model_fields.items() if field.json_schema_extra == {"fixed": True}
+)
+
+
+def _known(model: type[Checked], fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key in model.model_fields}
+
+
+class ReaderConfig(Checked):
+    """An independent way through a buffer, which its consumers share. It is fixed at creation."""
+
+    name: Name
+    requires: _Fields = ()
+    """The fields that a group needs before this reader gets it."""
+    order: Order = "fifo"
+    max_uses: _Uses = 1
+    start: Literal["oldest", "next"] = "oldest"
+    """Whether it begins with what is stored when it first joins, or with the next write."""
+    retains: bool = True
+    """Whether retention waits for it."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            name: str,
+            requires: Sequence[str] = (),
+            order: Order = "fifo",
+            max_uses: int | None = 1,
+            start: Literal["oldest", "next"] = "oldest",
+            retains: bool = True,
+        ) -> None: ...
+    else:
+
+        def __init__(self, /, *values: Any, **fields: Any) -> None:
+            super().__init__(**dict(zip(ReaderConfig.model_fields, values, strict=False)), **fields)
+
+
 def compare(stored: BufferConfig, wanted: BufferConfig) -> list[str]:
     """Describe the limits in which `wanted` differs; raise if it differs in a fixed field."""
+    # There are two ways to ask for a reward, and any order in which to list fields.
+    alike = ("requires", "require_reward") if stored.required == wanted.required else ()
     differences = {
         field: f"{field} is {getattr(stored, field)!r}, not {value!r}"
         for field, value in wanted
-        if value != getattr(stored, field)
+        if value != getattr(stored, field) and field not in alike
     }
     if fixed := [field for field in differences if field in FIXED_FIELDS]:
         raise ConfigConflict(

@@ -94,6 +94,12 @@ class LeaseLost(RollqError):
     code = "lease_lost"
 
 
+class Fenced(RollqError):
+    """Another job has this consumer's name. The call changed nothing, and this job should stop."""
+
+    code = "fenced"
+
+
 _KNOWN: list[type[RollqError]] = [*RollqError.__subclasses__(), CorruptItem]
 _BY_CODE = {error.code: error for error in _KNOWN}
 

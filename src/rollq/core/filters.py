@@ -1,8 +1,8 @@
-"""The filters of `count`, `query` and `discard`."""
+"""The filters of `count`, `query`, `discard` and `reset`."""
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypedDict, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -25,16 +25,31 @@ _Bound = Annotated[float, AfterValidator(_comparable)]
 class Filters(Checked):
     """Bounds are inclusive. A missing or NaN reward matches no reward bound."""
 
-    reward_min: _Bound | None = None
-    reward_max: _Bound | None = None
-    model_version_min: Int64 | None = None
-    model_version_max: Int64 | None = None
-    position_min: Int64 | None = None
-    position_max: Int64 | None = None
-    positions: Annotated[list[Int64], Field(max_length=MAX_PAGE_ITEMS)] | None = None
-    task_id: Annotated[Text, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)] | None = None
-    group: Int64 | None = None
-    state: State | None = None
+    reward_min: _Bound | None = Field(None, description="Lowest reward. Bounds are inclusive.")
+    reward_max: _Bound | None = Field(None, description="Highest reward.")
+    model_version_min: Int64 | None = Field(None, description="Lowest model version.")
+    model_version_max: Int64 | None = Field(None, description="Highest model version.")
+    position_min: Int64 | None = Field(None, description="Lowest position.")
+    position_max: Int64 | None = Field(None, description="Highest position.")
+    positions: Annotated[list[Int64], Field(max_length=MAX_PAGE_ITEMS)] | None = Field(
+        None, description="The item at this position. Can be repeated."
+    )
+    task_id: Annotated[Text, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)] | None = Field(
+        None, description="Experiences of this task (eid.task)."
+    )
+    group: Int64 | None = Field(None, description="The group whose first item is at this position.")
+    state: State | None = Field(None, description=f"One of {', '.join(STATES)}.")
+    source: Text | None = Field(None, description="Items from this source.")
+
+    if TYPE_CHECKING:
+
+        def __init__(self, /, **fields: Any) -> None: ...
+
+    @property
+    def by_version_alone(self) -> bool:
+        """Whether these also say something of rollouts that have not been written yet."""
+        given = self.model_dump(exclude_none=True).keys() - {"source"}
+        return bool(given) and given <= {"model_version_min", "model_version_max"}
 
 
 class FilterOptions(TypedDict, total=False):
@@ -50,3 +65,4 @@ class FilterOptions(TypedDict, total=False):
     task_id: str | int | None
     group: int | None
     state: State | None
+    source: str | None

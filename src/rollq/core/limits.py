@@ -12,7 +12,10 @@ MAX_WRITE_PARTS = 65_536
 MAX_BATCH_ITEMS = 100_000
 # One rank's list of positions and sizes must fit one message.
 MAX_SHARE_ITEMS = 25_000
+MAX_BATCH_TOKENS = 2**40
 MAX_RANKS = 4096
+MAX_READERS = 64
+MAX_SOURCES = 256
 MAX_PAGE_ITEMS = 5000
 
 MAX_NAME_LENGTH = 64
@@ -24,6 +27,8 @@ MAX_DEPTH = 64
 MAX_DIMENSIONS = 16
 MAX_INT = 2**63 - 1
 MIN_INT = -MAX_INT - 1
+# Sums of weights must stay exact enough to give probabilities, and their inverses finite.
+MIN_WEIGHT, MAX_WEIGHT = 1e-9, 1e9
 
 # Records are stored and sent in pieces of this size; eight of them fit NATS's default 1 MiB message.
 PIECE_BYTES = 120 * KIB

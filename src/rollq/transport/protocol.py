@@ -2,8 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -23,22 +23,39 @@ CHANGED = "changed"
 CALL_HEADER = "Rollq-Call"
 # The longest that a worker holds a request open. It bounds what a killed worker costs a waiting client.
 MAX_WAIT = 4.0
+# What `describe` lists. A worker passes over fields that it does not know, so a client must ask first.
+FEATURES = ("launches", "fields", "readers", "slots", "sources", "sampling")
 
 
 class Transient(Unavailable):
     """A failure that the same request, sent again, may get past."""
 
 
-class Entry(Struct, array_like=True, gc=False):
+class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     """One item of a batch: what a consumer needs to fetch it, and what changed since it was written."""
 
     position: int
     stored: int
     size: int
-    use_count: int = 0
-    group: int = 0
-    late_reward: float | None = None
-    resets: int = 0
+    use_count: int
+    group: int
+    late_reward: float | None
+    resets: int
+    source: str = ""
+    priority: float | None = None
+    """One that replaces the record's."""
+    probability: float | None = None
+    late: Sequence[tuple[str, int, int]] = ()
+    """The name, `stored` and `size` of each of its late fields, which are its records from 1 on."""
+    layout: bytes | None = None
+
+
+class ByteRange(NamedTuple):
+    position: int
+    record: int
+    """0 for the item's own, and from 1 on its late fields."""
+    start: int
+    stop: int
 
 
 def subject(prefix: str, buffer: str, verb: str) -> str:

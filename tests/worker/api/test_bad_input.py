@@ -14,17 +14,27 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rollq import AsyncProducer, CorruptItem, InvalidInput, RollqError, TooLarge
+from rollq.client.upload import split
 from rollq.items import codec
 from rollq.items.records import Encoded
-from rollq.producers.parts import split
 from rollq.worker.api.dispatch import VERBS
 from tests.support.fuzzing import mutations
 from tests.support.processes import Worker
 from tests.support.service import Service, eventually, experience, unique, versions
 
+REFUSALS = (
+    "invalid_input",
+    "too_large",
+    "lease_lost",
+    "config_conflict",
+    "fenced",
+    "end_of_stream",
+    "unknown_buffer",
+)
+
 
 def part(*encoded, **changes):
-    [whole] = split(unique(), "experience", encoded, 10**6)
+    [whole] = split({"write_id": unique(), "kind": "experience"}, encoded, 10**6)
     return msgpack.unpackb(b"".join(whole.message())) | changes
 
 
@@ -48,6 +58,8 @@ def test_no_request_makes_a_worker_fail(rq, wire):
         "group": 1,
     }
     encoded = codec.encode(experience(task="t"))
+    late, buffer_id = codec.encode_late("value", [0.5], of=experience()), wire(buffer, "describe")["id"]
+    reader = {"reader": "r", "reader_config": {"name": "r", "requires": ["value"], "start": "oldest"}}
     valid = {
         "describe": [{}],
         "declare": [{"config": {"name": buffer, "capacity": 1}}],
@@ -59,9 +71,15 @@ def test_no_request_makes_a_worker_fail(rq, wire):
         "room": [{"wait": 0}],
         **{verb: [once | {"writer": "w"}] for verb in ("acquire", "release")},
         "reward": [{"rewards": {"0/t/0": 1.0}}],
-        "join": [{"name": "n", "lease": 9, "start": 1}],
-        "read": [me | {"number": 1, "size": 2, "unit": "items", "floor": 0, "since": 1, "available": 0}],
-        "fetch": [{"buffer_id": wire(buffer, "describe")["id"], "positions": [1], "start": 0, "stop": 1}],
+        "join": [{"name": "n", "lease": 9, "start": 1}, {"name": "n", "launch": "a"} | reader],
+        "read": [
+            me | {"number": 1, "size": 2, "unit": "items", "floor": 0, "since": 1, "available": 0},
+            me | {"number": 2, "size": 9, "unit": "tokens", "version": 1, "skip": 0, "ahead": True},
+        ],
+        "fetch": [
+            {"buffer_id": buffer_id, "positions": [1], "start": 0, "stop": 1},
+            {"buffer_id": buffer_id, "ranges": [[2, 1, 0, 9]]},
+        ],
         "check": [me | {"number": 1}],
         **{verb: [me] for verb in ("settle", "give_up", "leave")},
         "checkpoint": [me | {"number": 1, "keep": 2, "restore": True}],
@@ -74,6 +92,14 @@ def test_no_request_makes_a_worker_fail(rq, wire):
         "end": [once],
         **{verb: [once | {"after": 0, "until": 3, "filters": filters}] for verb in ("reset", "discard")},
         "drop_consumer": [once | {"consumer": "n"}],
+        "drop_reader": [once | {"reader": "r"}],
+        "reserve": [
+            {"slot": "fresh", "holder": "h", "version": 1, "source": "s", "lease": 9, "may_change": True}
+        ],
+        "slots": [{"renew": ["a"], "give_back": ["b"]}],
+        "replay": [{"name": "t", "number": 1, "skip": 0, "layouts": True, "dp_rank": 1, "dp_size": 2}],
+        "drop": [once | me | {"positions": [99], "buffer_id": buffer_id}],
+        "set": [part(late, positions=[2], setter={"consumer": me["consumer"], "buffer_id": buffer_id})],
     }
     assert valid.keys() == VERBS.keys()
     requests = [
@@ -89,7 +115,7 @@ def test_no_request_makes_a_worker_fail(rq, wire):
             wire("$all" if verb == "list" else buffer, verb, data.replace(b"fresh", unique("")[:5].encode()))
         except RollqError as error:
             code = error.code
-        assert code in (None, "invalid_input", "too_large", "lease_lost", "config_conflict")
+        assert code in (None, *REFUSALS)
 
     send()
     assert rq.counts(buffer)

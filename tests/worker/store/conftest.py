@@ -3,13 +3,13 @@ import asyncio
 import pytest
 
 from rollq import BufferConfig
+from rollq.client.upload import split
 from rollq.items.records import Encoded, Row
-from rollq.producers.parts import split
 from rollq.worker import messages
-from rollq.worker.ingest.group_commit import parse_part
+from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
-from rollq.worker.store.managing import buffers
+from rollq.worker.store.managing import buffers, chores, retention
 from rollq.worker.store.reading import consumers, reads
 from tests.support.service import unique
 
@@ -40,7 +40,7 @@ class Direct:
         items = [Encoded(row, bytes(row.stored)) for row in rows]
         return [
             parse_part(b"".join(part.message()))
-            for part in split(write_id or unique(), "experience", items, room)
+            for part in split({"write_id": write_id or unique(), "kind": "experience"}, items, room)
         ]
 
     def write(self, buffer, rows, write_id=None):
@@ -53,14 +53,23 @@ class Direct:
 
     def read(self, buffer, **fields):
         request, outcome = messages.Read(**fields), reads.Verdict.AGAIN
+        self.change(buffer, lambda ledger: reads.arrive(ledger, request))
         while outcome is reads.Verdict.AGAIN:
-            outcome = self.change(
-                buffer, lambda ledger: reads.read(ledger, request, first=True, stream_empty=True)
-            )
+            outcome = self.change(buffer, lambda ledger: reads.read(ledger, request, stream_empty=True))
         return outcome
 
     def settle(self, buffer, **fields):
         self.change(buffer, lambda ledger: consumers.settle(ledger, messages.Settle(**fields)))
+
+    @staticmethod
+    def chores(ledger):
+        """One step of each chore. Returns whether any has more."""
+        steps = [chores.finish_long_jobs(ledger), chores.end_waits(ledger)]
+        return (ledger.buffer.retains and retention.apply_retention(ledger)) or any(steps)
+
+    def tidy(self, buffer):
+        while self.change(buffer, self.chores):
+            pass
 
 
 @pytest.fixture

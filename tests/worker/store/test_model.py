@@ -16,10 +16,9 @@ from hypothesis.stateful import (
 
 from rollq.core.filters import STATES
 from rollq.worker import messages
-from rollq.worker.store.managing import amendments
-from rollq.worker.store.model.ledger import ITEMS
+from rollq.worker.store.managing import amendments, reports
+from rollq.worker.store.model.working_set import ITEMS
 from rollq.worker.store.reading import consumers, reads
-from rollq.worker.upkeep import tidy_buffer
 
 LOWEST = -(2**63)
 
@@ -143,9 +142,8 @@ class Buffer(RuleBasedStateMachine):
     @rule(who=st.integers(0, 1))
     def die(self, who):
         dead = self.consumers[who]
-        self.direct.change(
-            self.name, lambda ledger: consumers.leave(ledger, ledger.consumer(dead.id), failed=True)
-        )
+        self.direct.database.clock.advance(61)
+        assert self.direct.change(self.name, lambda ledger: consumers.expire(ledger, dead.id))
         for batch in dead.open.values():
             self.give_back(batch)
         self.consumers[who] = ModelConsumer(self.direct.join(self.name))
@@ -160,24 +158,23 @@ class Buffer(RuleBasedStateMachine):
 
     @rule()
     def apply_retention(self):
-        while self.direct.change(self.name, tidy_buffer):
-            pass
+        self.direct.tidy(self.name)
         for item in self.items:
             if self.state(item) in ("consumed", "dropped", "stale"):
                 item.deleted_as = self.state(item)
 
     @invariant()
     def every_item_is_in_the_state_that_the_model_says_and_the_counts_add_up(self):
-        buffer, rows = self.direct.run(
-            self.direct.store.look(self.name, lambda ledger: (ledger.buffer, ledger.load(ITEMS)))
+        buffer, rows, stats = self.direct.run(
+            self.direct.store.look(
+                self.name, lambda ledger: (ledger.buffer, ledger.load(ITEMS), reports.stats(ledger))
+            )
         )
         kept = [item for item in self.items if not item.deleted_as]
         assert {row.position: (row.state, row.uses) for row in rows} == {
-            i.position: (self.state(i), i.uses) for i in kept
+            i.position: (self.state(i).replace("stale", "ready"), i.uses) for i in kept
         }
-        assert +Counter({state: getattr(buffer, state) for state in STATES}) == Counter(
-            map(self.state, self.items)
-        )
+        assert +Counter({state: stats[state] for state in STATES}) == Counter(map(self.state, self.items))
         assert (buffer.written, buffer.bytes) == (len(self.items), len(kept))
         assert buffer.readable == sum(row.lane == 0 for row in rows)
 

@@ -7,11 +7,11 @@ from sqlalchemy import text
 
 from rollq.worker import messages
 from rollq.worker.store.db.sqlite import SQLite
-from rollq.worker.store.managing import reports
+from rollq.worker.store.facade import finish
+from rollq.worker.store.managing import listing, reports
 from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import consumers, reads
+from rollq.worker.store.reading import checkpoints, reads
 from rollq.worker.store.writing import groups, payloads, writes
-from rollq.worker.upkeep import tidy_buffer
 from tests.support.service import unique
 
 HISTORY = 3000
@@ -63,7 +63,7 @@ class Trainer:
         def work(transaction):
             ledger = Ledger.open(transaction, self.buffer)
             operation(ledger)
-            ledger.save()
+            finish(ledger)
 
         return work
 
@@ -71,13 +71,14 @@ class Trainer:
         self.number += 1
         fields = {"number": self.number, "ack": [self.number - 1], "unit": self.unit}
         request = messages.Read(consumer=self.consumer, size=self.size, floor=5 - self.number % 2, **fields)
-        served = reads.read(ledger, request, first=True, stream_empty=True)
+        reads.arrive(ledger, request)
+        served = reads.read(ledger, request, stream_empty=True)
         fetch = messages.Fetch(buffer_id=ledger.buffer.id, positions=[line.position for line in served.share])
-        assert None not in payloads.fetch(ledger.transaction, self.buffer, fetch)
+        assert None not in payloads.fetch(ledger.transaction, self.buffer, fetch.buffer_id, fetch.byte_ranges)
 
     def write(self, transaction):
         ledger, [receipt] = writes.store_parts(transaction, self.buffer, self.direct.parts(rollouts(8, 5)))
-        ledger.save()
+        finish(ledger)
         assert receipt["count"] == 8
 
     def costs(self):
@@ -87,16 +88,16 @@ class Trainer:
             "read": self.under_lock(self.read),
             "stats": self.under_lock(reports.stats),
             "checkpoint": self.under_lock(
-                lambda ledger: consumers.checkpoint(
+                lambda ledger: checkpoints.checkpoint(
                     ledger, messages.Checkpoint(number=self.number, **checkpoint)
                 )
             ),
-            "upkeep": self.under_lock(tidy_buffer),
+            "upkeep": self.under_lock(self.direct.chores),
             "page": self.under_lock(
-                lambda ledger: reports.page(ledger, messages.Query(limit=5, newest_first=True), 10**6)
+                lambda ledger: listing.page(ledger, messages.Query(limit=5, newest_first=True), 10**6)
             ),
             "group": self.under_lock(
-                lambda ledger: reports.page(ledger, messages.Query(filters={"group": 1}), 10**6)
+                lambda ledger: listing.page(ledger, messages.Query(filters={"group": 1}), 10**6)
             ),
         }
         if self.direct.change(self.buffer, lambda ledger: ledger.config.require_reward):
@@ -144,7 +145,7 @@ def test_eviction_does_not_walk_the_buffer(direct, order):
         buffer = direct.buffer(order=order, capacity=capacity, when_full="evict")
         direct.write(buffer, rollouts(capacity, 1))
         parts = (direct.parts(rollouts(8, 1)) for _ in range(3))
-        return min(work_of(direct, lambda t, p=p: writes.store_parts(t, buffer, p)[0].save()) for p in parts)
+        return min(work_of(direct, lambda t, p=p: finish(writes.store_parts(t, buffer, p)[0])) for p in parts)
 
     small = cost(40)
     assert cost(HISTORY) <= 1.3 * small + 50

@@ -7,19 +7,16 @@ import pytest
 from sqlalchemy import func, select
 
 from rollq import AsyncConsumer, AsyncProducer, BufferConfig, InvalidInput
-from rollq.core.limits import PIECE_BYTES
+from rollq.core.limits import PART_LIFETIME, PIECE_BYTES, REQUEST_LIFETIME
 from rollq.worker import messages
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store.managing import amendments, buffers, retention
+from rollq.worker.store.managing import amendments, buffers, chores, expiry
 from rollq.worker.store.model import schema
-from rollq.worker.store.reading import consumers
-from rollq.worker.store.writing import groups
-from rollq.worker.upkeep import Upkeep, tidy_buffer
-from tests.support.service import eventually, unique
-
-PAST = -1
-"""A lifetime that everything has outlived."""
+from rollq.worker.store.reading import checkpoints
+from rollq.worker.store.writing import groups, readers, slots, staging
+from rollq.worker.upkeep import Upkeep
+from tests.support.service import unique
 
 
 def rows(direct):
@@ -42,21 +39,23 @@ def large_write(direct):
 def test_abandoned_parts_expire_and_the_write_can_still_be_completed(direct):
     buffer, parts = direct.buffer(), large_write(direct)
     assert submit(direct, buffer, parts[:2]) == [{}, {}]
-    assert direct.transact(retention.with_old_parts) == []
-    assert direct.transact(partial(retention.with_old_parts, lifetime=PAST)) == [buffer]
-    direct.change(buffer, partial(retention.expire_parts, lifetime=PAST))
-    assert rows(direct) == {"buffers": 1}
+    assert direct.transact(expiry.with_old_parts) == []
+    direct.database.clock.advance(PART_LIFETIME + 1)
+    assert len(direct.transact(expiry.with_old_parts)) == 1
+    direct.change(buffer, partial(staging.expire, lifetime=PART_LIFETIME))
+    assert rows(direct) == {"ledgers": 1}
 
     assert submit(direct, buffer, parts[2:]) == [{}]
     assert submit(direct, buffer, parts)[0]["count"] == 1
-    assert rows(direct) == {"buffers": 1, "items": 1, "payloads": 3, "requests": 1}
+    assert rows(direct) == {"ledgers": 1, "items": 1, "cells": 1, "payloads": 3, "results": 1}
 
 
 def test_a_late_copy_of_a_part_cannot_expire_a_stored_write(direct):
     buffer, parts = direct.buffer(), large_write(direct)
     submit(direct, buffer, parts)
     submit(direct, buffer, parts[:1])
-    direct.change(buffer, partial(retention.expire_parts, lifetime=PAST))
+    direct.database.clock.advance(PART_LIFETIME + 1)
+    direct.change(buffer, partial(staging.expire, lifetime=PART_LIFETIME))
     assert rows(direct)["payloads"] == 3
 
 
@@ -68,46 +67,67 @@ def test_write_ids_expire_only_where_items_do(direct):
         return [direct.write(buffer, [{}], "w")["duplicate"] for buffer in (forever, retaining)]
 
     assert duplicates() == [False, False]
-    direct.transact(retention.expire_requests)
+    direct.transact(expiry.expire_requests)
     assert (duplicates(), rows(direct)["rewards"]) == ([True, True], 1)
-    direct.transact(partial(retention.expire_requests, lifetime=PAST))
+    direct.database.clock.advance(REQUEST_LIFETIME + 1)
+    direct.transact(expiry.expire_requests)
     assert (duplicates(), "rewards" in rows(direct)) == ([True, False], False)
 
 
-def test_old_batch_records_expire_unless_open_or_behind_a_checkpoint(direct):
-    buffer = direct.buffer()
+def numbers(direct):
+    return sorted(direct.transact(lambda t: t.column(select(schema.batches.c.number))))
+
+
+def test_old_batch_records_expire_unless_they_are_open_or_can_be_replayed(direct):
+    def outlive(name):
+        buffer = direct.buffer()
+        direct.write(buffer, [{}] * 3)
+        consumer = direct.join(buffer, name)
+        for number in range(1, 4):
+            direct.read(buffer, consumer=consumer, number=number, size=1)
+        direct.settle(buffer, consumer=consumer, ack=[1], nack=[3])
+        assert direct.transact(expiry.with_lapsed_records) == set()
+        direct.database.clock.advance(REQUEST_LIFETIME + 1)
+        assert len(direct.transact(expiry.with_lapsed_records)) == 1
+        direct.change(buffer, expiry.expire_records)
+        return numbers(direct)
+
+    assert outlive(None) == [2]
+    assert outlive("t") == [1, 2, 2]
+
+
+def test_a_batch_record_goes_with_its_items_unless_open_or_behind_a_checkpoint(direct):
+    buffer = direct.buffer(retention_seconds=0)
     direct.write(buffer, [{}] * 4)
     consumer = direct.join(buffer, "t")
 
     def checkpoint(number):
         request = messages.Checkpoint(consumer=consumer, number=number)
-        return direct.change(buffer, lambda ledger: consumers.checkpoint(ledger, request))
+        return direct.change(buffer, lambda ledger: checkpoints.checkpoint(ledger, request))
 
     for number in range(1, 5):
         direct.read(buffer, consumer=consumer, number=number, size=1)
     checkpoint(4)
     direct.settle(buffer, consumer=consumer, ack=[1, 3, 4])
-    assert direct.transact(retention.with_old_records) == []
-    assert direct.transact(partial(retention.with_old_records, lifetime=PAST)) == [buffer]
-    direct.change(buffer, partial(retention.expire_records, lifetime=PAST))
-    assert sorted(direct.transact(lambda t: t.column(select(schema.batches.c.number)))) == [2, 4]
+    direct.tidy(buffer)
+    assert numbers(direct) == [2, 4]
     with pytest.raises(InvalidInput, match="cannot go back to batch 3"):
         checkpoint(3)
 
 
-def test_under_retention_no_table_but_the_write_ids_grows(direct, monkeypatch):
-    monkeypatch.setattr(retention, "_LEAST_RECORD_AGE", 0)
-    buffer = direct.buffer(retention_bytes=20)
+def test_under_retention_no_table_but_the_write_ids_grows(direct):
+    buffer = direct.buffer(retention_bytes=20, require_reward=True)
     consumer = direct.join(buffer, "t")
     for number in range(1, 31):
-        direct.write(buffer, [{}] * 10)
+        direct.write(buffer, [{"task": str(number), "run": run} for run in range(10)])
+        rewards = {f"/{number}/{run}": 1.0 for run in range(10)}
+        direct.change(buffer, partial(groups.set_rewards, given=rewards))
         direct.read(buffer, consumer=consumer, number=number, size=10)
         direct.settle(buffer, consumer=consumer, ack=[number])
-        while direct.change(buffer, tidy_buffer):
-            pass
+        direct.tidy(buffer)
     counts = rows(direct)
-    assert (counts["items"], counts["payloads"]) == (20, 20)
-    assert counts["batches"] <= 5
+    assert (counts["items"], counts["payloads"], counts["rewards"]) == (20, 20, 20)
+    assert counts["batches"] == counts["manifests"] == 2
 
 
 def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
@@ -118,6 +138,13 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
         direct.change(buffer, lambda ledger: buffers.acquire(ledger, "w"))
         direct.change(buffer, lambda ledger: groups.set_rewards(ledger, {"k": 1.0}))
         direct.change(buffer, lambda ledger: amendments.set_aside(ledger, b"x", None, "why"))
+        direct.change(
+            buffer, lambda ledger: slots.reserve(ledger, messages.Reserve(slot="s", holder="e", version=0))
+        )
+        direct.change(buffer, lambda ledger: slots.note_explorers(ledger, {"e"}))
+        direct.change(buffer, lambda ledger: readers.declare(ledger, "judge", None))
+        direct.tidy(buffer)
+        direct.write(buffer, [{"reward": 1.0}])
         return buffer
 
     fill(direct.buffer(require_reward=True))
@@ -125,22 +152,23 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
     assert len(before) == len(schema.metadata.tables) - 1
     doomed = fill(direct.buffer(require_reward=True))
     direct.change(doomed, lambda ledger: buffers.mark_deleted(ledger, ledger.buffer.id))
-    [(buffer_id, _)] = direct.transact(retention.busy_buffers)
-    while direct.transact(partial(retention.remove_deleted, buffer_id=buffer_id)):
-        pass
+    for ledger_id, listing in direct.transact(buffers.directory).items():
+        while not listing.buffer and direct.transact(partial(expiry.remove_deleted, ledger_id=ledger_id)):
+            pass
     assert rows(direct) == before
 
 
 def test_held_items_outlast_an_outage(direct):
-    buffer = direct.buffer(require_reward=True, hold_timeout=1e-9)
+    buffer = direct.buffer(require_reward=True, hold_timeout=30)
     direct.write(buffer, [{}])
+    direct.database.clock.advance(31)
 
     def held_after_tidying(listening):
-        direct.change(buffer, partial(tidy_buffer, listening=listening))
+        direct.change(buffer, partial(chores.end_waits, listening=listening))
         return direct.change(buffer, lambda ledger: ledger.buffer.held)
 
-    assert held_after_tidying(0) == 1
-    eventually(lambda: held_after_tidying(1) == 0)
+    assert held_after_tidying(29) == 1
+    assert held_after_tidying(30) == 0
 
 
 async def test_parts_do_not_expire_while_the_rest_waits_in_the_stream(nats, database_url):
@@ -158,5 +186,6 @@ async def test_parts_do_not_expire_while_the_rest_waits_in_the_stream(nats, data
             await asyncio.sleep(0.01)
         # Both parts are staged, but the buffer is full, so one of them is still in the stream.
         await asyncio.sleep(2.2)
-        await Upkeep(worker).expire(part_lifetime=2)
+        worker.store.database.clock.advance(PART_LIFETIME - 2)
+        await Upkeep(worker).expire()
         assert [batch[0].raw_task async for batch in consumer] == [{}, large]

@@ -1,56 +1,89 @@
 """Declaring, changing and deleting buffers, and counting their writers."""
 
-import dataclasses
+import json
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, delete, select
 
 from rollq.core.config import BufferConfig, compare
-from rollq.core.limits import MIN_INT
+from rollq.core.errors import InvalidInput
 from rollq.worker.store.db.statements import BUFFER, LIMIT, Transaction
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Buffer, parse_config
-from rollq.worker.store.model.ledger import BUFFER_FIELDS, Ledger
+from rollq.worker.store.model.entities import Buffer
+from rollq.worker.store.model.ledger import Ledger, insert_buffer
 from rollq.worker.store.reading.why_waiting import OPEN_WRITERS
-from rollq.worker.store.writing import capacity
+from rollq.worker.store.writing import capacity, pace, readers
 
 _buffers, _writers = schema.buffers.c, schema.writers.c
-_NAMES = select(_buffers.name, _buffers.id).where(_buffers.name.is_not(None))
+_DIRECTORY = select(
+    *(_buffers[name] for name in ("id", "name", "parent", "retains", "has_chores", "slots")),
+    _buffers.held - _buffers.suspended,
+)
 _PAGE = (
     select(_buffers.id, _buffers.config_json)
-    .where(_buffers.name > bindparam("after"))
+    .where(_buffers.name > bindparam("after"), _buffers.parent.is_(None))
     .order_by(_buffers.name)
     .limit(LIMIT)
 )
 _RELEASE_ALL = delete(schema.writers).where(_writers.buffer_id == BUFFER)
 _RELEASE = _RELEASE_ALL.where(_writers.name == bindparam("writer"))
-_FLAGS = ("closed", "by_group", "sweeping", "unpinning")
+
+
+class Listing(NamedTuple):
+    """One ledger, and what upkeep needs to know of it."""
+
+    buffer: str | None
+    """None if it has been deleted."""
+    reader: str | None
+    retains: bool
+    has_chores: bool
+    slots: int
+    waiting: int
+
+
+def directory(transaction: Transaction) -> dict[int, Listing]:
+    rows = {row[0]: row for row in transaction.all(_DIRECTORY)}
+    listings = {}
+    for ledger_id, name, parent, *facts in rows.values():
+        if parent is None or name is None:
+            listings[ledger_id] = Listing(name, None, *facts)
+        else:
+            listings[ledger_id] = Listing(rows[parent][1], name.partition("/")[2], *facts)
+    return listings
+
+
+def names_in(ledgers: dict[int, Listing]) -> dict[str, int]:
+    return {one.buffer: key for key, one in ledgers.items() if one.buffer and not one.reader}
+
+
+def names(transaction: Transaction) -> dict[str, int]:
+    return names_in(directory(transaction))
+
+
+def page(transaction: Transaction, after: str, limit: int) -> list[tuple[int, dict[str, Any]]]:
+    """The ids and configs of some buffers. The configs are not parsed, so that none can fail the list."""
+    return [(row[0], json.loads(row[1])) for row in transaction.all(_PAGE, after=after, limit=limit)]
 
 
 def declare(transaction: Transaction, config: BufferConfig) -> Buffer:
     """Create the buffer unless it exists, and return what is stored."""
-    blank: dict[str, Any] = dict.fromkeys(BUFFER_FIELDS, 0) | dict.fromkeys(_FLAGS, False)
-    buffer = dataclasses.replace(
-        Buffer(**blank),
-        id=secrets.randbits(63),
-        name=config.name,
-        config_json=config.model_dump_json(),
-        retains=config.has_retention,
-        floor=MIN_INT,
-        newest_version=None,
-        written_at=None,
-        carry=None,
-    )
-    transaction.insert_many(schema.buffers, BUFFER_FIELDS, [dataclasses.astuple(buffer)], skip_existing=True)
+    row = Buffer(secrets.randbits(63), config.name, config.model_dump_json(), retains=config.has_retention)
+    insert_buffer(transaction, row)
     return Ledger.open(transaction, config.name, lock=False).buffer
 
 
 def update(ledger: Ledger, changes: dict[str, Any]) -> None:
-    config = BufferConfig(**ledger.config.model_dump() | changes)
-    compare(ledger.config, config)
-    ledger.config, ledger.buffer.config_json = config, config.model_dump_json()
+    earlier, config = ledger.config, BufferConfig(**ledger.config.model_dump() | changes)
+    compare(earlier, config)
+    # Keys that only a later release knows are kept for it.
+    stored = json.loads(ledger.buffer.config_json) | config.model_dump(mode="json", include=set(changes))
+    ledger.config, ledger.buffer.config_json = config, json.dumps(stored)
     ledger.buffer.retains = config.has_retention
+    if config.mix != earlier.mix:
+        pace.change_mix(ledger, earlier.mix)
+    elif config.pace is None and earlier.pace is not None:
+        ledger.schedule.earlier = []
     capacity.evict(ledger)
     ledger.wake = True
 
@@ -58,17 +91,18 @@ def update(ledger: Ledger, changes: dict[str, Any]) -> None:
 def mark_deleted(ledger: Ledger, buffer_id: int) -> bool:
     """Free the name at once, and leave the rows to upkeep. The id keeps a late copy from a successor."""
     if ledger.buffer.id == buffer_id:
+        for reader in ledger.readers():
+            readers.drop(reader)
         ledger.buffer.name = None
         ledger.wake = True
     return ledger.buffer.name is None
 
 
-def names(transaction: Transaction) -> dict[str, int]:
-    return {row[0]: row[1] for row in transaction.all(_NAMES)}
-
-
-def page(transaction: Transaction, after: str, limit: int) -> list[tuple[int, BufferConfig]]:
-    return [(row[0], parse_config(row[1])) for row in transaction.all(_PAGE, after=after, limit=limit)]
+def reader_of(ledger: Ledger, name: str | None) -> Ledger:
+    if (reader := ledger.find_reader(name)) is None:
+        known = ", ".join(sorted(repr(one.reader.name) for one in ledger.readers() if one.reader)) or "none"
+        raise InvalidInput(f"{ledger.label} has no reader {name!r}; beside the main one it has {known}")
+    return reader
 
 
 def acquire(ledger: Ledger, writer: str) -> int:

@@ -1,112 +1,55 @@
-"""Looking at a buffer without changing it."""
+"""A buffer's figures at one moment."""
 
+from collections import Counter
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, func, select
+from sqlalchemy import func, select
 
-from rollq.core.filters import STATES, Filters
-from rollq.worker import messages
-from rollq.worker.store.db.statements import BUFFER, LIMIT, Among, Query
-from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import ConsumerRecord, Item, Reward
-from rollq.worker.store.model.ledger import CONSUMERS, INDEXED_ITEMS, ITEMS, Ledger
-from rollq.worker.store.reading import batches, why_waiting
+from rollq.core.limits import MIN_INT
+from rollq.worker.store.db.statements import BUFFER
+from rollq.worker.store.managing import retention
+from rollq.worker.store.managing.listing import LISTED
+from rollq.worker.store.managing.matching import floor_of
+from rollq.worker.store.model import cells, schema
+from rollq.worker.store.model.cells import Supply
+from rollq.worker.store.model.entities import ConsumerRecord, Floor
+from rollq.worker.store.model.ledger import Ledger
+from rollq.worker.store.reading import batches, consumers, why_waiting
 from rollq.worker.store.reading.consumers import shown_floor
+from rollq.worker.store.writing import capacity, slots, staging
 
-_items, _consumers, _aside = schema.items.c, schema.consumers.c, schema.set_aside.c
-_CONDITIONS: dict[str, ColumnElement[bool]] = {
-    "reward_min": _items.reward >= bindparam("reward_min"),
-    "reward_max": _items.reward <= bindparam("reward_max"),
-    "model_version_min": _items.version >= bindparam("model_version_min"),
-    "model_version_max": _items.version <= bindparam("model_version_max"),
-    "position_min": _items.position >= bindparam("position_min"),
-    "position_max": _items.position <= bindparam("position_max"),
-    "positions": Among(_items.position, "positions"),
-    "task_id": _items.task == bindparam("task_id"),
-    "group": _items.group_id == bindparam("group"),
-    "state": _items.state == bindparam("state"),
-}
-_LISTED = 100
-_WRITERS = (
-    select(schema.writers.c.name).where(schema.writers.c.buffer_id == BUFFER).order_by("name").limit(_LISTED)
-)
+_consumers, _writers = schema.consumers.c, schema.writers.c
+_WRITERS = select(_writers.name).where(_writers.buffer_id == BUFFER).order_by("name").limit(LISTED)
 _OPEN_BATCHES = (
     select(_consumers.id, func.count())
     .join(schema.batches, _consumers.id == schema.batches.c.consumer_id)
     .where(_consumers.buffer_id == BUFFER, batches.IS_OPEN)
     .group_by(_consumers.id)
 )
-_SET_ASIDE = (
-    select(_aside.id, _aside.write_id, _aside.reason, _aside.size, _aside.created_at)
-    .where(_aside.buffer_id == BUFFER)
-    .order_by(_aside.id.desc())
-    .limit(_LISTED)
-)
 
 
-def matching(filters: Filters) -> tuple[Query, dict[str, Any]]:
-    """The items that match, and the values to bind."""
-    values = filters.model_dump(exclude_none=True)
-    source = ITEMS if filters.group is None else INDEXED_ITEMS
-    return source.where(*(_CONDITIONS[name] for name in values)), values
-
-
-def count(ledger: Ledger, filters: Filters) -> int:
-    query, values = matching(filters)
-    if not values:
-        return ledger.buffer.written - ledger.buffer.deleted
-    return int(ledger.column(query.with_only_columns(func.count()), **values)[0])
-
-
-def _summary(item: Item) -> dict[str, Any]:
-    return {
-        "position": item.position,
-        "state": item.state,
-        "drop_reason": item.drop_reason,
-        "uid": item.uid,
-        "task_id": item.task,
-        "group": item.group_id,
-        "model_version": item.version,
-        "reward": item.reward_value,
-        "reward_was_late": item.reward_source == Reward.LATE,
-        "priority": item.score,
-        "tokens": item.tokens,
-        "uses": item.uses,
-        "attempts": item.attempts,
-        "size": item.size,
-        "stored": item.stored,
-        "written_at": item.created_at,
+def _counts(ledger: Ledger, fresh: Supply) -> dict[str, int]:
+    """A reader's items by state. Which of the ready ones are stale is worked out here."""
+    buffer, ready, unread = ledger.buffer, ledger.buffer.ready, 0
+    if buffer.floor > MIN_INT and fresh.items < buffer.readable:
+        # Without the lock, the two counts may be from different moments.
+        ready = min(fresh.idle, ready)
+        unread = buffer.ready - ready
+        if ledger.config.max_uses != 1:
+            unread = cells.total(ledger.supply(Floor()).values()).unread - fresh.unread
+    own = ("written", "in_flight", "dropped", "consumed", "held", "deleted", "served", "suspended", "missed")
+    return {name: getattr(buffer, name) for name in own} | {
+        "ready": ready,
+        "stale": buffer.ready - ready + buffer.deleted_stale,
+        "wasted": buffer.wasted + unread,
     }
 
 
-def page(ledger: Ledger, request: messages.Query, room: int) -> dict[str, Any]:
-    """As many of the matching items as fit in `room` bytes."""
-    query, values = matching(request.filters)
-    query = query.order_by(_items.position.desc() if request.newest_first else _items.position)
-    rows = ledger.all(
-        query.limit(LIMIT).offset(bindparam("skip")), limit=request.limit, skip=request.offset, **values
+def _consumer_stats(ledger: Ledger) -> dict[str, Any]:
+    found = sorted(
+        ledger.consumers(consumers.PRESENT), key=lambda one: (-one.waiting_until, not one.active, one.id)
     )
-    summaries = []
-    for row in rows:
-        item = Item(*row)
-        room -= 150 + len(item.uid.encode()) + len(item.task.encode())
-        if room < 0:
-            break
-        summaries.append(_summary(item))
-    return {
-        "fields": list(summaries[0]) if summaries else [],
-        "items": [list(summary.values()) for summary in summaries],
-        "more": len(summaries) < len(rows) or len(rows) == request.limit,
-    }
-
-
-def stats(ledger: Ledger) -> dict[str, Any]:
-    buffer = ledger.buffer
-    consumers = sorted(
-        ledger.consumers(CONSUMERS), key=lambda one: (-one.waiting_until, not one.active, one.id)
-    )
-    unacknowledged = {row[0]: row[1] for row in ledger.all(_OPEN_BATCHES)} if consumers else {}
-    counted = (*STATES, "written", "deleted", "served", "bytes", "bytes_written", "set_aside")
+    unacknowledged = {row[0]: row[1] for row in ledger.all(_OPEN_BATCHES)} if found else {}
     explained: dict[tuple[Any, ...], str] = {}
 
     def reason(consumer: ConsumerRecord) -> str | None:
@@ -116,16 +59,9 @@ def stats(ledger: Ledger) -> dict[str, Any]:
         alike = consumer.unit, consumer.wanted, consumer.floor
         return explained.get(alike) or explained.setdefault(alike, why_waiting.explain(ledger, consumer))
 
-    return {name: getattr(buffer, name) for name in counted} | {
-        "name": buffer.name,
-        "floor": shown_floor(buffer.floor),
-        "newest_model_version": buffer.newest_version,
-        "seconds_since_write": buffer.written_at and max(ledger.now - buffer.written_at, 0),
-        "ended": bool(buffer.closed),
-        "waiting_reads": sum(one.waiting_until > ledger.now for one in consumers),
-        "writers": ledger.column(why_waiting.OPEN_WRITERS)[0],
-        "writer_names": ledger.column(_WRITERS),
-        "consumers": sum(one.active for one in consumers),
+    return {
+        "waiting_reads": sum(one.waiting_until > ledger.now for one in found),
+        "consumers": sum(one.active for one in found),
         "consumer_stats": [
             {
                 "id": one.id,
@@ -136,13 +72,81 @@ def stats(ledger: Ledger) -> dict[str, Any]:
                 "floor": shown_floor(one.floor),
                 "waiting_for": reason(one),
             }
-            for one in consumers[:_LISTED]
+            for one in found[:LISTED]
         ],
     }
 
 
-def set_aside(ledger: Ledger) -> list[dict[str, Any]]:
+def _reader_stats(reader: Ledger) -> dict[str, Any]:
+    assert reader.reader is not None
+    buffer, people = reader.buffer, _consumer_stats(reader)
+    counts = _counts(reader, cells.total(reader.supply(floor_of(reader)).values()))
+    return {
+        "name": reader.reader.name,
+        "lag": counts["ready"] + buffer.held + buffer.in_flight + buffer.copy_until - buffer.copied,
+        **{name: counts[name] for name in ("consumed", "missed")},
+        "consumers": people["consumers"],
+        "retains": bool(buffer.retains),
+        "holds_retention": retention.holds_back(reader),
+        "waiting_for": next(filter(None, (one["waiting_for"] for one in people["consumer_stats"])), None),
+    }
+
+
+def _source_stats(ledger: Ledger, supply: dict[str, Supply]) -> list[dict[str, Any]]:
+    mix = ledger.config.mix or {}
+    served = ledger.schedule.served if mix else {}
     return [
-        dict(zip(("id", "write_id", "reason", "size", "at"), row, strict=True))
-        for row in ledger.all(_SET_ASIDE)
+        {
+            "name": name,
+            "target": mix[name] / sum(mix.values()) if name in mix else None,
+            "served": served.get(name, 0) if mix else None,
+            "ready": supply.get(name, Supply()).idle,
+        }
+        for name in [*mix, *sorted(supply.keys() - mix.keys() - {""})[:LISTED]]
     ]
+
+
+def _slot_stats(main: Ledger) -> dict[str, Any]:
+    found = sorted((slot for slot in slots.every(main) if slot.counts), key=lambda slot: -slot.created_at)
+    since = {(slot.version, slot.source): slot.created_at for slot in found}
+    counts = Counter((slot.version, slot.source) for slot in found)
+    return {
+        "open_slots": len(found),
+        "slots": [
+            {
+                "model_version": version,
+                "source": source or None,
+                "count": count,
+                "oldest_seconds": max(main.now - since[version, source], 0),
+            }
+            for (version, source), count in sorted(counts.items())[:LISTED]
+        ],
+    }
+
+
+def stats(ledger: Ledger) -> dict[str, Any]:
+    """The counts and consumers are those of the ledger's reader, and the rest is the buffer's."""
+    main, buffer = ledger.main, ledger.main.buffer
+    supply = ledger.supply(floor_of(ledger))
+    refusal = capacity.refusal(main)
+    return {
+        "name": buffer.name,
+        "reader": ledger.reader and ledger.reader.name,
+        **_counts(ledger, cells.total(supply.values())),
+        **{
+            name: getattr(buffer, name) for name in ("bytes", "bytes_written", "set_aside", "trainer_version")
+        },
+        "staged_bytes": staging.staged_bytes(main),
+        "floor": shown_floor(ledger.buffer.floor),
+        "newest_model_version": buffer.newest_version,
+        "seconds_since_write": buffer.written_at and max(ledger.now - buffer.written_at, 0),
+        "ended": bool(buffer.closed),
+        "full": refusal and refusal.message,
+        "writers": main.column(why_waiting.OPEN_WRITERS)[0],
+        "writer_names": main.column(_WRITERS),
+        "explorers": slots.count_explorers(main),
+        **_consumer_stats(ledger),
+        **_slot_stats(main),
+        "sources": _source_stats(ledger, supply),
+        "readers": sorted(map(_reader_stats, main.readers()), key=lambda one: one["name"]),
+    }

@@ -1,171 +1,168 @@
-"""Deleting what is no longer needed. Each function takes one small step and says whether more is left."""
+"""Deleting the oldest items that nobody needs any more, a step at a time."""
 
-from itertools import takewhile
-from typing import Any
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
+from operator import attrgetter
 
-from sqlalchemy import Table, bindparam, false, or_, select
+from sqlalchemy import and_, bindparam, func, select
 
-from rollq.core.limits import MIB, PART_LIFETIME, REQUEST_LIFETIME
-from rollq.items.records import piece_count
-from rollq.worker.store.db.statements import BUFFER, LIMIT, NOW, Lookup, Transaction
-from rollq.worker.store.model import schema
+from rollq.core.limits import MAX_INT, MIB, MIN_INT
+from rollq.worker.store.db.statements import BUFFER, LIMIT, ZERO, Lookup, Query
+from rollq.worker.store.managing import expiry
+from rollq.worker.store.managing.matching import floor_of
+from rollq.worker.store.model import cells, schema
 from rollq.worker.store.model.entities import Item, Lane
-from rollq.worker.store.model.ledger import CONSUMERS, STEP, Ledger, in_lane
-from rollq.worker.store.writing import payloads
+from rollq.worker.store.model.ledger import STEP, Ledger
+from rollq.worker.store.model.queue import ABOVE_FLOOR
+from rollq.worker.store.model.working_set import in_lane
+from rollq.worker.store.reading import batches
+from rollq.worker.store.writing import payloads, rewards
 
 _STEP_BYTES = 64 * MIB
-# A process that shares a rank may be a little behind the one that acknowledged a batch.
-_LEAST_RECORD_AGE = 60.0
 
-_items, _batches, _parts = schema.items.c, schema.batches.c, schema.parts.c
-_buffers, _consumers = schema.buffers.c, schema.consumers.c
-_DELETABLE = in_lane(Lane.STALE, Lane.SPENT).where(_items.pins == 0).order_by(_items.position).limit(LIMIT)
-_OLD_RECORDS = (
-    select(_batches.consumer_id, _batches.number, _batches.status)
-    .where(
-        _batches.buffer_id == BUFFER, _batches.pinned == false(), _batches.created_at < bindparam("cutoff")
+_items, _batches, _consumers = schema.items.c, schema.batches.c, schema.consumers.c
+
+
+def _oldest(query: Query) -> Query:
+    return query.where(_items.position > bindparam("after")).order_by(_items.position).limit(LIMIT)
+
+
+_SPENT, _HELD = _oldest(in_lane(Lane.SPENT)), _oldest(in_lane(Lane.HELD))
+_STALE = _oldest(in_lane(Lane.QUEUE).where(~and_(*ABOVE_FLOOR)))
+_FRESH = _oldest(in_lane(Lane.QUEUE).where(*ABOVE_FLOOR))
+_OLDEST_PINNED = (
+    select(func.min(_batches.oldest + ZERO))
+    .join(schema.consumers, _consumers.id == _batches.consumer_id)
+    .where(_consumers.buffer_id == BUFFER, batches.IS_PINNED)
+)
+_BEGINNING_WITH = Lookup(batches.RECORDS.where(_batches.buffer_id + ZERO == BUFFER), _batches.oldest)
+
+
+def needed_from(reader: Ledger) -> int:
+    """The first position that a reader has yet to read, or holds in a batch or behind a checkpoint."""
+    bounds, buffer = floor_of(reader).bounds, reader.buffer
+    positions = [row[0] for query in (_FRESH, _HELD) for row in reader.all(query, after=0, limit=1, **bounds)]
+    positions += filter(None, reader.column(_OLDEST_PINNED))
+    return min(positions + [buffer.copied + 1] * (buffer.copied < buffer.copy_until), default=MAX_INT)
+
+
+def _walk(ledger: Ledger, query: Query, count: int) -> Iterator[Item]:
+    """Up to `count` items by position. The first page is small, since most often none is due."""
+    after, limit, bounds = 0, 1, floor_of(ledger).bounds
+    while count > 0 and (page := ledger.all(query, after=after, limit=min(limit, count), **bounds)):
+        yield from (Item(*row) for row in page)
+        after, limit, count = page[-1][0], min(limit * 16, STEP), count - len(page)
+
+
+def _is_due(ledger: Ledger, item: Item, freed: int = 0) -> bool:
+    config = ledger.config
+    if config.retention_bytes is not None and ledger.buffer.bytes - freed > config.retention_bytes:
+        return True
+    return config.retention_seconds is not None and item.created_at <= ledger.now - config.retention_seconds
+
+
+def due(ledger: Ledger) -> Iterator[Item]:
+    """The consumed, dropped and stale items, oldest first, for as long as the limits are exceeded."""
+    stale = 0
+    if ledger.buffer.floor > MIN_INT and ledger.buffer.readable:
+        stale = ledger.buffer.readable - cells.total(ledger.supply(floor_of(ledger)).values()).items
+    oldest_first = heapq.merge(
+        _walk(ledger, _SPENT, MAX_INT), _walk(ledger, _STALE, stale), key=attrgetter("position")
     )
-    .limit(LIMIT)
-)
-_OWNERS = Lookup(CONSUMERS, _consumers.id)
-_OLD_PARTS = (
-    select(_parts.upload, _parts.part, _parts.first_piece, _parts.pieces)
-    .where(_parts.buffer_id == BUFFER, _parts.created_at < bindparam("cutoff"))
-    .limit(LIMIT)
-)
-_WITH_OLD_PARTS = (
-    select(_buffers.name)
-    .join(schema.parts, _parts.buffer_id == _buffers.id)
-    .where(_buffers.name.is_not(None), _parts.created_at < NOW - bindparam("lifetime"))
-    .distinct()
-)
-_BUSY = select(_buffers.id, _buffers.name).where(
-    or_(_buffers.name.is_(None), _buffers.retains, _buffers.sweeping, _buffers.unpinning, _buffers.held > 0)
-)
-_LAPSED = (
-    select(_buffers.name, _consumers.id, _consumers.lease)
-    .join(schema.consumers, _consumers.buffer_id == _buffers.id)
-    .where(_buffers.name.is_not(None), _consumers.active, _consumers.lease_until < NOW)
-)
+    return takewhile(lambda item: _is_due(ledger, item), oldest_first)
 
 
-def busy_buffers(transaction: Transaction) -> list[tuple[int, str | None]]:
-    """The buffers that may have chores. A deleted one has no name."""
-    return [(row[0], row[1]) for row in transaction.all(_BUSY)]
+def _goes_with(ledger: Ledger, item: Item, members: Sequence[Item]) -> list[Item]:
+    """What is deleted if this item is. A stale item goes only with all of its group, or a lower floor would
+    serve the rest alone.
+    """
+    if item.lane == Lane.SPENT:
+        return [one for one in members if one.lane == Lane.SPENT]
+    floor = floor_of(ledger)
+    stale = [one for one in members if one.lane == Lane.QUEUE and not floor.admits(one) and not one.pins]
+    return list(members) if len(stale) == sum(one.lane != Lane.SPENT for one in members) else []
 
 
-def lapsed_leases(transaction: Transaction) -> list[tuple[str, str, float]]:
-    """The buffer, id and lease of each consumer that has not been heard from in time."""
-    return [(row[0], row[1], row[2]) for row in transaction.all(_LAPSED)]
+def _size(item: Item) -> int:
+    return item.stored + sum(late.stored for late in item.late_fields)
 
 
 def apply_retention(ledger: Ledger) -> bool:
-    """Delete the oldest consumed, dropped and stale items that no batch pins."""
-    config, buffer = ledger.config, ledger.buffer
-    if buffer.sweeping:
-        # Some items that are marked stale may not be any more.
-        return False
-    cutoff = None if config.retention_seconds is None else ledger.now - config.retention_seconds
-    start = buffer.bytes
-
-    def due(item: Item) -> bool:
-        over = config.retention_bytes is not None and buffer.bytes > config.retention_bytes
-        return over or (cutoff is not None and item.created_at <= cutoff)
-
-    if not any(map(due, ledger.load(_DELETABLE, limit=1))):
-        return False
-    doomed = []
-    for item in takewhile(due, ledger.load(_DELETABLE, limit=STEP)):
-        doomed.append(item)
-        buffer.bytes -= item.stored
-        buffer.deleted += 1
-        buffer.deleted_stale += item.lane == Lane.STALE
-        if start - buffer.bytes >= _STEP_BYTES:
+    """Returns whether anything was deleted, in which case more may be due."""
+    readers = ledger.readers()
+    horizon = min((needed_from(one) for one in readers if one.buffer.retains), default=MAX_INT)
+    candidates = takewhile(lambda item: item.position < horizon, due(ledger))
+    # A few steps' worth may be passed over, such as stale members of groups that are not stale yet.
+    for _ in range(4):
+        if not (some := list(islice(candidates, STEP))):
             break
-    ledger.forget(doomed)
-    payloads.delete(ledger, [(item.upload, item.first_piece, piece_count(item.stored)) for item in doomed])
-    ledger.transaction.delete_many(
-        schema.items, ("buffer_id", "position"), [(buffer.id, i.position) for i in doomed]
-    )
-    # A batch from before these items were written cannot be replayed any more.
-    _expire_records(ledger, min(doomed[-1].created_at, ledger.now - _LEAST_RECORD_AGE))
-    return True
-
-
-def _expire_records(ledger: Ledger, cutoff: float) -> bool:
-    old = ledger.all(_OLD_RECORDS, cutoff=cutoff, limit=STEP)
-    if old:
-        owners = {one.id: one for one in ledger.consumers(_OWNERS, keys=[row[0] for row in old])}
-        for consumer_id, number, status in old:
-            if status == "acknowledged":
-                owners[consumer_id].expired_below = max(owners[consumer_id].expired_below, number + 1)
-        ledger.transaction.delete_many(
-            schema.batches, ("consumer_id", "number"), [tuple(row[:2]) for row in old]
-        )
-    return len(old) == STEP
-
-
-def with_old_records(transaction: Transaction, lifetime: float = REQUEST_LIFETIME) -> list[str]:
-    old = select(_batches.number).where(
-        _batches.buffer_id == _buffers.id,
-        _batches.pinned == false(),
-        _batches.created_at < bindparam("cutoff"),
-    )
-    cutoff = transaction.scalar(select(NOW)) - lifetime
-    return transaction.column(
-        select(_buffers.name).where(_buffers.name.is_not(None), old.exists()), cutoff=cutoff
-    )
-
-
-def expire_records(ledger: Ledger, lifetime: float = REQUEST_LIFETIME) -> bool:
-    """Forget old batches that are settled and behind no checkpoint."""
-    return _expire_records(ledger, ledger.now - lifetime)
-
-
-def with_old_parts(transaction: Transaction, lifetime: float = PART_LIFETIME) -> list[str]:
-    return transaction.column(_WITH_OLD_PARTS, lifetime=lifetime)
-
-
-def expire_parts(ledger: Ledger, lifetime: float = PART_LIFETIME) -> bool:
-    """Delete the parts of writes that were never completed."""
-    buffer, limit = ledger.buffer, _STEP_BYTES // MIB
-    old = ledger.all(_OLD_PARTS, cutoff=ledger.now - lifetime, limit=limit)
-    payloads.delete(ledger, [(upload, first, count) for upload, _, first, count in old])
-    ledger.transaction.delete_many(
-        schema.parts, ("buffer_id", "upload", "part"), [(buffer.id, *row[:2]) for row in old]
-    )
-    buffer.expiries += bool(old)
-    return len(old) == limit
-
-
-def _delete_some(
-    transaction: Transaction, table: Table, condition: Any, limit: int, **parameters: Any
-) -> int:
-    keys = table.primary_key.columns
-    rows = transaction.all(select(*keys).where(condition).limit(limit), **parameters)
-    transaction.delete_many(table, tuple(keys.keys()), [tuple(row) for row in rows])
-    return len(rows)
-
-
-def expire_requests(transaction: Transaction, lifetime: float = REQUEST_LIFETIME) -> bool:
-    """Forget old write ids and other requests, and the rewards that were kept for latecomers."""
-    cutoff = transaction.scalar(select(NOW)) - lifetime
-    tables = schema.requests, schema.rewards
-    return STEP in [
-        _delete_some(transaction, t, t.c.created_at < bindparam("cutoff"), STEP, cutoff=cutoff)
-        for t in tables
-    ]
-
-
-def remove_deleted(transaction: Transaction, buffer_id: int) -> bool:
-    """Delete some of a deleted buffer's rows, and its own row last."""
-    for table in schema.metadata.sorted_tables:
-        if "buffer_id" in table.c:
-            limit = STEP // 4 if table is schema.payloads else STEP
-            if (
-                _delete_some(transaction, table, table.c.buffer_id == BUFFER, limit, buffer=buffer_id)
-                == limit
-            ):
-                return True
-    transaction.delete_many(schema.buffers, ("id",), [(buffer_id,)])
+        if doomed := _choose(ledger, some, horizon, readers):
+            _delete(ledger, doomed, readers)
+            return True
     return False
+
+
+def _choose(
+    ledger: Ledger, candidates: Sequence[Item], horizon: int, readers: Sequence[Ledger]
+) -> list[Item]:
+    groups = ledger.groups({item.group_id for item in candidates})
+    positions = [item.position for members in groups.values() for item in members]
+    in_flight = {key for reader in readers for key, copy in reader.at(positions).items() if copy.flights}
+    doomed: dict[int, Item] = {}
+    freed = 0
+    for item in candidates:
+        if not _is_due(ledger, item, freed) or freed >= _STEP_BYTES or len(doomed) >= STEP:
+            break
+        if item.position not in doomed:
+            together = [
+                one for one in _goes_with(ledger, item, groups[item.group_id]) if one.position not in doomed
+            ]
+            if all(one.position < horizon and one.position not in in_flight for one in together):
+                doomed |= {one.position: one for one in together}
+                freed += sum(map(_size, together))
+    return list(doomed.values())
+
+
+def _delete(ledger: Ledger, doomed: Sequence[Item], readers: Sequence[Ledger]) -> None:
+    positions = [item.position for item in doomed]
+    for reader in readers:
+        copies = list(reader.at(positions).values())
+        _miss(reader, copies)
+        reader.items.delete(copies, weighted=False)
+    for one in (ledger, *readers):
+        records = [batches.BatchRecord(*row) for row in one.all(_BEGINNING_WITH, keys=positions)]
+        expiry.forget_batches(one, records)
+    if "reward" in ledger.config.required:
+        rewards.forget(ledger, positions)
+    ledger.flush()
+    ledger.items.delete(doomed, weighted=ledger.config.weighted)
+    ledger.buffer.bytes -= sum(map(_size, doomed))
+    late = [one for item in doomed for one in item.late_fields]
+    payloads.delete(ledger, [*map(payloads.span_of, doomed), *map(payloads.span_of, late)])
+
+
+def _miss(reader: Ledger, copies: Sequence[Item]) -> None:
+    """Count what a reader will never get now, with the rest of those groups."""
+    floor = floor_of(reader)
+    unread = {
+        one.group_id
+        for one in copies
+        if one.lane == Lane.HELD or (one.lane == Lane.QUEUE and floor.admits(one))
+    }
+    for members in reader.groups(unread).values():
+        for copy in members:
+            if copy.lane <= Lane.HELD:
+                copy.drop_reason = "missed"
+                reader.buffer.missed += not copy.uses
+    reader.flush()
+
+
+def holds_back(reader: Ledger) -> bool:
+    """Whether the oldest item that retention would delete waits for this reader."""
+    main = reader.main
+    if not (main.buffer.retains and reader.buffer.retains) or (oldest := next(due(main), None)) is None:
+        return False
+    return max(
+        item.position for item in main.groups([oldest.group_id])[oldest.group_id] or [oldest]
+    ) >= needed_from(reader)

@@ -13,11 +13,10 @@ from rollq.worker.store.model.schema import items
 Values = tuple[Any, ...]
 
 FIELDS = Item.__struct_fields__
-# The fields are laid out so that each kind of change touches one stretch of them.
-_AMENDED, _RARE, _USED, STATE, LANE, _ORDER = map(
-    FIELDS.index, ("reward", "tid", "uses", "state", "lane", "sort_key")
-)
-_UNTOUCHED = Item.__struct_defaults__[: STATE - _RARE]
+# A row is cut into stretches, and every change to it is in one of them. So the order of the fields decides
+# how much is written, and never whether.
+_RARE, _HOLD, _USED, _STATE, _ORDER = map(FIELDS.index, ("priority", "hold", "uses", "state", "sort_key"))
+_UNTOUCHED = Item.__struct_defaults__[: _STATE - _RARE]
 
 IN_RANGE = items.c.position.between(bindparam("first"), bindparam("last"))
 # From this many neighbours on, a statement for their range beats a row for each.
@@ -31,9 +30,9 @@ _UPDATE_RANGE = (
 
 def insert(transaction: Transaction, buffer_id: int, rows: Sequence[Values]) -> None:
     owner = buffer_id, buffer_id
-    if all(row[_RARE:STATE] == _UNTOUCHED for row in rows):
-        columns = FIELDS[:_RARE] + FIELDS[STATE:]
-        rows = [row[:_RARE] + row[STATE:] + owner for row in rows]
+    if all(row[_RARE:_STATE] == _UNTOUCHED for row in rows):
+        columns = FIELDS[:_RARE] + FIELDS[_STATE:]
+        rows = [row[:_RARE] + row[_STATE:] + owner for row in rows]
     else:
         columns, rows = FIELDS, [row + owner for row in rows]
     transaction.insert_many(items, (*columns, "buffer_id", "scope"), rows)
@@ -41,12 +40,13 @@ def insert(transaction: Transaction, buffer_id: int, rows: Sequence[Values]) -> 
 
 def save(transaction: Transaction, buffer_id: int, changes: Iterable[tuple[Values, Values]]) -> None:
     """Update rows, each given as it is stored and as it should be. A column left out spares its indexes."""
-    amended, reordered, used = [], [], []
+    changed_from: dict[int, list[Values]] = {1: [], _HOLD: [], _USED: []}
+    used = []
     for stored, row in changes:
-        if row[_AMENDED:_USED] != stored[_AMENDED:_USED]:
-            amended.append(row)
+        if row[:_USED] != stored[:_USED]:
+            changed_from[1 if row[:_HOLD] != stored[:_HOLD] else _HOLD].append(row)
         elif row[_ORDER:] != stored[_ORDER:]:
-            reordered.append(row)
+            changed_from[_USED].append(row)
         else:
             used.append((row[0], row[_USED:_ORDER]))
 
@@ -62,7 +62,7 @@ def save(transaction: Transaction, buffer_id: int, changes: Iterable[tuple[Value
 
     keys = "buffer_id", "position"
     transaction.update_many(items, keys, FIELDS[_USED:_ORDER], scattered)
-    for start, rows in ((_USED, reordered), (_AMENDED, amended)):
+    for start, rows in changed_from.items():
         transaction.update_many(
             items, keys, FIELDS[start:], [(*row[start:], buffer_id, row[0]) for row in rows]
         )

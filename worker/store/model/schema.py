@@ -21,10 +21,13 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
 from rollq.worker.store.model.entities import Lane
+
+VERSION = "0004"
 
 metadata = MetaData()
 
@@ -40,6 +43,14 @@ def _columns(kind: Any, names: str, *, nullable: bool = False, zero: bool = Fals
     ]
 
 
+def _flags(names: str) -> list[Column[Any]]:
+    return [Column(name, Boolean, nullable=False, server_default=false()) for name in names.split()]
+
+
+def _words(names: str) -> list[Column[Any]]:
+    return [Column(name, _TEXT, nullable=False, server_default="") for name in names.split()]
+
+
 def _partial(name: str, columns: str, where: str) -> Index:
     return Index(name, *columns.split(), sqlite_where=text(where), postgresql_where=text(where))
 
@@ -50,26 +61,35 @@ def _table(name: str, key: str, *parts: Any, blobs: bool = False) -> Table:
     return Table(f"rollq_{name}", metadata, *parts, primary, sqlite_with_rowid=blobs)
 
 
+# A row for each reader of each buffer. Where another table has a `buffer_id`, that is one of these: the
+# reader's own in `items`, `cells`, `consumers` and `batches`, and else the main reader's.
 buffers = _table(
-    "buffers",
+    "ledgers",
     "id",
     *_columns(BigInteger, "id"),
-    *_columns(_TEXT, "name carry", nullable=True),
+    *_columns(_TEXT, "name carry schedule", nullable=True),
     *_columns(_TEXT, "config_json"),
-    *_columns(Boolean, "retains closed by_group sweeping unpinning"),
+    *_columns(Boolean, "retains closed by_group has_chores"),
+    *_columns(BigInteger, "written in_flight dropped consumed held ready readable deleted deleted_stale"),
     *_columns(
-        BigInteger, "written in_flight dropped consumed held stale ready readable deleted deleted_stale"
+        BigInteger, "served unversioned bytes bytes_written set_aside floor top_floor discards expiries"
     ),
-    *_columns(BigInteger, "served unversioned bytes bytes_written set_aside floor discards expiries"),
-    *_columns(BigInteger, "newest_version", nullable=True),
+    *_columns(
+        BigInteger, "wasted evict_from launches readers missed copied copy_until slots suspended", zero=True
+    ),
+    *_columns(Double, "full_at", zero=True),
+    *_columns(BigInteger, "newest_version parent trainer_version", nullable=True),
     *_columns(Double, "written_at", nullable=True),
-    UniqueConstraint("name", name="rollq_buffers_name"),
-    CheckConstraint("written = in_flight + dropped + consumed + held + stale + ready", name="counts_add_up"),
+    UniqueConstraint("name", name="rollq_ledgers_name"),
+    CheckConstraint(
+        "written = in_flight + dropped + consumed + held + deleted_stale + ready", name="counts_add_up"
+    ),
+    _partial("rollq_ledgers_readers", "parent", "parent IS NOT NULL"),
 )
 
 # The result of each write, or other change, that must not be applied twice. One without a time never expires.
 requests = _table(
-    "requests",
+    "results",
     "buffer_id id",
     *_columns(BigInteger, "buffer_id"),
     *_columns(_TEXT, "id"),
@@ -96,6 +116,7 @@ parts = _table(
     *_columns(Integer, "part total first_piece pieces items bytes"),
     *_columns(Double, "created_at"),
     *_columns(_TEXT, "upload"),
+    *_columns(_TEXT, "request", nullable=True),
     *_columns(LargeBinary, "rows"),
     blobs=True,
 )
@@ -109,19 +130,23 @@ items = _table(
     *_columns(BigInteger, "scope tie"),
     *_columns(BigInteger, "uses", zero=True),
     *_columns(Double, "created_at score sort_key"),
-    *_columns(Double, "reward used_at", nullable=True),
+    *_columns(Double, "lead", zero=True),
+    *_columns(Double, "reward used_at priority", nullable=True),
     *_columns(Integer, "first_piece"),
     *_columns(Integer, "resets attempts flights pins", zero=True),
     *_columns(SmallInteger, "hold", zero=True),
     *_columns(SmallInteger, "reward_source lane"),
     *_columns(_TEXT, "upload uid task state"),
-    *_columns(_TEXT, "tid rid drop_reason owed", nullable=True),
+    *_words("source"),
+    *_columns(_TEXT, "tid rid drop_reason owed fields", nullable=True),
+    *_columns(LargeBinary, "layout late", nullable=True),
     CheckConstraint("uses >= 0 AND flights >= 0 AND pins >= flights", name="uses_are_counted"),
     _partial("rollq_items_order", "scope sort_key tie", f"lane = {Lane.QUEUE}"),
     _partial("rollq_items_oldest", "scope position", f"lane = {Lane.QUEUE}"),
-    _partial("rollq_items_fresh", "scope group_version", f"lane = {Lane.QUEUE}"),
-    _partial("rollq_items_stale", "scope version", f"lane = {Lane.STALE}"),
-    _partial("rollq_items_deletable", "scope position", f"lane IN ({Lane.STALE}, {Lane.SPENT})"),
+    _partial(
+        "rollq_items_cell", "version group_version source buffer_id sort_key tie", f"lane = {Lane.QUEUE}"
+    ),
+    _partial("rollq_items_spent", "scope position", f"lane = {Lane.SPENT}"),
     _partial("rollq_items_held", "scope position", f"lane = {Lane.HELD}"),
     # No two of these share a condition, or a planner could scan one whole instead of probing another.
     _partial("rollq_items_held_tid", "tid", "tid IS NOT NULL"),
@@ -130,14 +155,44 @@ items = _table(
     Index("rollq_items_group", "group_id", "scope"),
 )
 
+cells = _table(
+    "cells",
+    "buffer_id version group_version source",
+    *_columns(BigInteger, "buffer_id version group_version items idle unread tokens groups held_groups"),
+    *_columns(Double, "weight group_weight"),
+    *_columns(_TEXT, "source"),
+)
+
+# Rewards by uid or rid. A row goes with the item at its `position`, which it has once none of them waits.
 rewards = _table(
     "rewards",
     "buffer_id key",
     *_columns(BigInteger, "buffer_id"),
     *_columns(_TEXT, "key"),
-    *_columns(Double, "value", nullable=True),
+    *_columns(LargeBinary, "offers"),
+    *_columns(BigInteger, "position", nullable=True),
     *_columns(Double, "created_at"),
     Index("rollq_rewards_age", "created_at"),
+    _partial("rollq_rewards_item", "position", "position IS NOT NULL"),
+)
+
+# A slot no longer `counts` once its group has begun to arrive, as the group then does.
+slots = _table(
+    "slots",
+    "buffer_id id",
+    *_columns(BigInteger, "buffer_id version"),
+    *_columns(_TEXT, "id source holder"),
+    *_columns(Boolean, "counts"),
+    *_columns(Double, "created_at lease lease_until"),
+)
+
+# Who has written lately, for the reasons that a stall gives.
+explorers = _table(
+    "explorers",
+    "buffer_id name",
+    *_columns(BigInteger, "buffer_id"),
+    *_columns(_TEXT, "name"),
+    *_columns(Double, "seen_at"),
 )
 
 writers = _table("writers", "buffer_id name", *_columns(BigInteger, "buffer_id"), *_columns(_TEXT, "name"))
@@ -147,26 +202,41 @@ consumers = _table(
     "id",
     *_columns(_TEXT, "id checkpoints"),
     *_columns(BigInteger, "buffer_id next_number wanted acknowledged expired_below"),
-    *_columns(BigInteger, "floor", nullable=True),
-    *_columns(_TEXT, "name unit", nullable=True),
+    *_columns(BigInteger, "read_at launched life rewound_from rewound_to clashes contested_from", zero=True),
+    *_columns(BigInteger, "floor version", nullable=True),
+    *_columns(_TEXT, "name unit launch", nullable=True),
+    *_words("joined left restored"),
     *_columns(Double, "lease lease_until waiting_until"),
     *_columns(Boolean, "active"),
+    *_flags("dropped at_end"),
     UniqueConstraint("buffer_id", "name", name="rollq_consumers_name"),
 )
 
 batches = _table(
     "batches",
     "consumer_id number",
-    *_columns(_TEXT, "consumer_id status unit acks"),
-    *_columns(BigInteger, "buffer_id number size discards"),
+    *_columns(_TEXT, "consumer_id status unit acks takers"),
+    *_columns(BigInteger, "buffer_id number size discards life"),
+    *_columns(BigInteger, "floor oldest version", nullable=True),
     *_columns(Boolean, "pinned"),
     *_columns(Double, "created_at"),
-    *_columns(_TEXT, "carry", nullable=True),
-    *_columns(LargeBinary, "manifest"),
+    *_columns(Double, "lapses_at", nullable=True),
+    *_columns(_TEXT, "carry sources", nullable=True),
     CheckConstraint("status IN ('open', 'acknowledged', 'void', 'end')", name="status_is_known"),
     _partial("rollq_batches_open", "consumer_id number", "status = 'open'"),
     _partial("rollq_batches_pinned", "consumer_id number", "pinned"),
-    Index("rollq_batches_age", "buffer_id", "pinned", "created_at"),
+    _partial("rollq_batches_lapsing", "lapses_at", "lapses_at IS NOT NULL"),
+    _partial("rollq_batches_oldest", "oldest", "oldest IS NOT NULL"),
+    _partial("rollq_batches_version", "buffer_id version", "version IS NOT NULL"),
+)
+
+# Each batch's lines. They are apart from its row: every rank updates that, and SQLite would rewrite them.
+manifests = _table(
+    "manifests",
+    "consumer_id number",
+    *_columns(_TEXT, "consumer_id"),
+    *_columns(BigInteger, "number"),
+    *_columns(LargeBinary, "lines"),
     blobs=True,
 )
 
@@ -183,4 +253,4 @@ set_aside = _table(
 )
 
 # Duties that one worker does for all.
-duties = _table("duties", "name", *_columns(_TEXT, "name worker"), *_columns(Double, "held_until"))
+duties = _table("worker_duties", "name", *_columns(_TEXT, "name worker"), *_columns(Double, "held_until"))

@@ -1,43 +1,31 @@
-"""Groups, and holding items back until their group is complete and has its rewards."""
+"""Groups, and holding items back until their group is complete and has the fields that a reader requires."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from sqlalchemy import select
-
 from rollq.core.errors import InvalidInput
-from rollq.worker.store.db.statements import BUFFER, LIMIT, ZERO, Lookup
-from rollq.worker.store.model.entities import Hold, Item, Lane, Reward
-from rollq.worker.store.model.ledger import ANY_ITEM, STEP, Ledger, in_lane
-from rollq.worker.store.model.schema import items, rewards
+from rollq.worker.store.db.statements import LIMIT, ZERO, Lookup
+from rollq.worker.store.model.entities import Hold, Item, Lane
+from rollq.worker.store.model.ledger import STEP, Ledger
+from rollq.worker.store.model.schema import items
+from rollq.worker.store.model.working_set import in_lane
+from rollq.worker.store.writing import payloads, rewards
 
-_HELD = in_lane(Lane.HELD)
-# Adding zero keeps the planner from reaching these through all of the buffer's held items.
-_HELD_BY_KEY = ANY_ITEM.where(items.c.lane + ZERO == Lane.HELD, items.c.scope + ZERO == BUFFER)
-_OPEN_GROUPS = Lookup(_HELD_BY_KEY.where(items.c.hold + ZERO == Hold.ASSEMBLING), items.c.tid)
-_NAMED = Lookup(_HELD_BY_KEY.where(items.c.hold > ZERO), items.c.uid), Lookup(_HELD_BY_KEY, items.c.rid)
-OLDEST_HELD = _HELD.order_by(items.c.position).limit(LIMIT)
+_OPEN_GROUPS = Lookup(rewards.HELD_BY_KEY.where(items.c.hold + ZERO == Hold.ASSEMBLING), items.c.tid)
+OLDEST_HELD = in_lane(Lane.HELD).order_by(items.c.position).limit(LIMIT)
 _ASSEMBLING = OLDEST_HELD.where(items.c.hold == Hold.ASSEMBLING)
 _HELD_SINCE = OLDEST_HELD.with_only_columns(items.c.group_id, items.c.created_at)
-_REWARDS = Lookup(
-    select(rewards.c.key, rewards.c.created_at, rewards.c.value).where(rewards.c.buffer_id == BUFFER),
-    rewards.c.key,
-)
 
-# The items of one write that share a tid, by run.
+# What the members of a group have in common: their source and their tid.
+GroupKey = tuple[str, str]
+# The items of one write that share that, by run.
 Runs = dict[int, list[Item]]
 
 
-def for_sql(reward: float | None) -> float | None:
-    """NaN sorts above infinity in PostgreSQL and is NULL in SQLite. As NULL, it matches no filter in both."""
-    return None if reward is None or math.isnan(reward) else reward
-
-
-def take_in(ledger: Ledger, tasks: Mapping[str, Runs], loners: Sequence[Item]) -> None:
+def take_in(ledger: Ledger, tasks: Mapping[GroupKey, Runs], loners: Sequence[Item]) -> None:
     """Add the items of one write, in groups. An item without a task is a group by itself."""
     config = ledger.config
     if config.holds_items:
-        for tid, runs in tasks.items():
+        for (_, tid), runs in tasks.items():
             for run, steps in runs.items():
                 for item in steps:
                     item.tid, item.rid = tid, f"{tid}/{run}"
@@ -48,23 +36,28 @@ def take_in(ledger: Ledger, tasks: Mapping[str, Runs], loners: Sequence[Item]) -
     else:
         groups = _assemble(ledger, tasks, config.group_size)
     arrived += loners
-    if config.require_reward:
-        _apply_rewards(ledger, arrived)
+    if "reward" in config.required:
+        rewards.hand_out(ledger, arrived)
     for members in groups:
         first = min(item.group_id for item in members)
         for item in members:
             item.group_id = first
-        _release_if_ready(ledger, members)
-    ledger.add(arrived)
+    release_if_ready(ledger, groups)
+    ledger.items.add(arrived)
 
 
-def _assemble(ledger: Ledger, tasks: Mapping[str, Runs], size: int) -> list[list[Item]]:
-    waiting: dict[str | None, list[Item]] = {}
-    for item in ledger.load(_OPEN_GROUPS, keys=tasks):
-        waiting.setdefault(item.tid, []).append(item)
-    groups = []
-    for tid, runs in tasks.items():
-        members = waiting.get(tid, [])
+def open_groups(ledger: Ledger, keys: Iterable[GroupKey]) -> dict[GroupKey, list[Item]]:
+    """The members so far of those groups that still wait for runs."""
+    waiting: dict[GroupKey, list[Item]] = {}
+    for item in ledger.load(_OPEN_GROUPS, keys=[tid for _, tid in keys]):
+        waiting.setdefault((item.source, item.tid or ""), []).append(item)
+    return waiting
+
+
+def _assemble(ledger: Ledger, tasks: Mapping[GroupKey, Runs], size: int) -> list[list[Item]]:
+    waiting, groups = open_groups(ledger, tasks), []
+    for key, runs in tasks.items():
+        members = waiting.get(key, [])
         present = {item.rid for item in members}
         for steps in runs.values():
             if steps[0].rid in present:
@@ -83,79 +76,88 @@ def _assemble(ledger: Ledger, tasks: Mapping[str, Runs], size: int) -> list[list
     return groups
 
 
-def _release_if_ready(ledger: Ledger, members: Sequence[Item]) -> None:
-    live = [item for item in members if item.drop_reason is None]
-    if not live or live[0].hold == Hold.ASSEMBLING:
-        return
-    awaiting = ledger.config.require_reward and any(item.reward_source == Reward.MISSING for item in live)
-    oldest = min(item.version for item in live)
-    for item in live:
-        item.hold = Hold.AWAITING_REWARDS if awaiting else Hold.NONE
-        item.group_version = oldest
-        if not awaiting:
-            item.tid = item.rid = None
-    ledger.wake |= not awaiting
+def lacking(ledger: Ledger, item: Item) -> list[str]:
+    """The fields that this reader requires and the item has not got. Its `fields` must be known."""
+    return sorted(name for name in ledger.config.required if not item.has(name))
 
 
-def _apply_rewards(ledger: Ledger, candidates: Iterable[Item]) -> None:
-    needy = [item for item in candidates if item.reward_source == Reward.MISSING]
-    if not needy:
-        return
-    keys = [key for item in needy for key in (item.uid, item.rid)]
-    known = {key: (at, value) for key, at, value in ledger.all(_REWARDS, keys=keys)}
-    for item in needy:
-        if offers := [known[key] for key in (item.uid, item.rid) if key in known]:
-            item.reward, item.reward_source = min(offers, key=lambda offer: offer[0])[1], Reward.LATE
+def release_if_ready(ledger: Ledger, groups: Iterable[Sequence[Item]]) -> None:
+    required = ledger.config.required
+    for members in groups:
+        live = [item for item in members if item.drop_reason is None]
+        oldest = min((item.version for item in live), default=0)
+        for item in live:
+            item.group_version = oldest
+        if not live or live[0].hold == Hold.ASSEMBLING:
+            continue
+        if required - {"reward"}:
+            payloads.learn_fields(ledger, live)
+        if required and not all(item.has(name) for item in live for name in required):
+            for item in live:
+                item.hold = Hold.AWAITING_FIELDS
+        else:
+            for item in live:
+                item.hold, item.tid, item.rid = Hold.NONE, None, None
+        # A group that this reader holds back may be what another has been waiting for.
+        ledger.wake |= not live[0].hold or ledger.buffer.readers > 0
 
 
-def review(ledger: Ledger, group_ids: Iterable[int]) -> None:
-    """Release those of these held groups that have nothing left to wait for."""
-    for members in ledger.groups(group_ids).values():
-        _release_if_ready(ledger, members)
+def review(ledger: Ledger, changed: Iterable[Item]) -> None:
+    """Release the groups of those of these items that are held, if they have nothing left to wait for."""
+    release_if_ready(ledger, ledger.groups({item.group_id for item in changed if item.hold}).values())
 
 
-def set_rewards(ledger: Ledger, given: Mapping[str, float]) -> None:
-    """Keep the first value for each key, for experiences that are held and for those yet to come."""
-    if not ledger.config.require_reward:
+def set_rewards(ledger: Ledger, given: Mapping[str, float], source: str | None = None) -> None:
+    if "reward" not in ledger.config.required:
         raise InvalidInput(
-            f"buffer {ledger.buffer.name!r} takes no late rewards: it lacks require_reward=True"
+            f"buffer {ledger.buffer.name!r} takes no rewards by id: it lacks require_reward=True"
         )
-    rows = [(ledger.buffer.id, key, for_sql(value), ledger.now) for key, value in given.items()]
-    ledger.transaction.insert_many(
-        rewards, ("buffer_id", "key", "value", "created_at"), rows, skip_existing=True
-    )
-    held = [item for query in _NAMED for item in ledger.load(query, keys=given)]
-    _apply_rewards(ledger, held)
-    review(ledger, {item.group_id for item in held})
+    review(ledger, rewards.give(ledger, given, source))
 
 
-def _stop_waiting(ledger: Ledger, members: Sequence[Item], *, for_rewards: bool) -> None:
-    serve = ledger.config.partial_groups == "serve"
-    live = [item for item in members if item.drop_reason is None]
+def _stop_waiting(ledger: Ledger, groups: Iterable[Sequence[Item]], *, for_fields: bool) -> None:
+    serve, groups = ledger.config.partial_groups == "serve", list(groups)
+    live = [item for members in groups for item in members if item.drop_reason is None]
+    if ledger.config.required - {"reward"}:
+        payloads.learn_fields(ledger, live)
     for item in live:
-        if for_rewards and ledger.config.require_reward and item.reward_source == Reward.MISSING:
-            item.drop_reason = "no_reward"
+        if for_fields and (missing := lacking(ledger, item)):
+            item.drop_reason = "no_reward" if "reward" in missing else "no_field"
         elif not serve:
             item.drop_reason = "partial_group"
         item.hold = Hold.NONE
-    _release_if_ready(ledger, live)
+    if "reward" in ledger.config.required:
+        rewards.give_up(ledger, [item for item in live if item.drop_reason and not item.has("reward")])
+    release_if_ready(ledger, groups)
     ledger.wake = True
 
 
-def expire(ledger: Ledger) -> bool:
-    """Settle groups that have been held for `hold_timeout`. Returns whether more may be due."""
-    cutoff = ledger.now - ledger.config.hold_timeout
-    if not any(since <= cutoff for _, since in ledger.all(_HELD_SINCE, limit=1)):
+def held_for(ledger: Ledger) -> float:
+    """For how long the oldest held item has waited, not counting what was before writers were last held back.
+
+    The runs or rewards that it waits for may have been stuck behind a write that found no room.
+    """
+    oldest = ledger.all(_HELD_SINCE, limit=1) if ledger.buffer.waiting else []
+    return ledger.now - max(oldest[0][1], ledger.main.buffer.full_at) if oldest else -1
+
+
+def expire(ledger: Ledger, delay: float = 0) -> bool:
+    """Settle groups held for `hold_timeout` and `delay` more. Returns whether more may be due."""
+    patience = ledger.config.hold_timeout + delay
+    if held_for(ledger) < patience:
         return False
-    overdue = [group for group, since in ledger.all(_HELD_SINCE, limit=STEP) if since <= cutoff]
-    for members in ledger.groups(overdue).values():
-        _stop_waiting(ledger, members, for_rewards=True)
+    overdue = [
+        group for group, since in ledger.all(_HELD_SINCE, limit=STEP) if since <= ledger.now - patience
+    ]
+    _stop_waiting(ledger, ledger.groups(overdue).values(), for_fields=True)
     return len(overdue) == STEP
 
 
 def close_groups(ledger: Ledger) -> bool:
-    """At the end no more runs can come, though rewards still can. Returns whether any group was open."""
+    """At the end no more runs can come, though fields still can. Returns whether any group was open."""
+    if ledger.config.group_size is None or not ledger.buffer.waiting:
+        return False
     groups = ledger.groups(item.group_id for item in ledger.load(_ASSEMBLING, limit=STEP))
-    for members in groups.values():
-        _stop_waiting(ledger, members, for_rewards=False)
+    if groups:
+        _stop_waiting(ledger, groups.values(), for_fields=False)
     return bool(groups)

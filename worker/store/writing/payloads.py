@@ -1,28 +1,32 @@
-"""Records, kept as the pieces that they were written in and never opened."""
+"""Records, kept as the pieces that they were written in."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, starmap
+from itertools import chain
 
 from sqlalchemy import bindparam, select
 
-from rollq.core.errors import TooLarge
+from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MESSAGE_BYTES, PIECE_BYTES
-from rollq.core.packing import Blob, Chunks
+from rollq.core.packing import Blob, Bytes, Chunks
+from rollq.items import records
 from rollq.items.records import piece_count
-from rollq.worker import messages
+from rollq.transport.protocol import ByteRange
 from rollq.worker.store.db.statements import BUFFER, Lookup, Transaction
-from rollq.worker.store.model import schema
+from rollq.worker.store.model import formats, schema
+from rollq.worker.store.model.entities import Item
 from rollq.worker.store.model.ledger import Ledger
 
 # An upload, the number of a piece in it, and how many pieces from there on.
 Span = tuple[str, int, int]
+
+_RANGES_AT_ONCE = 64
 
 _items, _payloads, _buffers = schema.items.c, schema.payloads.c, schema.buffers.c
 _PIECES = Lookup(
     select(_payloads.piece, _payloads.data).where(_payloads.buffer_id == BUFFER), _payloads.piece
 )
 _PLACES = Lookup(
-    select(_items.position, _items.upload, _items.first_piece, _items.stored).where(
+    select(_items.position, _items.upload, _items.first_piece, _items.stored, _items.late).where(
         _items.buffer_id == BUFFER,
         select(_buffers.id).where(_buffers.name == bindparam("name"), _buffers.id == BUFFER).exists(),
     ),
@@ -34,6 +38,10 @@ def _keys(upload: str, first: int, count: int) -> list[str]:
     if count == 1:
         return [f"{upload}{first:05x}"]
     return [f"{upload}{number:05x}" for number in range(first, first + count)]
+
+
+def span_of(record: Item | formats.Late) -> Span:
+    return record.upload, record.first_piece, piece_count(record.stored)
 
 
 def store(ledger: Ledger, runs: Iterable[tuple[str, int, Chunks]]) -> None:
@@ -52,34 +60,70 @@ def delete(ledger: Ledger, spans: Iterable[Span]) -> None:
     ledger.transaction.delete_many(schema.payloads, ("buffer_id", "piece"), rows)
 
 
-def _read(transaction: Transaction, buffer_id: int, spans: Sequence[Span]) -> list[Blob]:
-    """Each span's pieces. None for one that is empty or gone."""
-    wanted = list(starmap(_keys, spans))
+def _read(transaction: Transaction, buffer_id: int, spans: Sequence[Span]) -> list[list[Bytes]]:
+    """Each span's pieces, or none of them if any is gone."""
+    wanted = [_keys(*span) for span in spans]
     rows = transaction.all(_PIECES, buffer=buffer_id, keys=chain.from_iterable(wanted))
     found = {row[0]: row[1] for row in rows}
-    return [
-        found.get(keys[0]) if len(keys) == 1 else [found[key] for key in keys if key in found] or None
-        for keys in wanted
-    ]
+    pieces = ([found.get(key) for key in keys] for keys in wanted)
+    return [[] if None in some else some for some in pieces]  # type: ignore[misc]
+
+
+def _blob(pieces: list[Bytes]) -> Blob:
+    return pieces[0] if len(pieces) == 1 else pieces or None
 
 
 def whole_records(ledger: Ledger, positions: Sequence[int]) -> list[Blob]:
     """The records of those items that are still stored."""
-    spans = [
-        (item.upload, item.first_piece, piece_count(item.stored)) for item in ledger.at(positions).values()
-    ]
-    return _read(ledger.transaction, ledger.buffer.id, spans)
+    spans = list(map(span_of, ledger.at(positions).values()))
+    return list(map(_blob, _read(ledger.transaction, ledger.main.buffer.id, spans)))
 
 
-def fetch(transaction: Transaction, name: str, request: messages.Fetch) -> list[Blob]:
-    """The pieces from `start` to `stop` of each item's record. None for an item that is gone."""
-    start, stop, size = request.start, request.stop, 0
-    spans: dict[int, Span] = dict.fromkeys(request.positions, ("", 0, 0))
-    for position, upload, first, stored in transaction.all(
-        _PLACES, name=name, buffer=request.buffer_id, keys=spans
-    ):
-        spans[position] = upload, first + start, min(piece_count(stored), stop) - start
-        size += max(min(stored, stop * PIECE_BYTES) - start * PIECE_BYTES, 0)
-    if size > MESSAGE_BYTES:
+def inspect(ledger: Ledger, span: Span, size: int) -> tuple[list[str], str | None]:
+    """A record's fields and its flaw, for one whose writer did not say. Nothing else opens a record."""
+    [pieces] = _read(ledger.transaction, ledger.main.buffer.id, [span])
+    try:
+        return records.inspect(b"".join(pieces), size)
+    except InvalidInput:
+        # Whoever reads it is told what is wrong with it.
+        return [], None
+
+
+def learn_fields(ledger: Ledger, items: Iterable[Item]) -> None:
+    for item in items:
+        if item.fields is None:
+            item.fields = "\n".join(inspect(ledger, span_of(item), item.size)[0])
+
+
+def fetch(transaction: Transaction, name: str, buffer_id: int, ranges: Sequence[ByteRange]) -> list[Blob]:
+    """Each range's bytes, as far as its record goes. None if the record is gone."""
+    positions = [one.position for one in ranges]
+    places = {row[0]: row for row in transaction.all(_PLACES, name=name, buffer=buffer_id, keys=positions)}
+    spans: list[Span] = []
+    cuts: list[tuple[int, int]] = []
+    for position, record, start, stop in ranges:
+        _, upload, first, stored, late = places.get(position) or (0, "", 0, 0, None)
+        if record:
+            field = (formats.LATE_FIELDS.read(late) if late else [])[record - 1 : record]
+            upload, first, stored = (
+                (field[0].upload, field[0].first_piece, field[0].stored) if field else ("", 0, 0)
+            )
+        stop, skipped = min(stop, stored), start // PIECE_BYTES
+        spans.append((upload, first + skipped, piece_count(stop) - skipped if start < stop else 0))
+        cuts.append((start - skipped * PIECE_BYTES, max(stop - start, 0)))
+    if (size := sum(length for _, length in cuts)) > MESSAGE_BYTES:
         raise TooLarge("a fetch must fit one message", size=size, limit=MESSAGE_BYTES)
-    return _read(transaction, request.buffer_id, list(spans.values()))
+    if size == sum(place[3] for place in places.values()):
+        return list(map(_cut, _read(transaction, buffer_id, spans), cuts))
+    # Many short ranges of large records would otherwise hold a piece each in memory.
+    turns = (slice(start, start + _RANGES_AT_ONCE) for start in range(0, len(spans), _RANGES_AT_ONCE))
+    return [
+        blob for turn in turns for blob in map(_cut, _read(transaction, buffer_id, spans[turn]), cuts[turn])
+    ]
+
+
+def _cut(pieces: list[Bytes], cut: tuple[int, int]) -> Blob:
+    start, length = cut
+    if pieces and sum(map(len, pieces)) > length:
+        return b"".join(pieces)[start : start + length]
+    return _blob(pieces)

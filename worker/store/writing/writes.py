@@ -1,122 +1,37 @@
-"""Staging the parts of writes, and committing those that are complete. `write` and `publish` share this."""
+"""Taking in the parts of writes, and committing those that are complete.
+
+`write`, `publish` and `set` share this.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import astuple
-from sqlalchemy import bindparam, delete, func, select
-
-from rollq.core.config import BufferConfig, Kind
-from rollq.core.errors import InvalidInput, RollqError, TooLarge
-from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
-from rollq.core.packing import Chunks, pack, unpacker
-from rollq.items.records import Row, piece_count
+from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge
+from rollq.items.records import piece_count
 from rollq.transport.protocol import Transient
-from rollq.worker.store.db.statements import BUFFER, Conflict, Lookup, Transaction
-from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Item, Reward
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.writing import capacity, groups, payloads
-
-_parts = schema.parts.c
-_PART_COLUMNS = (
-    "buffer_id",
-    "upload",
-    "part",
-    "total",
-    "first_piece",
-    "pieces",
-    "items",
-    "bytes",
-    "created_at",
-    "rows",
-)
-_OF_UPLOAD = (_parts.buffer_id == BUFFER, _parts.upload == bindparam("upload"))
-_PROGRESS = Lookup(
-    select(_parts.upload, func.count(), func.max(_parts.total), func.sum(_parts["items"]))
-    .where(_parts.buffer_id == BUFFER)
-    .group_by(_parts.upload),
-    _parts.upload,
-)
-_STAGED = (
-    select(_parts.first_piece, _parts.pieces, _parts.bytes, _parts.rows)
-    .where(*_OF_UPLOAD)
-    .order_by(_parts.part)
-)
-_UNSTAGE = delete(schema.parts).where(*_OF_UPLOAD)
-_unpack_rows = unpacker(list[Row], "rows")
-
-
-@dataclass(slots=True)
-class Part:
-    """One message of a write. Its rows are those of the items whose first piece it holds."""
-
-    write_id: str
-    upload: str
-    kind: Kind
-    number: int
-    last: bool
-    first_piece: int
-    rows: Sequence[Row]
-    pieces: Chunks
-    size: int
-
-    @property
-    def whole(self) -> bool:
-        return self.last and self.number == 0
-
-    @property
-    def request_id(self) -> str:
-        return f"w:{self.write_id}"
-
+from rollq.worker.store.db.statements import Conflict, Transaction
+from rollq.worker.store.model.entities import Hold, Item, Reward, for_sql
+from rollq.worker.store.model.formats import Arrival
+from rollq.worker.store.model.ledger import STEP, Ledger
+from rollq.worker.store.writing import capacity, groups, late_fields, payloads, slots, staging
+from rollq.worker.store.writing.staging import Part
 
 # A receipt; an empty dict for a part that was staged; or why the part was refused.
 Outcome = dict[str, Any] | RollqError
 
 
-def check_layout(rows: Sequence[Row], pieces: int, size: int) -> None:
-    """Refuse a write whose rows do not describe its bytes."""
-    if (
-        not rows
-        or sum(piece_count(row.stored) for row in rows) != pieces
-        or sum(row.stored for row in rows) != size
-    ):
-        raise InvalidInput("the write's rows disagree with its pieces")
-    if (total := sum(row.size for row in rows)) > MAX_WRITE_BYTES:
-        raise TooLarge(f"a write holds at most {MAX_WRITE_BYTES} bytes", size=total, limit=MAX_WRITE_BYTES)
-
-
-def _objection(config: BufferConfig, part: Part) -> RollqError | None:
-    if part.kind != config.kind:
-        return InvalidInput(f"buffer {config.name!r} holds {config.kind}s, not {part.kind}s")
-    limit = config.max_experience_bytes
-    for row in part.rows:
-        if limit and row.size > limit:
-            return TooLarge(
-                f"{part.kind} {row.uid!r} has {row.size} bytes, over max_experience_bytes={limit}",
-                size=row.size,
-                limit=limit,
-            )
-        if config.group_size and not row.task:
-            return InvalidInput(
-                f"experience {row.uid!r} has an empty eid.task, but the buffer has a group_size"
-            )
-    return None
-
-
 def store_parts(transaction: Transaction, name: str, parts: Sequence[Part]) -> tuple[Ledger, list[Outcome]]:
     """Take in parts of any number of writes with one set of statements, and so with one sync."""
-    seen = Ledger.open(transaction, name, lock=transaction.exclusive)
-    receipts = seen.results([part.request_id for part in parts])
+    ledger = Ledger.open(transaction, name, lock=transaction.exclusive)
+    receipts = ledger.results([part.request_id for part in parts])
     refusals: dict[str, RollqError] = {}
-    accepted = _screen(seen, [part for part in parts if part.request_id not in receipts], refusals)
-
-    ledger = seen
-    if accepted:
-        payloads.store(seen, [(part.upload, part.first_piece, part.pieces) for part in accepted])
-        if not seen.locked:
-            ledger = _lock(seen, accepted)
+    accepted = _screen(ledger, [part for part in parts if part.request_id not in receipts], refusals)
+    payloads.store(ledger, [(part.upload, part.first_piece, part.pieces) for part in accepted])
+    repeats = [part for part in parts if part.slot and part.request_id in receipts]
+    spare_slots = [part.slot or "" for part in repeats if receipts[part.request_id][0] != part.upload]
+    if accepted or spare_slots:
+        ledger = ledger if ledger.locked else _lock(ledger, accepted)
+        slots.give_back(ledger, spare_slots)
         receipts |= _commit_complete(ledger, accepted, refusals)
 
     def outcome(part: Part) -> Outcome:
@@ -132,21 +47,57 @@ def _screen(seen: Ledger, parts: Sequence[Part], refusals: dict[str, RollqError]
     """Turn away what can be turned away before its bytes are stored."""
     accepted: dict[tuple[str, int], Part] = {}
     uploads: dict[str, str] = {}
-    admitted = 0
+    admitted: list[Arrival] = []
     for part in parts:
         if (part.upload, part.number) in accepted:
             continue
-        if objection := _objection(seen.config, part):
-            refusals[part.upload] = objection
-        elif uploads.get(part.write_id, part.upload) != part.upload:
-            refusals[part.upload] = Transient("another write with this id is being stored")
-        elif part.whole and not capacity.has_room(seen, admitted):
-            refusals[part.upload] = capacity.refusal(seen)
+        try:
+            _check_rows(seen, part)
+            if uploads.get(part.request_id, part.upload) != part.upload:
+                raise Transient("another write with this id is being stored")
+            if part.whole and part.kind != "fields":
+                _check_room(seen, part, part.rows, admitted)
+                admitted += part.rows
+        except RollqError as error:
+            refusals[part.upload] = error
         else:
             accepted[part.upload, part.number] = part
-            uploads[part.write_id] = part.upload
-            admitted += len(part.rows)
+            uploads[part.request_id] = part.upload
     return list(accepted.values())
+
+
+def _check_rows(ledger: Ledger, part: Part) -> None:
+    config = ledger.config
+    if (kind := "experience" if part.kind == "fields" else part.kind) != config.kind:
+        raise InvalidInput(f"buffer {config.name!r} holds {config.kind}s, not {kind}s")
+    if part.kind == "fields":
+        return
+    limit = config.max_experience_bytes
+    for row in part.rows:
+        if limit and row.size > limit:
+            raise TooLarge(
+                f"{kind} {row.uid!r} has {row.size} bytes, over max_experience_bytes={limit}",
+                size=row.size,
+                limit=limit,
+            )
+        if not row.task and (config.group_size or config.pace):
+            setting = "a group_size" if config.group_size else "a pace, which counts groups"
+            raise InvalidInput(f"experience {row.uid!r} has an empty eid.task, but the buffer has {setting}")
+        if row.priority is not None:
+            late_fields.score_for(ledger, row.priority)
+    for source in {row.source for row in part.rows} if config.mix else ():
+        slots.check_source(ledger, source)
+
+
+def _check_room(ledger: Ledger, part: Part, rows: Sequence[Arrival], admitted: Sequence[Arrival]) -> None:
+    """Raise if the write must wait. `admitted` are the items ahead of it that the counts do not show yet."""
+    # A slot was its admission. And the runs that an open group lacks must come in, or it would time out.
+    if part.slot is None and (refusal := capacity.refusal(ledger, len(admitted))):
+        if ledger.config.group_size is None:
+            raise refusal
+        new = {row.group_key for row in rows} - {row.group_key for row in admitted}
+        if new - groups.open_groups(ledger, new).keys():
+            raise refusal
 
 
 def _lock(seen: Ledger, parts: Sequence[Part]) -> Ledger:
@@ -155,7 +106,8 @@ def _lock(seen: Ledger, parts: Sequence[Part]) -> Ledger:
     before, now = seen.buffer, ledger.buffer
     if (now.id, now.expiries) != (before.id, before.expiries):
         raise Conflict
-    if now.written != before.written and ledger.results([part.request_id for part in parts]):
+    may_be_done = now.written != before.written or any(part.kind == "fields" for part in parts)
+    if may_be_done and ledger.results([part.request_id for part in parts]):
         raise Conflict
     return ledger
 
@@ -163,109 +115,119 @@ def _lock(seen: Ledger, parts: Sequence[Part]) -> Ledger:
 def _commit_complete(
     ledger: Ledger, parts: Sequence[Part], refusals: dict[str, RollqError]
 ) -> dict[str, Any]:
-    progress = _stage(ledger, [part for part in parts if not part.whole])
-    receipts = {}
+    complete = staging.stage(ledger, [part for part in parts if not part.whole])
+    writes: dict[str, Any] = {}
+    sets: dict[str, Any] = {}
     start = ledger.buffer.written
     # A write takes its turn where its last part stands, which keeps published writes in order.
     for part in reversed({part.upload: part for part in reversed(parts)}.values()):
-        rows = part.rows
+        if not part.whole and part.upload not in complete:
+            continue
+        try:
+            rows = _admit(ledger, part, complete)
+        except RollqError as error:
+            refusals[part.upload] = error
+            _turn_away(ledger, part, error)
+            continue
         if not part.whole:
-            staged, total, count = progress[part.upload]
-            if staged != total:
-                continue
-            try:
-                if not capacity.has_room(ledger, ledger.buffer.written - start):
-                    raise capacity.refusal(ledger)
-                rows = _unstage(ledger, part.upload, count)
-            except RollqError as error:
-                refusals[part.upload] = error
-                continue
-        receipts[part.request_id] = part.upload, ledger.buffer.written + 1, len(rows)
-        _append(ledger, part.upload, rows)
+            staging.finish(ledger, part)
+        if part.kind == "fields":
+            sets[part.request_id] = part.upload, 0, len(rows)
+            late_fields.apply(ledger, part.upload, rows)
+        else:
+            writes[part.request_id] = part.upload, ledger.buffer.written + 1, len(rows)
+            _append(ledger, part, rows)
     # A buffer that keeps every item may as well keep their ids, which are far smaller.
-    ledger.remember(receipts, for_good=not ledger.buffer.retains)
-    capacity.evict(ledger)
-    return receipts
+    ledger.remember(writes, for_good=not ledger.buffer.retains)
+    ledger.remember(sets)
+    slots.note_explorers(ledger, {part.writer for part in parts if part.writer})
+    capacity.evict(ledger, STEP + ledger.buffer.written - start)
+    return writes | sets
 
 
-def _stage(ledger: Ledger, parts: Sequence[Part]) -> dict[str, Sequence[int]]:
-    """Record the parts, and return how many parts each upload has, needs (0 if unknown), and its items."""
-    if not parts:
-        return {}
-    rows = [
-        (
-            ledger.buffer.id,
-            p.upload,
-            p.number,
-            p.number + 1 if p.last else 0,
-            p.first_piece,
-            len(p.pieces),
-            len(p.rows),
-            p.size,
-            ledger.now,
-            pack(p.rows),
-        )
-        for p in parts
-    ]
-    ledger.transaction.insert_many(schema.parts, _PART_COLUMNS, rows, skip_existing=True)
-    uploads = [part.upload for part in parts]
-    return {row[0]: tuple(row)[1:] for row in ledger.all(_PROGRESS, keys=uploads)}
-
-
-def _unstage(ledger: Ledger, upload: str, count: int) -> list[Row]:
-    if count > MAX_WRITE_ITEMS:
-        raise TooLarge(f"a write holds at most {MAX_WRITE_ITEMS} items", size=count, limit=MAX_WRITE_ITEMS)
-    rows: list[Row] = []
-    pieces = size = 0
-    for first_piece, part_pieces, part_size, part_rows in ledger.all(_STAGED, upload=upload):
-        if first_piece != pieces:
-            raise InvalidInput("the write's parts overlap or leave a gap")
-        pieces, size = pieces + part_pieces, size + part_size
-        rows += _unpack_rows(part_rows)
-    check_layout(rows, pieces, size)
-    ledger.all(_UNSTAGE, upload=upload)
+def _admit(ledger: Ledger, part: Part, complete: dict[str, int]) -> Sequence[Arrival]:
+    """The rows of the write that this part completes, once the checks that need all of it have passed."""
+    rows = part.rows if part.whole else staging.rows_of(ledger, part.upload, complete[part.upload])
+    if part.setter:
+        ledger.check_setter(part.setter)
+        late_fields.check(ledger, rows)
+        return rows
+    if not part.whole:
+        ledger.flush()
+        _check_room(ledger, part, rows, [])
+    if ledger.config.check_lengths and ledger.config.kind == "experience":
+        piece = 0
+        for row in rows:
+            span = part.upload, piece, piece_count(row.stored)
+            piece += span[2]
+            if row.fields is None:
+                row.fields, row.flaw = payloads.inspect(ledger, span, row.size)
+            if row.flaw:
+                raise InvalidInput(
+                    f"experience {row.uid!r}: {row.flaw}, and the buffer has check_lengths=True"
+                )
     return rows
 
 
-def _append(ledger: Ledger, upload: str, rows: Sequence[Row]) -> None:
-    buffer, now = ledger.buffer, ledger.now
-    experiences = ledger.config.kind == "experience"
-    tasks: dict[str, groups.Runs] = {}
-    loners = []
-    start, piece = buffer.written + 1, 0
+def _turn_away(ledger: Ledger, part: Part, error: RollqError) -> None:
+    """Free the bytes of a write that was refused after they were stored, unless it only waits for room."""
+    if part.whole:
+        payloads.delete(ledger, [(part.upload, 0, len(part.pieces))])
+        # A copy of it may have taken these pieces for stored.
+        ledger.buffer.expiries += 1
+    elif isinstance(error, BufferFull):
+        staging.displace(ledger, part)
+    elif not part.published:
+        staging.abandon(ledger, part.upload)
+
+
+def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
+    buffer, config, now, upload = ledger.buffer, ledger.config, ledger.now, part.upload
+    experiences, rewarded_by_id = config.kind == "experience", "reward" in config.required
+    cancelled = part.slot is not None and slots.is_cancelled(ledger, part.slot)
+    tasks: dict[groups.GroupKey, groups.Runs] = {}
+    loners, start, piece = [], buffer.written + 1, 0
     for position, row in enumerate(rows, start):
-        stored, size, tokens, version, reward, priority, batch, task, run, *_ = astuple(row)
+        version, priority, stored = row.model_version, row.priority, row.stored
         if version is None:
             buffer.unversioned += 1
             version = 0
-        if buffer.newest_version is None or version > buffer.newest_version:
+        if not cancelled and (buffer.newest_version is None or version > buffer.newest_version):
             buffer.newest_version = version
+        if priority is None:
+            priority = 1.0 if config.weighted else float(version)
         item = Item(
-            position,
-            upload,
-            piece,
-            stored,
-            size,
-            tokens,
+            *(position, upload, piece, stored, row.size, row.tokens),
             write_start=start,
             created_at=now,
             uid=row.uid if experiences else "",
-            task=task,
+            task=row.task,
+            source=row.source,
             version=version,
+            fields=None if row.fields is None else "\n".join(row.fields),
+            layout=row.layout,
             group_id=position,
-            reward=groups.for_sql(reward),
-            reward_source=Reward.MISSING if reward is None else Reward.OWN,
-            score=float(version) if priority is None else priority,
             group_version=version,
+            reward=for_sql(row.reward),
+            reward_source=Reward.MISSING if row.reward is None else Reward.OWN,
+            score=late_fields.score_for(ledger, priority) if config.weighted else priority,
         )
-        if task:
-            tasks.setdefault(f"{batch}/{task}", {}).setdefault(run, []).append(item)
+        if row.task and not cancelled:
+            tasks.setdefault(row.group_key, {}).setdefault(row.run, []).append(item)
         else:
-            item.rid = f"{batch}//{run}" if ledger.config.require_reward else None
+            item.rid = f"{row.batch}//{row.run}" if rewarded_by_id and not cancelled else None
             loners.append(item)
         piece += piece_count(stored)
         buffer.bytes += stored
         buffer.bytes_written += stored
     buffer.written += len(rows)
     buffer.written_at = now
+    if cancelled:
+        for item in loners:
+            item.drop_reason, item.group_id = "discarded", start
+        ledger.items.add(loners)
+        return
     groups.take_in(ledger, tasks, loners)
+    if part.slot is not None:
+        steps = [item for runs in tasks.values() for steps in runs.values() for item in steps]
+        slots.fill(ledger, part.slot, complete=all(item.hold != Hold.ASSEMBLING for item in steps))

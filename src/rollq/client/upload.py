@@ -1,0 +1,109 @@
+"""Cutting records into parts that each fit one message, and sending them until they are stored."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from rollq.client.session import Session
+from rollq.core.errors import BufferFull, RollqError, Unavailable
+from rollq.core.packing import Bytes, Chunks, pack, pack_around
+from rollq.items.records import Encoded, Row, cut
+from rollq.transport import protocol
+from rollq.transport.flow_control import Deadline
+
+# The most that msgpack adds to a piece, and takes for a position.
+_PIECE_OVERHEAD, _POSITION_BYTES = 5, 9
+
+
+@dataclass
+class OutgoingPart:
+    header: dict[str, Any]
+    number: int = 0
+    first_piece: int = 0
+    last: bool = False
+    size: int = 0
+    rows: list[Row] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    pieces: list[Bytes] = field(default_factory=list)
+
+    def message(self) -> Chunks:
+        place: dict[str, Any] = {"part": self.number, "last": self.last, "first_piece": self.first_piece}
+        if "setter" in self.header:
+            place["positions"] = self.positions
+        return pack_around({**self.header, **place, "rows": self.rows, "pieces": []}, self.pieces)
+
+
+def split(
+    header: dict[str, Any], items: Iterable[Encoded], room: int, positions: Sequence[int] = ()
+) -> Iterator[OutgoingPart]:
+    """The parts of one attempt at a write. Its own id keeps them apart from those of any other attempt.
+
+    Late fields come with the `positions` of their items.
+    """
+    part = OutgoingPart(header | {"upload": protocol.new_upload_id()})
+    for index, (row, record) in enumerate(items):
+        row_size = len(pack(row)) + _POSITION_BYTES
+        for piece in cut(record):
+            size = len(piece) + _PIECE_OVERHEAD + row_size
+            if part.size + size > room:
+                yield part
+                part = OutgoingPart(part.header, part.number + 1, part.first_piece + len(part.pieces))
+            if row_size:
+                part.rows.append(row)
+                part.positions += positions[index : index + 1]
+                row_size = 0
+            part.pieces.append(piece)
+            part.size += size
+    part.last = True
+    if part.pieces:
+        yield part
+
+
+async def upload(
+    session: Session,
+    buffer: str,
+    verb: str,
+    attempt: Callable[[], Iterable[OutgoingPart]],
+    deadline: Deadline,
+) -> dict[str, Any]:
+    """Send the parts that `attempt` gives, waiting for room if need be. Returns the receipt."""
+    stored: dict[str, Any] = {}
+    refused: list[tuple[OutgoingPart, BufferFull]] = []
+
+    async def send(part: OutgoingPart) -> None:
+        try:
+            stored.update(await session.send(buffer, verb, part.message(), deadline))
+        except BufferFull as error:
+            refused.append((part, error))
+
+    while True:
+        # Only the part that completes a write is refused for want of room, so only it is sent again.
+        # If every part was staged and still none completed it, some have expired: start over.
+        parts = [refused[0][0]] if refused else attempt()
+        refused.clear()
+        await session.window.each(send, takewhile(lambda _: not stored, parts))
+        if stored:
+            return stored
+        if refused and not await _wait_for_room(session, buffer, deadline):
+            await _abandon(session, buffer, refused[0][0])
+            raise refused[0][1]
+        if not refused and not deadline.remaining:
+            raise Unavailable(f"the parts of a write to {buffer!r} expired before it was complete")
+
+
+async def _wait_for_room(session: Session, buffer: str, deadline: Deadline) -> bool:
+    while deadline.remaining:
+        request = {"wait": min(deadline.remaining, protocol.MAX_WAIT)}
+        if (await session.call(buffer, "room", request, deadline))["room"]:
+            return True
+    return False
+
+
+async def _abandon(session: Session, buffer: str, part: OutgoingPart) -> None:
+    """Free what was staged. Failing that, it expires in a few hours."""
+    if part.number or not part.last:
+        with contextlib.suppress(RollqError):
+            given_up = {key: part.header[key] for key in ("write_id", "upload")}
+            await session.call(buffer, "room", {"abandon": given_up}, Deadline(0))

@@ -1,0 +1,138 @@
+"""The counts that follow from items' rows: by state, and for those that wait to be served, by cell.
+
+A *cell* is the waiting items of one source and model version. A floor takes or leaves whole cells, so a
+read learns from a few rows what it could have, and moving a floor changes no item.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, cast, delete, func, select
+
+from rollq.worker.store.db.statements import BUFFER, ZERO, Transaction
+from rollq.worker.store.model import schema
+from rollq.worker.store.model.entities import Buffer, Item, Lane
+from rollq.worker.store.model.item_rows import FIELDS, Values
+
+
+class Supply(NamedTuple):
+    """What some cells hold."""
+
+    items: int = 0
+    """In the queue, as is all but `held_groups`."""
+    idle: int = 0
+    """Those that are not in flight as well."""
+    unread: int = 0
+    tokens: int = 0
+    groups: int = 0
+    held_groups: int = 0
+    weight: float = 0.0
+    group_weight: float = 0.0
+    cells: int = 0
+
+
+class Cell(NamedTuple):
+    version: int
+    group_version: int
+    source: str
+    supply: Supply
+
+
+def total(supplies: Iterable[Supply]) -> Supply:
+    return Supply(*map(sum, zip(*supplies, strict=True)))
+
+
+_c = schema.cells.c
+_KEYS, _COUNTS = ("buffer_id", "version", "group_version", "source"), Supply._fields[:-1]
+_AT_OR_ABOVE = (
+    _c.buffer_id == BUFFER,
+    _c.version >= bindparam("floor"),
+    _c.group_version >= bindparam("group_floor"),
+)
+CELLS = select(_c.version, _c.group_version, _c.source, *(_c[name] for name in _COUNTS)).where(*_AT_OR_ABOVE)
+BY_SOURCE = (
+    select(_c.source, *(cast(func.sum(_c[name]), _c[name].type) for name in _COUNTS), func.count())
+    .where(*_AT_OR_ABOVE)
+    .group_by(_c.source)
+)
+_EMPTIED = delete(schema.cells).where(
+    _c.buffer_id == BUFFER,
+    _c.version.between(bindparam("lowest"), bindparam("highest")),
+    _c["items"] == ZERO,
+    _c.held_groups == ZERO,
+)
+
+_standing = itemgetter(*map(FIELDS.index, ("state", "lane", "uses")))
+_cell = itemgetter(*map(FIELDS.index, ("version", "group_version", "source")))
+_amounts = itemgetter(*map(FIELDS.index, ("state", "uses", "tokens", "lead", "score")))
+_LANE, _LEAD = FIELDS.index("lane"), FIELDS.index("lead")
+
+
+class Tally:
+    """Counts rows in and out, and writes what that changes."""
+
+    def __init__(self, buffer: Buffer, *, weighted: bool) -> None:
+        self._buffer = buffer
+        self._weighted = weighted
+        self._changes: dict[tuple[int, int, str], list[float]] = {}
+
+    def count(self, rows: Sequence[Values], sign: int) -> None:
+        buffer = self._buffer
+        for (state, lane, uses), count in Counter(map(_standing, rows)).items():
+            change = sign * count
+            setattr(buffer, state, getattr(buffer, state) + change)
+            buffer.readable += change * (lane == Lane.QUEUE)
+            buffer.suspended += change * (lane == Lane.SUSPENDED and state == "held")
+            buffer.wasted += change * (state == "dropped" and not uses)
+        self.count_cells(rows, sign)
+
+    def count_cells(self, rows: Iterable[Values], sign: int) -> None:
+        for row in rows:
+            lane = row[_LANE]
+            if lane == Lane.QUEUE:
+                state, uses, tokens, lead, score = _amounts(row)
+                change = self._change(row)
+                change[0] += sign
+                change[1] += sign * (state == "ready")
+                change[2] += sign * (not uses)
+                change[3] += sign * tokens
+                if lead:
+                    change[4] += sign
+                if self._weighted:
+                    change[6] += sign * score
+                    change[7] += sign * lead
+            elif lane == Lane.HELD and row[_LEAD]:
+                self._change(row)[5] += sign
+
+    def _change(self, row: Values) -> list[float]:
+        key = _cell(row)
+        return self._changes.get(key) or self._changes.setdefault(key, [0, 0, 0, 0, 0, 0, 0.0, 0.0])
+
+    def save(self, transaction: Transaction) -> None:
+        changes = {key: change for key, change in self._changes.items() if any(change)}
+        rows = [(*change, self._buffer.id, *key) for key, change in changes.items()]
+        transaction.add_many(schema.cells, _KEYS, _COUNTS, rows)
+        if shrunk := [key[0] for key, change in changes.items() if change[0] < 0 or change[5] < 0]:
+            transaction.all(_EMPTIED, buffer=self._buffer.id, lowest=min(shrunk), highest=max(shrunk))
+        self._changes.clear()
+
+
+_place_in_order = attrgetter("sort_key", "tie")
+
+
+def elect(members: Sequence[Item], *, weighted: bool) -> None:
+    """Have one of a group's waiting members stand for it in the counts."""
+    waiting = [item for item in members if item.lane <= Lane.HELD]
+    if not waiting:
+        return
+    for item in waiting:
+        item.lead = 0.0
+    weight = 1.0
+    if weighted:
+        scores = [item.score for item in members if item.lane <= Lane.SUSPENDED]
+        weight = max(sum(scores) / len(scores), sys.float_info.min)
+    # The last in the order, so that reads which take a few members at a time need no new election.
+    max(waiting, key=_place_in_order).lead = weight
