@@ -18,7 +18,8 @@ _BUFFERS_PER_PAGE = 100
 
 def _description(call: Call, buffer_id: int, config: dict[str, Any]) -> Reply:
     stream = call.worker.streams.describe(config["name"])
-    return {"id": buffer_id, "config": config, "features": protocol.FEATURES, **stream}
+    worker = {"features": protocol.FEATURES, "max_payload": call.worker.connection.max_payload}
+    return {"id": buffer_id, "config": config, **worker, **stream}
 
 
 def _describe(call: Call, buffer: Buffer) -> Reply:

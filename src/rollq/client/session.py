@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from rollq.core.checks import check_name
 from rollq.core.config import BufferConfig, compare
 from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
+from rollq.core.limits import MESSAGE_BYTES
 from rollq.core.packing import Chunks, pack
 from rollq.transport import protocol
 from rollq.transport.connection import Connection
@@ -183,6 +184,7 @@ class Session:
                 # The config is valid here, so the worker cannot be of this release.
                 raise too_old(f"this config ({error})") from None
         check_settings(reply, settings)
+        self.connection.peer_max_payload = reply.get("max_payload", MESSAGE_BYTES)
         found = Description.from_wire(reply)
         if isinstance(buffer, BufferConfig) and (differences := compare(found.config, buffer)):
             log.warning(
