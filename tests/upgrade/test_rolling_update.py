@@ -16,6 +16,9 @@ from tests.support.wire import Wire
 from tests.upgrade.programs.training import RUNS
 from tests.upgrade.programs.wire import ask_once
 
+# A released worker retries for two seconds before it turns a client away, which would only slow these down.
+QUICK = {"max_retry_interval": 0.02}
+
 
 def work_done(worker):
     """How many items a worker has stored, and how many it has put into batches."""
@@ -44,7 +47,7 @@ def test_a_run_goes_through_a_rolling_update(release, nats, postgres, tmp_path):
     database_url, prefix, stop = postgres.create_database(), unique("t"), tmp_path / "stop"
     command = release.command("training:run", url=nats.url, prefix=prefix, stop=stop)
     with contextlib.ExitStack() as stack:
-        old = [release.worker(nats.url, database_url, prefix=prefix, http_port=0) for _ in range(2)]
+        old = [release.worker(nats.url, database_url, prefix=prefix, http_port=0, **QUICK) for _ in range(2)]
         start_all(stack, old)
         job = stack.enter_context(Process(command, env=release.env, cwd=ROOT))
         train_on(job, 5)
@@ -77,7 +80,7 @@ def test_a_released_worker_changes_nothing_after_the_migration(release, nats, po
     database_url, prefix = postgres.create_database(), unique("t")
     new = Worker(nats.url, database_url, prefix=prefix)
     with (
-        release.worker(nats.url, database_url, prefix=prefix) as old,
+        release.worker(nats.url, database_url, prefix=prefix, **QUICK) as old,
         Service(url=nats.url, prefix=prefix) as service,
         Wire(service) as wire,
     ):

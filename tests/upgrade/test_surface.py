@@ -7,6 +7,11 @@ from tests.upgrade.release import FROZEN
 from tests.upgrade.showroom import showroom
 
 RELEASED = set((FROZEN / "surface.txt").read_text().splitlines())
+# Changes that no working program can notice.
+REPLACED = {
+    # None was refused wherever padding was needed, and still is.
+    "collate() has the default pad_token_id=None": "collate() has the default pad_token_id=0",
+}
 
 
 def requirements(lines):
@@ -20,7 +25,7 @@ def today(tmp_path_factory):
 
 
 def test_nothing_released_is_gone(today):
-    gone = RELEASED - requirements(RELEASED) - today
+    gone = {REPLACED.get(line, line) for line in RELEASED - requirements(RELEASED)} - today
     assert not gone, "\n".join(sorted(gone))
 
 

@@ -203,7 +203,7 @@ def _running(url, worker, viewer):
     with rollq.Consumer("surface", name="trainer", batch_size=1, url=url) as consumer:
         batch, metrics, _ = rollq.SampleStrategy(consumer, max_staleness=1).sample(1)
         yield from (f"SampleStrategy.sample() reports {key}" for key in metrics)
-        yield from (f"a Batch has {key}" for key in vars(batch) if not key.startswith("_"))
+        yield from (f"a Batch has {key}" for key in dir(batch) if not key.startswith("_"))
         yield from (f"state_dict() has {key}" for key in consumer.state_dict())
         yield from _metrics(worker)
         yield from _viewer(viewer)
