@@ -76,6 +76,32 @@ groups:
         annotations:
           summary: "A message published to {{ $labels.buffer }} could not be stored."
 
+      - alert: RollqRolloutsWasted
+        expr: |
+          max by (namespace, buffer) (rollq_wasted_items)
+          - min by (namespace, buffer) (min_over_time(rollq_wasted_items[1h]))
+          > 0.25 * (sum by (namespace, buffer) (increase(rollq_written_items_total[1h])) > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a quarter of what is written to {{ $labels.buffer }} goes stale or is dropped unused."
+
+      - alert: RollqSourceBehind
+        expr: |
+          max by (namespace, buffer, source) (rollq_source_share_ratio)
+          < 0.75 * max by (namespace, buffer, source) (rollq_source_target_ratio)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} has had far less than its share of {{ $labels.buffer }}."
+
+      - alert: RollqReaderHoldsRetention
+        expr: max by (namespace, buffer, reader) (rollq_reader_holds_retention) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.buffer }} is over its retention, because {{ $labels.reader }} is behind."
+
       - alert: RollqLeasesExpiring
         expr: sum by (namespace) (increase(rollq_expired_leases_total[30m])) > 3
         labels: {severity: warning}

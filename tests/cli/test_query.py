@@ -65,6 +65,24 @@ def test_text_stays_text_on_one_line(rq):
     assert not {"\x1b", "\u202e"} & set(table + full)
 
 
+def test_sources_and_custom_and_late_fields(rq):
+    name = rq.buffer()
+    rq.producer(name, source="math").write([experience(task="a", fields={"state": "[b]odd", "h": [0.5] * 3})])
+    rq.producer(name).write([experience(task="b")])
+    rq.consumer(name, reader="judge").read(1).set(reward=[1.0], verdict=["fine"])
+
+    header, first, second = rows(invoke(rq, "query", name).stdout)
+    assert header[-4:] == ["source", "set", "late", "text"]
+    assert (first[-4:], second[-3:]) == (["a", "math", "reward,", "verdict"], ["b", "-", "-"])
+    full = rows(invoke(rq, "query", name, "--full", "--source", "math").stdout)
+    for row in ("state ready", "source math", "fields.state [b]odd", "fields.verdict fine"):
+        assert row.split() in full
+    assert ["set", "late", "reward,", "verdict"] in full
+    [item] = as_json(rq, "query", name, "--full", "--source", "math")
+    assert item["source"] == "math"
+    assert item["fields"]["fields"] == {"state": "[b]odd", "h": [0.5] * 3, "verdict": "fine"}
+
+
 def test_tasks_and_items_that_do_not_decode(rq):
     name = rq.buffer(kind="task")
     producer = rq.producer(name)

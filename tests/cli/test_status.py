@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nats
 import pytest
 
-from rollq import NotAuthorized, Unavailable, UnknownBuffer
+from rollq import InvalidInput, NotAuthorized, Pace, Unavailable, UnknownBuffer
 from rollq.cli.tables import compact
 from rollq.transport import protocol
 from tests.cli.invoke import as_json, invoke, rows, unwrapped
@@ -66,6 +66,67 @@ def test_readers_that_wait_for_one_reason_share_a_line(rq):
         output = invoke(rq, "status", name).stdout
         rq.producer(name).write([{}] * 3)
     assert "explorer-0 and 2 more wait: wanted 1" in output
+
+
+def test_a_plain_buffer_shows_nothing_of_the_features_that_it_does_not_use(rq):
+    output = invoke(rq, "status", rq.filled(1)).stdout
+    assert not [word for word in ("source", "slot", "reader", "wasted", "staged", "pace") if word in output]
+
+
+def test_sources_slots_and_waste(rq):
+    name = rq.buffer(mix={"math": 3, "[b]code": 1}, pace=Pace(groups_per_version=4, max_staleness=1))
+    math, code = (rq.producer(name, source=source) for source in ("math", "[b]code"))
+    math.write([experience(task=task) for task in "abcd"])
+    code.write([experience(task="e")])
+    rq.consumer(name).read(groups=4, model_version=0)
+    rq.admin.discard(name, state="ready")
+    with code.reserve(model_version=0):
+        output = invoke(rq, "status", name).stdout
+    for row in (
+        ["math", "0", "3", "75.0%", "75.0%"],
+        ["[b]code", "0", "1", "25.0%", "25.0%"],
+        ["wasted", "1", "(20.0%),", "never", "used"],
+        ["trainer's", "version", "0"],
+        ["open", "slots", "1"],
+    ):
+        assert row in rows(output)
+    assert ["0", "[b]code", "1"] in [row[:3] for row in rows(output)]
+    assert as_json(rq, "status", name)["wasted_share"] == 0.2
+
+
+def test_names_a_reader_that_holds_retention_back_or_waits(rq):
+    name = rq.filled(3)
+    with rq.consumer(name, reader="judge") as judge:
+        judge.read(1)
+    rq.consumer(name).read(3).ack()
+    rq.admin.update_buffer(name, retention_bytes=0)
+    eventually(lambda: rq.admin.stats(name).deleted == 1)
+    output = invoke(rq, "status", name).stdout
+    assert ["judge", "away", "0", "2", "1", "0"] in rows(output)
+    note = "reader judge holds retention back, 2 items behind; start it, or run `rollq buffers drop-reader`"
+    assert note in unwrapped(output)
+    own = as_json(rq, "status", name, "--reader", "judge")
+    assert (own["reader"], own["ready"], own["consumed"]) == ("judge", 2, 1)
+    with pytest.raises(InvalidInput, match="belongs to one buffer"):
+        invoke(rq, "status", "--reader", "judge")
+
+    judge = rq.consumer(name, reader="judge")
+    judge.read(2).ack()
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(judge.read, 1)
+        eventually(lambda: rq.admin.stats(name).readers[0].waiting_for)
+        output = unwrapped(invoke(rq, "status", name).stdout)
+        rq.producer(name).write([experience()])
+        read.result()
+    assert "reader judge waits: wanted 1, 0 ready" in output
+    assert "No read is waiting" not in output
+    assert "retention" not in output
+
+
+def test_says_when_held_items_keep_writes_waiting(rq):
+    name = rq.buffer(requires=["score"], max_held=1)
+    rq.producer(name).write([experience(task="a")])
+    assert "1 items are held for score, and max_held is 1" in unwrapped(invoke(rq, "status", name).stdout)
 
 
 def test_shows_what_the_credentials_allow(tmp_path):

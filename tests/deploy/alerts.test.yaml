@@ -18,6 +18,11 @@ tests:
       - {series: 'rollq_written_items_total{instance="b",buffer="t"}', values: 0+8x30}
       - {series: 'rollq_set_aside_messages{instance="a",buffer="t"}', values: 2+0x10 stale}
       - {series: 'rollq_set_aside_messages{instance="b",buffer="t"}', values: _x11 2+0x19}
+      - {series: 'rollq_wasted_items{instance="a",buffer="t"}', values: 900+1x10 stale}
+      - {series: 'rollq_wasted_items{instance="b",buffer="t"}', values: _x11 911+1x19}
+      - {series: 'rollq_source_share_ratio{buffer="t",source="math"}', values: 0 0.45+0x29}
+      - {series: 'rollq_source_target_ratio{buffer="t",source="math"}', values: 0.5+0x30}
+      - {series: 'rollq_reader_holds_retention{buffer="t",reader="judge"}', values: 1+0x12 0 1+0x16}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 25m, exp_samples: []}
 
@@ -48,6 +53,11 @@ tests:
       - {series: 'rollq_written_items_total{instance="b",buffer="t"}', values: 8+0x30}
       - {series: 'rollq_set_aside_messages{instance="a",buffer="t"}', values: 0+0x10 stale}
       - {series: 'rollq_set_aside_messages{instance="b",buffer="t"}', values: _x11 1+0x19}
+      - {series: 'rollq_written_items_total{instance="b",buffer="u"}', values: 0+8x30}
+      - {series: 'rollq_wasted_items{instance="a",buffer="u"}', values: 0+4x30}
+      - {series: 'rollq_source_share_ratio{buffer="t",source="math"}', values: 0.2+0x30}
+      - {series: 'rollq_source_target_ratio{buffer="t",source="math"}', values: 0.5+0x30}
+      - {series: 'rollq_reader_holds_retention{buffer="t",reader="judge"}', values: 1+0x30}
     promql_expr_test:
       - expr: *firing
         eval_time: 25m
@@ -60,4 +70,7 @@ tests:
           - {labels: '{alertname="RollqTrainerStarved"}', value: 1}
           - {labels: '{alertname="RollqBacklogStuck"}', value: 1}
           - {labels: '{alertname="RollqMessagesSetAside"}', value: 1}
+          - {labels: '{alertname="RollqRolloutsWasted"}', value: 1}
+          - {labels: '{alertname="RollqSourceBehind"}', value: 1}
+          - {labels: '{alertname="RollqReaderHoldsRetention"}', value: 1}
           - {labels: '{alertname="RollqLeasesExpiring"}', value: 1}

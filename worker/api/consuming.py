@@ -93,9 +93,11 @@ class _Poll:
             request.since, request.available = outcome.since, outcome.available
             return outcome
         if isinstance(outcome, Served):
-            # The reply goes first.
-            metrics = self.call.worker.metrics
-            asyncio.get_running_loop().call_soon(metrics.count_served, self.call.buffer, outcome.staleness)
+            # A busy judge must not hide a starved trainer.
+            if request.reader is None:
+                # The reply goes first.
+                count = self.call.worker.metrics.count_served
+                asyncio.get_running_loop().call_soon(count, self.call.buffer, outcome.staleness)
             _count_sent(self.call, self.reply["records"])
         elif outcome in (Verdict.END, Verdict.EARLIER_END):
             self.reply = {"status": "end", "current": outcome is Verdict.END}

@@ -16,17 +16,37 @@ from rollq.worker.store.model.entities import Buffer
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _VERSIONS = (0, 1, 2, 3, 4, 6, 8, 16, 32, 64)
 
-# Each gauge of a buffer: its help text, and its field in the buffer's stats.
-_BUFFER_GAUGES = {
+# Each gauge's help text, and its field in the stats of a buffer, a reader or a source.
+_Gauges = dict[str, tuple[str, str]]
+_BUFFER_GAUGES: _Gauges = {
+    "capacity_items": ("The buffer's capacity, if it has one.", "capacity"),
+    "full": ("Whether writes have to wait.", "full"),
+    "wasted_items": ("Items that are stale or dropped, and were never used.", "wasted"),
     "stored_bytes": ("Payload bytes in the database.", "bytes"),
+    "staged_bytes": ("Parts of writes that are incomplete, or wait for room.", "staged_bytes"),
     "waiting_reads": ("Consumers whose read is waiting.", "waiting_reads"),
     "open_writers": ("Writers that have acquired the buffer.", "writers"),
     "active_consumers": ("Consumers that hold a lease.", "consumers"),
+    "active_explorers": ("Producers that hold a slot or have written lately.", "explorers"),
+    "open_slots": ("Groups that are reserved and not yet written.", "open_slots"),
+    "oldest_slot_seconds": ("How long the oldest slot has been open.", "oldest_slot_seconds"),
     "publish_backlog_messages": ("Published messages not yet stored.", "publish_backlog"),
     "set_aside_messages": ("Published messages that could never be stored.", "set_aside"),
     "seconds_since_write": ("Time since the last write was stored.", "seconds_since_write"),
     "newest_model_version": ("Highest model version written.", "newest_model_version"),
+    "trainer_model_version": ("The model version that the trainer reads with.", "trainer_version"),
     "floor_model_version": ("Lowest floor among the active consumers.", "floor"),
+}
+_READER_GAUGES: _Gauges = {
+    "reader_lag_items": ("Items that the reader has yet to read and acknowledge.", "lag"),
+    "reader_missed_items": ("Items that retention deleted before the reader had them.", "missed"),
+    "reader_active_consumers": ("The reader's consumers that hold a lease.", "consumers"),
+    "reader_holds_retention": ("Whether retention is waiting for the reader.", "holds_retention"),
+}
+_SOURCE_GAUGES: _Gauges = {
+    "source_ready_items": ("The source's items that are ready.", "ready"),
+    "source_share_ratio": ("The source's share of what was served since the mix last changed.", "share"),
+    "source_target_ratio": ("The source's share of the mix.", "target"),
 }
 
 
@@ -50,7 +70,7 @@ class Metrics:
         )
         self._written = Counter("written_items", "Items stored.", ["buffer"], **own)
         self._written_bytes = Counter("written_bytes", "Payload bytes stored.", ["buffer"], **own)
-        self._served = Counter("served_items", "Items put into new batches.", ["buffer"], **own)
+        self._served = Counter("served_items", "Items in the main reader's new batches.", ["buffer"], **own)
         self.sent_bytes = Counter("sent_bytes", "Payload bytes sent to clients.", ["buffer"], **own)
         self._staleness = Histogram(
             "staleness_versions",
@@ -90,18 +110,34 @@ class Metrics:
 
     def render(self, buffers: Sequence[dict[str, Any]]) -> bytes:
         """The exposition text, with gauges for the buffers whose stats are given."""
-        shared: dict[str, Any] = {"namespace": "rollq", "registry": CollectorRegistry()}
-        items = Gauge("items", "Items by state; deleted ones stay counted.", ["buffer", "state"], **shared)
-        capacity = Gauge("capacity_items", "The buffer's capacity, if it has one.", ["buffer"], **shared)
-        gauges = {
-            field: Gauge(name, text, ["buffer"], **shared) for name, (text, field) in _BUFFER_GAUGES.items()
-        }
-        for stats in buffers:
-            for state in STATES:
-                items.labels(stats["name"], state).set(stats[state])
-            if stats["config"]["capacity"] is not None:
-                capacity.labels(stats["name"]).set(stats["config"]["capacity"])
-            for field, gauge in gauges.items():
-                if stats[field] is not None:
-                    gauge.labels(stats["name"]).set(stats[field])
-        return generate_latest(self._registry) + generate_latest(shared["registry"])
+        shared = CollectorRegistry()
+        text = "Items by state; deleted ones stay counted."
+        states = [((one["name"], state), {"count": one[state]}) for one in buffers for state in STATES]
+        _export(shared, {"items": (text, "count")}, ["buffer", "state"], states)
+        _export(shared, _BUFFER_GAUGES, ["buffer"], [((one["name"],), _figures(one)) for one in buffers])
+        for label, gauges in (("reader", _READER_GAUGES), ("source", _SOURCE_GAUGES)):
+            parts = [((one["name"], part["name"]), part) for one in buffers for part in one[f"{label}s"]]
+            _export(shared, gauges, ["buffer", label], parts)
+        return generate_latest(self._registry) + generate_latest(shared)
+
+
+def _figures(stats: dict[str, Any]) -> dict[str, Any]:
+    return stats | {
+        "capacity": stats["config"]["capacity"],
+        "full": bool(stats["full"]),
+        "oldest_slot_seconds": max((slots["oldest_seconds"] for slots in stats["slots"]), default=0),
+    }
+
+
+def _export(
+    registry: CollectorRegistry,
+    gauges: _Gauges,
+    labels: list[str],
+    series: Sequence[tuple[tuple[str, ...], dict[str, Any]]],
+) -> None:
+    """A figure that is None gets no series, so that nothing unknown is drawn as 0."""
+    for name, (text, field) in gauges.items():
+        gauge = Gauge(name, text, labels, namespace="rollq", registry=registry)
+        for values, figures in series:
+            if figures[field] is not None:
+                gauge.labels(*values).set(figures[field])

@@ -46,6 +46,8 @@ class SourceStats:
     """Its share of the mix, from 0 to 1."""
     served: int | None
     """The items or groups that it has had in batches since the mix last changed."""
+    share: float | None
+    """Its part of all that was served in that time, to compare with `target`."""
     ready: int
 
 
@@ -123,11 +125,10 @@ class Stats:
             *("newest_model_version", "trainer_version", "seconds_since_write", "publish_backlog"),
         )
         numbers = {name: getattr(self, name) for name in names}
-        served = sum(source.served or 0 for source in self.sources)
         for source in self.sources:
             numbers[f"source/{source.name}/ready"] = source.ready
             numbers[f"source/{source.name}/target"] = source.target
-            numbers[f"source/{source.name}/share"] = (source.served or 0) / served if served else None
+            numbers[f"source/{source.name}/share"] = source.share
         numbers |= {f"reader/{reader.name}/lag": reader.lag for reader in self.readers}
         return {f"buffer/{name}": float(value) for name, value in numbers.items() if value is not None}
 

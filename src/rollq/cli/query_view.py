@@ -14,7 +14,8 @@ from rollq.ui.contents import as_text, open_items, previews
 from rollq.ui.plain import to_json
 
 _PAGE_BYTES = 64 * MIB
-_TASK_ID_WIDTH = 14
+_NAME_WIDTH = 14
+_LIST_WIDTH = 22
 
 
 def _pages(items: Sequence[ItemInfo]) -> Iterator[list[ItemInfo]]:
@@ -53,7 +54,10 @@ async def show_json(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo], ful
 async def show_fields(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) -> None:
     terminal = console()
     async for item, document in _opened(admin, name, items):
-        fields = {"error": document} if isinstance(document, str) else document
+        fields = {"error": document} if isinstance(document, str) else dict(document)
+        # With a prefix, since a custom field may well be called "state".
+        fields |= {f"fields.{key}": value for key, value in (fields.pop("fields", None) or {}).items()}
+        fields["set late"] = _set_late(item)
         values = {
             key: Text(printable(as_text(value, indent=None), keep_newlines=True))
             for key, value in fields.items()
@@ -64,6 +68,10 @@ async def show_fields(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) -
 
 def _state(item: ItemInfo) -> str:
     return f"{item.state} ({item.drop_reason})" if item.drop_reason else item.state
+
+
+def _set_late(item: ItemInfo) -> str | None:
+    return ", ".join(["reward"] * item.reward_was_late + [name for name, *_ in item.late_fields]) or None
 
 
 def _cut(value: str, width: int) -> Text:
@@ -88,13 +96,18 @@ async def show_table(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) ->
             "version": [item.model_version for item in items],
             "reward": [None if item.reward is None else f"{item.reward:.4g}" for item in items],
             "tokens": [item.tokens for item in items],
-            "task": [_cut(item.task_id, _TASK_ID_WIDTH) for item in items],
+            "task": [_cut(item.task_id, _NAME_WIDTH) for item in items],
         }
+    if any(item.source for item in items):
+        columns["source"] = [item.source and _cut(item.source, _NAME_WIDTH) for item in items]
+    if any(item.late_fields for item in items):
+        columns["set late"] = [(late := _set_late(item)) and _cut(late, _LIST_WIDTH) for item in items]
     terminal = console()
     # The text takes the room that the other columns leave, so that each item stays on one line.
     room = terminal.width - natural_width(table(list(columns), zip(*columns.values(), strict=True))) - 2
     columns["text"] = [_cut(lines[item.position], max(room, 4)) for item in items]
-    terminal.print(table(list(columns), zip(*columns.values(), strict=True), words=("state", "task", "text")))
+    words = "state", "task", "source", "set late", "text"
+    terminal.print(table(list(columns), zip(*columns.values(), strict=True), words=words))
 
 
 def show_footer(found: int, offset: int, limit: int) -> None:

@@ -14,13 +14,14 @@ from rich.styled import Styled
 from rich.table import Table
 
 from rollq.admin.admin import AsyncAdmin
-from rollq.admin.reports import SetAside, Stats
-from rollq.cli.tables import ago, compact, console, facts, print_json, table, text
+from rollq.admin.reports import SetAside
+from rollq.cli.status_details import details
+from rollq.cli.tables import ago, compact, console, print_json, table, text
 from rollq.core.errors import InvalidInput, NotAuthorized, RollqError
 from rollq.ui.activity import RATE_WINDOW, Activity, Observer
 
 _STATES = ("ready", "in_flight", "held", "stale", "consumed", "dropped")
-_STYLES = {"waiting": "yellow", "full": "yellow", "set_aside": "red"}
+_STYLES = {"waiting": "yellow", "full": "yellow", "retention": "yellow", "set_aside": "red"}
 # The overview shows the latest few reasons of each buffer, so that it stays an overview.
 _BRIEF_REASONS = 3
 
@@ -34,13 +35,19 @@ class _Look:
     """Why this look failed. The other fields are then those of the last one that did not."""
 
 
-def show_status(admin: AsyncAdmin, name: str | None, as_json: bool, interval: float | None) -> None:
+def show_status(
+    admin: AsyncAdmin, name: str | None, reader: str | None, as_json: bool, interval: float | None
+) -> None:
+    if reader is not None and name is None:
+        raise InvalidInput("a reader belongs to one buffer: say `rollq status BUFFER --reader NAME`")
+    observer = Observer(admin, max(RATE_WINDOW, 2 * (interval or 0)), reader=reader)
+
     async def run() -> None:
         async with admin:
             if interval is not None:
-                await _watch(_looks(admin, name, interval), name, as_json)
+                await _watch(_looks(admin, observer, name, interval), name, as_json)
                 return
-            look = await _look(admin, Observer(admin), name)
+            look = await _look(admin, observer, name)
         if as_json:
             buffers = [_for_scripts(look, one) for one in look.buffers]
             print_json(buffers if name is None else buffers[0])
@@ -58,8 +65,10 @@ async def _look(admin: AsyncAdmin, observer: Observer, name: str | None) -> _Loo
     return _Look(buffers, {buffer: await admin.list_set_aside(buffer) for buffer in troubled}, time.time())
 
 
-async def _looks(admin: AsyncAdmin, name: str | None, interval: float) -> AsyncIterator[_Look]:
-    observer, look = Observer(admin, max(RATE_WINDOW, 2 * interval)), _Look()
+async def _looks(
+    admin: AsyncAdmin, observer: Observer, name: str | None, interval: float
+) -> AsyncIterator[_Look]:
+    look = _Look()
     while True:
         try:
             look = await _look(admin, observer, name)
@@ -90,7 +99,11 @@ async def _watch(looks: AsyncIterator[_Look], name: str | None, as_json: bool) -
 
 
 def _for_scripts(look: _Look, activity: Activity) -> dict[str, Any]:
-    return vars(activity.stats) | {"set_aside_messages": look.set_aside.get(activity.stats.name, [])}
+    stats = activity.stats
+    return vars(stats) | {
+        "wasted_share": stats.wasted_share,
+        "set_aside_messages": look.set_aside.get(stats.name, []),
+    }
 
 
 def _frame(look: _Look, name: str | None) -> RenderableType:
@@ -119,10 +132,10 @@ def _render(look: _Look, name: str | None, *, live: bool) -> Iterator[Renderable
         for buffer, note in sorted(notes, key=lambda pair: pair[1].topic != "waiting"):
             lines.add_row(text(buffer), text(note.text, _STYLES.get(note.topic, "")))
         yield lines
-    if not any(one.stats.waiting_reads for one in look.buffers):
+    if not any(note.topic == "waiting" for _, note in notes):
         yield text("No read is waiting.", "green")
     if name is not None:
-        yield from _details(look.buffers[0].stats)
+        yield from details(look.buffers[0].stats)
     rows = [
         (buffer, ago(time.time() - one.at), one.write_id, decimal(one.size), one.reason)
         for buffer, messages in look.set_aside.items()
@@ -143,32 +156,3 @@ def _counts(buffers: list[Activity], live: bool) -> Table:
 
     headers = ["buffer", *(("in/s", "out/s") if live else ("written",)), *_STATES, "backlog"]
     return table(headers, map(row, buffers), words=("buffer",))
-
-
-def _details(stats: Stats) -> Iterator[RenderableType]:
-    yield ""
-    yield facts(
-        {
-            "holds": f"{stats.config.kind}s, in {stats.config.order} order",
-            "written": f"{stats.written:,} ({decimal(stats.bytes_written)})",
-            "stored": f"{stats.written - stats.deleted:,} ({decimal(stats.bytes)})",
-            "served": f"{stats.served:,}",
-            "last write": ago(stats.seconds_since_write),
-            "newest model version": stats.newest_model_version,
-            "floor": stats.floor,
-            "open writers": f"{stats.writers:,}: {', '.join(stats.writer_names)}" if stats.writers else 0,
-        }
-    )
-    rows = [
-        (
-            one.name or one.id,
-            "waiting" if one.waiting_for else "active" if one.active else "away",
-            one.next_batch,
-            one.unacknowledged,
-            one.floor,
-        )
-        for one in stats.consumer_stats
-    ]
-    if rows:
-        yield ""
-        yield table(("consumer", "state", "next batch", "unacknowledged", "floor"), rows, words=("consumer",))

@@ -26,7 +26,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Note:
-    topic: Literal["waiting", "backlog", "full", "set_aside", "ended"]
+    topic: Literal["waiting", "backlog", "full", "retention", "set_aside", "ended"]
     text: str
 
 
@@ -87,11 +87,23 @@ def explain(stats: Stats) -> list[Note]:
         Note("waiting", f"{first} {f'and {len(others)} more wait' if others else 'waits'}: {reason}")
         for reason, (first, *others) in waiting.items()
     ]
+    notes += [
+        Note("waiting", f"reader {reader.name} waits: {reader.waiting_for}")
+        for reader in stats.readers
+        if reader.waiting_for and reader.name != stats.reader
+    ]
     config = stats.config
     full = config.capacity is not None and stats.ready >= config.capacity
-    if full and config.when_full == "wait" and not stats.waiting_reads:
+    if full and config.when_full == "wait" and not stats.waiting_reads and stats.reader is None:
         text = f"full: {stats.ready:,} ready of a capacity of {config.capacity:,}, so writes wait for a read"
         notes.append(Note("full", text))
+    elif stats.full:
+        notes.append(Note("full", stats.full))
+    for reader in stats.readers:
+        if reader.holds_retention:
+            text = f"reader {reader.name} holds retention back, {plural(reader.lag, 'item')} behind"
+            remedy = "" if reader.consumers else "; start it, or run `rollq buffers drop-reader`"
+            notes.append(Note("retention", text + remedy))
     if stats.publish_backlog:
         notes.append(Note("backlog", f"{plural(stats.publish_backlog, 'published message')} not stored yet"))
     if stats.set_aside:
@@ -105,15 +117,16 @@ def explain(stats: Stats) -> list[Note]:
 class Observer:
     """Looks at buffers again and again, and remembers enough to give rates."""
 
-    def __init__(self, admin: AsyncAdmin, window: float = RATE_WINDOW) -> None:
+    def __init__(self, admin: AsyncAdmin, window: float = RATE_WINDOW, *, reader: str | None = None) -> None:
         self._admin = admin
+        self._reader = reader
         self._window = window
         self._meters: dict[str, Meter] = {}
         self._turns = asyncio.Semaphore(8)
 
     async def one(self, name: str) -> Activity:
         async with self._turns:
-            stats = await self._admin.stats(name)
+            stats = await self._admin.stats(name, reader=self._reader)
         meter = self._meters.setdefault(name, Meter(self._window))
         rates = meter.add(time.monotonic(), stats.written, stats.served, stats.bytes_written)
         return Activity(stats, rates, explain(stats))

@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from rollq import UnknownBuffer
+from rollq import Pace, ReaderConfig, UnknownBuffer
 from rollq.worker.monitoring.metrics import Metrics
 from tests.deploy.support import DEPLOY, WatchedWorker, dashboard_queries, start_all, values
 from tests.support.processes import ROOT, Nats
@@ -43,6 +43,36 @@ def check_that_everything_named_exists(samples):
     documented = set(re.findall(r"^\| `(rollq_\w+)`", page, re.MULTILINE))
     assert documented == {name for name in exported if not name.endswith("_created")}
     assert set(re.findall(r"^\| `(Rollq\w+)`", page, re.MULTILINE)) == {rule["alert"] for rule in rules}
+
+
+def scrape_a_run_with_every_feature(rq, workers):
+    odd = 'co"de\\'
+    name = rq.buffer(mix={"math": 3, odd: 1}, pace=Pace(groups_per_version=2, max_staleness=1))
+    for reader in ("judge", ReaderConfig("sampler", retains=False)):
+        rq.consumer(name, reader=reader, name="joined").state_dict()
+    math = rq.producer(name, source="math")
+    math.write([experience(4, task=task) for task in "abc"])
+    rq.producer(name, source=odd).write([experience(4, task="d")])
+    rq.consumer(name, reader="judge").read(1).ack()
+    rq.consumer(name).read(groups=2, model_version=4).ack()
+    rq.admin.discard(name, positions=[3])
+    rq.admin.update_buffer(name, retention_bytes=0)
+    eventually(lambda: rq.admin.stats(name).deleted)
+    with math.reserve(model_version=5):
+        samples = scrape_all(workers)
+
+    def figure(metric, **labels):
+        return sum(values(samples, f"rollq_{metric}", buffer=name, **labels) or [None])
+
+    assert figure("served_items_total") == 2, "the judge's reads must not hide a starved trainer"
+    assert [figure(one) for one in ("open_slots", "wasted_items", "trainer_model_version")] == [1, 1, 4]
+    assert figure("oldest_slot_seconds") > 0
+    assert [figure("source_target_ratio", source=source) for source in ("math", odd)] == [0.75, 0.25]
+    assert figure("source_share_ratio") == 1
+    assert [figure("reader_holds_retention", reader=reader) for reader in ("judge", "sampler")] == [1, 0]
+    assert [figure("reader_missed_items", reader=reader) for reader in ("judge", "sampler")] == [0, 1]
+    assert figure("reader_lag_items", reader="judge") == 2
+    return samples
 
 
 def test_two_workers_count_everything_once(nats, postgres):
@@ -88,11 +118,12 @@ def test_two_workers_count_everything_once(nats, postgres):
         assert values(samples, "rollq_floor_model_version") == [26]
         assert values(samples, "rollq_publish_backlog_messages") == [0]
         assert {one.labels["buffer"] for one in samples if "buffer" in one.labels} == {name}
-        check_that_everything_named_exists(samples)
+        assert not [one for one in samples if {"reader", "source"} & one.labels.keys()]
+        check_that_everything_named_exists(samples + scrape_a_run_with_every_feature(rq, workers))
 
         reporter, other = workers
         assert reporter.stop() == 0
-        assert sum(values(other.scrape(), "rollq_items")) == 31
+        assert sum(values(other.scrape(), "rollq_items", buffer=name)) == 31
         consumer.close()
         rq.delete_buffers()
         eventually(lambda: not [one for one in other.scrape() if "buffer" in one.labels])

@@ -95,11 +95,13 @@ def _reader_stats(reader: Ledger) -> dict[str, Any]:
 def _source_stats(ledger: Ledger, supply: dict[str, Supply]) -> list[dict[str, Any]]:
     mix = ledger.config.mix or {}
     served = ledger.schedule.served if mix else {}
+    total = sum(served.values())
     return [
         {
             "name": name,
             "target": mix[name] / sum(mix.values()) if name in mix else None,
             "served": served.get(name, 0) if mix else None,
+            "share": served.get(name, 0) / total if total else None,
             "ready": supply.get(name, Supply()).idle,
         }
         for name in [*mix, *sorted(supply.keys() - mix.keys() - {""})[:LISTED]]
