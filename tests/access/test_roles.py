@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from rollq import Admin, BufferConfig, NotAuthorized, UnknownBuffer
+from rollq import Admin, BufferConfig, NotAuthorized, Pace, UnknownBuffer, new_launch, replay
 from rollq.client.session import Session
 from rollq.transport import protocol
 from rollq.transport.settings import ConnectionSettings
@@ -17,7 +17,7 @@ CLIENTS = ["producer", "consumer", "viewer", "admin"]
 ALLOWED = {
     "producer": {"describe", protocol.PUBLISH, *producing.VERBS},
     "consumer": {"describe", *consuming.VERBS},
-    "viewer": {"describe", "list", "stats", "count", "query", "fetch", "set_aside"},
+    "viewer": {"describe", "list", "stats", "count", "query", "fetch", "set_aside", "replay"},
     "admin": {protocol.PUBLISH, *VERBS},
 }
 
@@ -49,6 +49,33 @@ def test_each_role_can_do_its_work(secured):
         eventually(lambda: viewer.stats(name).publish_backlog == 0)
 
 
+def test_slots_readers_and_replays_need_no_more_than_their_roles(secured):
+    name = secured.buffer(pace=Pace(groups_per_version=2, max_staleness=0), requires=["reward"])
+    explorer = secured.producer(name, source="math", **secured.login("producer"))
+    # Giving a slot back takes the verb that renews one, and the third would not fit without it.
+    explorer.reserve(model_version=0).close()
+    for task in "ab":
+        with explorer.reserve(model_version=0) as slot:
+            slot.write([experience(task=task)])
+
+    with secured.consumer(name, reader="judge", groups=2, **secured.login("consumer")) as judge:
+        batch = judge.read()
+        batch.drop(batch[:1])
+        batch.set(reward=[None, 1.0])
+    with explorer.reserve(model_version=0) as slot:
+        slot.write([experience(task="c", reward=2.0)])
+    with secured.consumer(name, name="trainer", launch=new_launch(), **secured.login("consumer")) as trainer:
+        assert [one.reward for one in trainer.read(groups=2, model_version=0)] == [1.0, 2.0]
+
+    for user in ("consumer", "viewer"):
+        [again] = replay(name, consumer="trainer", **secured.login(user))
+        assert [one.eid.task for one in again] == ["b", "c"]
+    with Admin(**secured.login("viewer")) as viewer:
+        assert viewer.stats(name, reader="judge").reader == "judge"
+    secured.admin.drop_reader(name, "judge")
+    assert secured.admin.stats(name).readers == []
+
+
 @pytest.mark.parametrize("user", CLIENTS)
 async def test_a_role_has_exactly_its_verbs(secured, user):
     """This covers every verb that the worker has, so a new one cannot be left out of the roles."""
@@ -74,6 +101,9 @@ async def test_a_role_has_exactly_its_verbs(secured, user):
         ("consumer", lambda rq, name, login: rq.producer(name, **login).write([{"a": 2}])),
         ("consumer", lambda rq, name, login: rq.producer(name, **login).publish([{"a": 2}])),
         ("consumer", lambda rq, name, login: Admin(**login).discard(name, position_min=1)),
+        ("producer", lambda rq, name, login: list(replay(name, consumer="trainer", **login))),
+        ("consumer", lambda rq, name, login: rq.producer(name, **login).reserve(model_version=0)),
+        ("consumer", lambda rq, name, login: Admin(**login).drop_reader(name, "judge")),
         ("viewer", lambda rq, name, login: rq.consumer(name, **login).read(1)),
         ("viewer", lambda rq, name, login: Admin(**login).end(name)),
     ],
