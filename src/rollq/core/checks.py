@@ -98,7 +98,8 @@ def explain(error: ValidationError, model: type[BaseModel], what: str) -> Invali
     return InvalidInput(f"invalid {what}: {'; '.join(problems)}")
 
 
-class Checked(BaseModel, extra="forbid", frozen=True):
+# Before 2.10, pydantic warns of any field whose name starts with "model_".
+class Checked(BaseModel, extra="forbid", frozen=True, protected_namespaces=()):
     """A model whose constructor raises `InvalidInput`."""
 
     def __init__(self, /, **fields: Any) -> None:
