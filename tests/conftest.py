@@ -1,6 +1,7 @@
 """Fixtures with real servers. A server that cannot be started fails the run."""
 
 import contextlib
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from rollq import Unavailable
 from rollq.worker.local_nats import find_nats_server
 from tests.support import containers
+from tests.support.pooler import PgBouncer
 from tests.support.processes import Nats, Postgres, Worker, find_postgres
 from tests.support.service import Service, unique
 from tests.support.wire import Wire
@@ -39,9 +41,16 @@ def postgres():
         yield server
 
 
+@pytest.fixture(scope="session")
+def _pooler(postgres, tmp_path_factory):
+    with PgBouncer(tmp_path_factory.mktemp("pgbouncer"), postgres) as pooler:
+        yield pooler
+
+
 def _new_database(request, kind):
     if kind == "postgres":
-        return request.getfixturevalue("postgres").create_database()
+        server = "_pooler" if os.environ.get("ROLLQ_TEST_PGBOUNCER") else "postgres"
+        return request.getfixturevalue(server).create_database()
     return f"sqlite:///{request.getfixturevalue('tmp_path_factory').mktemp('sqlite') / 'rollq.db'}"
 
 

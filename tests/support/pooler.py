@@ -15,24 +15,27 @@ def find_pgbouncer():
 class PgBouncer(Process):
     """In transaction mode, and taking its few sessions in turn, so that a client never keeps one."""
 
-    def __init__(self, folder, database_url):
-        program, database, port = find_pgbouncer(), urlsplit(database_url), free_port()
+    def __init__(self, folder, postgres):
+        program, self._postgres, self.port = find_pgbouncer(), postgres, free_port()
         if program is None:
             raise RuntimeError("PgBouncer is not installed; `make test` installs it")
-        self.url = f"postgresql://rollq@127.0.0.1:{port}/pooled"
         (folder / "pgbouncer.ini").write_text(f"""
 [databases]
-pooled = host=127.0.0.1 port={database.port} dbname={database.path[1:]} user=rollq
+* = host=127.0.0.1 port={urlsplit(postgres.url).port} user=rollq
 [pgbouncer]
 listen_addr = 127.0.0.1
-listen_port = {port}
+listen_port = {self.port}
 unix_socket_dir =
 auth_type = any
 pool_mode = transaction
 default_pool_size = 3
+server_idle_timeout = 5
 server_round_robin = 1
 """)
         # It refuses to run as root.
         user = ["--user", "nobody"] if os.geteuid() == 0 else []
         command = [program, *user, folder / "pgbouncer.ini"]
         super().__init__(command, "process up", env={"LD_LIBRARY_PATH": UNPACKED_LIBRARIES})
+
+    def create_database(self):
+        return f"postgresql://rollq@127.0.0.1:{self.port}{urlsplit(self._postgres.create_database()).path}"

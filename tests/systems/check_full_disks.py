@@ -93,12 +93,13 @@ async def test_a_full_disk_under_postgres_is_waited_out(small_disk):
 
 
 @pytest.mark.timeout(300)
-def test_the_shipped_cluster_refuses_publishes_when_full_and_then_drains(small_disk, tmp_path):
+@pytest.mark.parametrize("overlay", ["single", "production"])
+def test_the_shipped_nats_refuses_publishes_when_full_and_then_drains(small_disk, tmp_path, overlay):
     passwords, confirmed = make_passwords(), []
-    cluster = Cluster(render("overlays/production"), {"rollq-passwords": passwords}, tmp_path)
+    cluster = Cluster(render(f"overlays/{overlay}"), {"rollq-passwords": passwords}, tmp_path)
     pods = cluster.pods["rollq-nats"]
     url = ",".join(f"nats://127.0.0.1:{pod.ports[4222]}" for pod in pods)
-    worker = Worker(url, f"sqlite:///{tmp_path}/db", stream_replicas=3, **login(passwords, "worker"))
+    worker = Worker(url, f"sqlite:///{tmp_path}/db", stream_replicas=len(pods), **login(passwords, "worker"))
 
     def wait_until_healthy():
         eventually(lambda: all(pod.probe("startupProbe") == 200 for pod in pods), 90)

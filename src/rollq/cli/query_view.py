@@ -54,7 +54,7 @@ async def show_json(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo], ful
 async def show_fields(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) -> None:
     terminal = console()
     async for item, document in _opened(admin, name, items):
-        fields = {"error": document} if isinstance(document, str) else dict(document)
+        fields: Document = {"error": document} if isinstance(document, str) else dict(document)
         # With a prefix, since a custom field may well be called "state".
         fields |= {f"fields.{key}": value for key, value in (fields.pop("fields", None) or {}).items()}
         fields["set late"] = _set_late(item)

@@ -118,13 +118,13 @@ async def test_a_server_without_tls_is_not_waited_for(postgres):
 def test_a_worker_behind_a_pooler(nats, postgres, tmp_path):
     prefix = unique()
     with (
-        PgBouncer(tmp_path, postgres.create_database()) as pooler,
-        Worker(nats.url, pooler.url, prefix=prefix, max_retry_times=0) as worker,
+        PgBouncer(tmp_path, postgres) as pooler,
+        Worker(nats.url, url := pooler.create_database(), prefix=prefix, max_retry_times=0) as worker,
         Service(url=nats.url, prefix=prefix) as rq,
     ):
 
         async def open_every_session():
-            await asyncio.gather(*(ask(pooler.url, "SELECT pg_sleep(0.2)") for _ in range(3)))
+            await asyncio.gather(*(ask(url, "SELECT pg_sleep(0.2)") for _ in range(3)))
 
         asyncio.run(open_every_session())
         buffer = rq.buffer()
@@ -137,6 +137,6 @@ def test_a_worker_behind_a_pooler(nats, postgres, tmp_path):
             batch.ack()
         assert rq.counts(buffer) == {"consumed": 12}
         with pytest.raises(RollqError, match="refused: unsupported startup parameter"):
-            asyncio.run(ask(f"{pooler.url}?lock_timeout=1"))
+            asyncio.run(ask(f"{url}?lock_timeout=1"))
     assert "WARNING" not in worker.output
     assert "ERROR" not in worker.output
