@@ -1,5 +1,7 @@
 """Help is drawn by typer, click and rich together, so it is what breaks when their versions do not match."""
 
+import re
+
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
@@ -15,6 +17,9 @@ def commands(command, *words):
 
 @pytest.mark.parametrize("command", list(commands(get_command(app))))
 def test_every_command_has_help(command):
-    result = CliRunner().invoke(app, [*command.split(), "--help"], catch_exceptions=False)
+    result = CliRunner().invoke(
+        app, [*command.split(), "--help"], env={"COLUMNS": "80"}, catch_exceptions=False
+    )
     assert result.exit_code == 0
     assert "Usage:" in result.output
+    assert not re.findall(r"--\S*…", result.output), "flags are cut short"

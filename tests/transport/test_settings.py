@@ -8,8 +8,9 @@ import pytest
 import rollq
 from rollq import BufferConfig, Consumer, InvalidInput, Producer, Unavailable
 from rollq.cli.options import read_settings_file
+from rollq.core.filters import FilterOptions, Filters
 from rollq.transport.flow_control import Window
-from rollq.transport.settings import redact
+from rollq.transport.settings import ConnectionOptions, ConnectionSettings, redact
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.db.urls import database_for
 
@@ -97,6 +98,13 @@ def test_errors_cross_process_boundaries_whole():
     for error in (Unavailable("down", write_id="w"), rollq.ReadTimeout("slow", wanted=3)):
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy), copy.details) == (type(error), str(error), error.details)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "model"), [(ConnectionOptions, ConnectionSettings), (FilterOptions, Filters)]
+)
+def test_the_keywords_that_type_checkers_see_are_the_models_fields(keywords, model):
+    assert keywords.__annotations__.keys() == model.model_fields.keys()
 
 
 def test_every_public_name_loads():

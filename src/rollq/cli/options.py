@@ -12,22 +12,8 @@ from pydantic_settings import EnvSettingsSource
 from rollq.cli.flags import Command, with_flags
 from rollq.core.checks import suggest
 from rollq.core.errors import InvalidInput
-from rollq.transport.settings import DEFAULT_URL, ConnectionSettings
+from rollq.transport.settings import ConnectionSettings
 from rollq.worker.settings import ServeSettings
-
-_FLAGS = {
-    "url": f"NATS URL, or several joined by commas. Default: {DEFAULT_URL}",
-    "prefix": "First token of every subject. Default: rollq",
-    "token": "NATS token. ROLLQ_TOKEN keeps it out of process lists.",
-    "user": "NATS user.",
-    "password": "NATS password. ROLLQ_PASSWORD keeps it out of process lists.",
-    "nkey_file": "File with an NKey seed.",
-    "credentials_file": "NATS credentials file.",
-    "tls_ca": "Certificate authority to trust.",
-    "tls_cert": "Client certificate.",
-    "tls_key": "Key of the client certificate.",
-    "inbox_prefix": "Where replies arrive. Default: _INBOX.<user>",
-}
 
 
 def read_settings_file(path: Path | None) -> dict[str, Any]:
@@ -48,8 +34,8 @@ def read_settings_file(path: Path | None) -> dict[str, Any]:
     }
 
 
-def _flag(kind: Any, **option: Any) -> Any:
-    return Annotated[kind, typer.Option(rich_help_panel="Connection", show_default=False, **option)]
+def _flag(kind: Any, *names: str, **option: Any) -> Any:
+    return Annotated[kind, typer.Option(*names, rich_help_panel="Connection", show_default=False, **option)]
 
 
 def _with_shared_flags(command: Command, parameter: str, keys: Container[str]) -> Command:
@@ -59,11 +45,11 @@ def _with_shared_flags(command: Command, parameter: str, keys: Container[str]) -
         settings = read_settings_file(given.pop("config", None)) | given
         command(**arguments, **{parameter: {key: value for key, value in settings.items() if key in keys}})
 
-    flags = {
-        "config": _flag(Path | None, envvar="ROLLQ_CONFIG", help="TOML file of settings."),
-        **{name: _flag(str | None, help=text) for name, text in _FLAGS.items()},
-        "tls_handshake_first": _flag(bool | None, help="Start TLS before the server's greeting."),
-    }
+    flags = {"config": _flag(Path | None, envvar="ROLLQ_CONFIG", help="TOML file of settings.")}
+    for name, field in ConnectionSettings.model_fields.items():
+        # Named outright, a switch gets no "--no-" twin, whose column would cut the other names short in help.
+        kind = bool if field.annotation is bool else str
+        flags[name] = _flag(kind | None, f"--{name.replace('_', '-')}", help=field.description)
     return with_flags(run, parameter, flags)
 
 

@@ -14,6 +14,7 @@ from rollq.core.errors import InvalidInput
 from rollq.transport.keys import Key
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
+_Inbox = Annotated[str, Field(pattern=r"^_[\w-]*(\.[\w-]+)*$", max_length=128)]
 
 
 def redact(url: str) -> str:
@@ -67,19 +68,26 @@ class ConnectionOptions(TypedDict, total=False):
 
 
 class ConnectionSettings(BaseSettings, env_prefix="ROLLQ_", env_ignore_empty=True, extra="forbid"):
-    url: Annotated[str, AfterValidator(_check_urls), Field(repr=False)] = DEFAULT_URL
-    prefix: Annotated[str, AfterValidator(_check_prefix)] = "rollq"
-    token: SecretStr | None = None
-    user: str | None = None
-    password: SecretStr | None = None
-    nkey_file: FilePath | None = None
-    credentials_file: FilePath | None = None
-    tls_ca: FilePath | None = None
-    tls_cert: FilePath | None = None
-    tls_key: FilePath | None = None
-    tls_handshake_first: bool = False
-    """For a server whose TLS settings have `handshake_first`."""
-    inbox_prefix: Annotated[str, Field(pattern=r"^_[\w-]*(\.[\w-]+)*$", max_length=128)] | None = None
+    url: Annotated[str, AfterValidator(_check_urls), Field(repr=False)] = Field(
+        DEFAULT_URL, description=f"NATS URL, or several joined by commas. Default: {DEFAULT_URL}"
+    )
+    prefix: Annotated[str, AfterValidator(_check_prefix)] = Field(
+        "rollq", description="First token of every subject. Default: rollq"
+    )
+    token: SecretStr | None = Field(
+        None, description="NATS token. ROLLQ_TOKEN keeps it out of process lists."
+    )
+    user: str | None = Field(None, description="NATS user.")
+    password: SecretStr | None = Field(
+        None, description="NATS password. ROLLQ_PASSWORD keeps it out of process lists."
+    )
+    nkey_file: FilePath | None = Field(None, description="File with an NKey seed.")
+    credentials_file: FilePath | None = Field(None, description="NATS credentials file.")
+    tls_ca: FilePath | None = Field(None, description="Certificate authority to trust.")
+    tls_cert: FilePath | None = Field(None, description="Client certificate.")
+    tls_key: FilePath | None = Field(None, description="Key of the client certificate.")
+    tls_handshake_first: bool = Field(False, description="Start TLS before the server's greeting.")
+    inbox_prefix: _Inbox | None = Field(None, description="Where replies arrive. Default: _INBOX.<user>")
 
     @classmethod
     def load(cls, **options: Any) -> Self:
