@@ -250,6 +250,30 @@ def test_late_rewards_and_updated_priorities_are_exported(loads):
     assert loads.load(path, "experience").already_stored == 3
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_late_fields_and_sources_move_with_their_groups(loads, name):
+    required = ["reward", "ref", "advantages"]
+    old = loads.rq.buffer(requires=required, mix={"math": 1, "code": 1})
+    for source in ("math", "code"):
+        written = [experience(task="t", run=run, fields={"seed": [run]}) for run in range(2)]
+        loads.rq.producer(old, source=source).write(written)
+    judged = loads.rq.consumer(old, reader="judge", groups=2).read()
+    ref = torch.tensor([[0.5, NAN]] * 3, dtype=torch.bfloat16)
+    judged.set(reward=[1, 0, 0, 1], ref=[ref] * 4, advantages=[[1, 0, -1]] * 4, why=[("a", 1), *[None] * 3])
+    path, loads.buffer = loads.export(old, name), loads.rq.buffer(requires=required)
+    loads.load(path, "experience")
+    assert exactly(loads.items()) == exactly(loads.rq.admin.query(old))
+    assert exactly(loads.items()[0].fields) == exactly({"seed": [0], "ref": ref, "why": ("a", 1)})
+    batch = loads.rq.consumer(loads.buffer, groups=2).read()
+    assert [[one.source for one in group] for group in batch.groups] == [["math"] * 2, ["code"] * 2]
+
+    batch.set(later=[1] * 4)
+    assert loads.load(path, "experience").already_stored == 4
+    loads.load(path, "experience", as_source="old")
+    assert [one.source for one in loads.items()[4:]] == ["old"] * 4
+    assert len(groups(loads, loads.buffer)) == 4
+
+
 def groups(loads, buffer):
     found = {}
     for item in loads.rq.admin.list_items(buffer, limit=None):

@@ -254,3 +254,27 @@ def test_a_refused_load_closes_its_source(loads):
     with pytest.raises(rollq.InvalidInput) as caught:
         loads.load(Source())
     assert closed, caught.traceback
+
+
+def test_one_file_under_two_sources_is_two_loads_that_a_mix_draws_from(loads):
+    loads.buffer = loads.rq.buffer(kind="task", mix={"math": 2, "code": 1})
+    path = loads.file("a.jsonl", [{"n": n} for n in range(4)])
+    assert [loads.load(path, as_source=source).stored for source in ("math", "code", "math")] == [4, 4, 0]
+    assert "'agent' is not in the mix" in loads.refusal(path, as_source="agent")
+    assert "a source is needed" in loads.refusal(path)
+    batch = loads.rq.consumer(loads.buffer, batch_size=3).read()
+    assert sorted(task.source for task in batch) == ["code", "math", "math"]
+
+    exported, loads.buffer = loads.export(loads.buffer, "b.parquet"), loads.rq.buffer(kind="task")
+    loads.load(exported)
+    assert [task.source for task in loads.items()] == ["math"] * 4 + ["code"] * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"priority_column": "n"}])
+def test_priorities_that_were_updated_do_not_stop_a_second_load(loads, options):
+    loads.buffer = loads.rq.buffer(kind="task", order="priority", weighted=True)
+    rows = [{"n": n} for n in range(1, 4)]
+    loads.load(rows[:2], **options)
+    loads.rq.consumer(loads.buffer).update_priorities({1: 0.05})
+    assert loads.load(rows, **options).stored == 1
+    assert loads.items()[0].priority == 0.05

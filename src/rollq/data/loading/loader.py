@@ -13,6 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from rollq.admin.admin import Admin
 from rollq.core.errors import InvalidInput
+from rollq.core.filters import FilterOptions
 from rollq.data.common import log, option
 from rollq.data.loading.items import LoadedItem
 from rollq.data.loading.sameness import signs
@@ -64,9 +65,8 @@ class Loader:
 
     def _is_stored(self, entries: list[LoadedItem], positions: range) -> bool:
         """True if the entries are what lies at the positions, false if that came from another source."""
-        found = self.admin.query(
-            self.buffer, limit=None, position_min=positions.start, position_max=positions.stop - 1
-        )
+        span: FilterOptions = {"position_min": positions.start, "position_max": positions.stop - 1}
+        found = self.admin.query(self.buffer, limit=None, **span)
         if len(found) < len(positions):
             if not self.vouched:
                 raise InvalidInput(
@@ -76,6 +76,12 @@ class Loader:
                 )
             log.warning("%s: passing over rows that were loaded and have been deleted", entries[0].place)
             return True
+        # A curriculum, say, may have changed priorities since. That is no change to the rows.
+        listed = self.admin.list_items(self.buffer, limit=None, **span)
+        found = [
+            dataclasses.replace(item, priority=entry.item.priority) if info.priority_was_updated else item
+            for entry, item, info in zip(entries, found, listed, strict=False)
+        ] + found[len(entries) :]
         causes = (self.compare(entry.item, item) for entry, item in zip(entries, found, strict=False))
         changed, cause = next((pair for pair in zip(entries, causes, strict=False) if pair[1]), (None, None))
         if changed is None:
