@@ -19,6 +19,7 @@ class _Slot:
         self._owner = owner
         self._writer = writer
         self._id = slot
+        self.buffer, self.source = writer.buffer, writer.source
         self.model_version = model_version
         """The version that the group counts as. Its rollouts may not claim a newer one."""
         self._group: tuple[str | None, str] | None = None
@@ -28,7 +29,7 @@ class _Slot:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at version {self.model_version}>"
 
-    def _stamped(self, experiences: Iterable[Experience]) -> list[Experience]:
+    def stamped(self, experiences: Iterable[Experience]) -> list[Experience]:
         """The experiences with their versions filled in, if they are one group that this slot may take."""
         stamped, group = [], self._group
         for index, one in enumerate(listed(experiences)):
@@ -56,7 +57,7 @@ class _Slot:
     async def _fill(
         self, experiences: Iterable[Experience], write_id: str | None, timeout: Timeout, *, publish: bool
     ) -> Receipt:
-        writer, stamped = self._writer, self._stamped(experiences)
+        writer, stamped = self._writer, self.stamped(experiences)
         takes_more = writer.assembles_groups
         if stamped and self._write_id not in (None, write_id) and not takes_more:
             raise InvalidInput("this slot has had its group; reserve another")

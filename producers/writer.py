@@ -81,6 +81,10 @@ class Writer:
         self._warned = False
 
     @property
+    def buffer(self) -> str:
+        return self._buffer
+
+    @property
     def assembles_groups(self) -> bool:
         return self._description is not None and self._description.config.group_size is not None
 

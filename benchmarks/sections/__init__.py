@@ -8,6 +8,7 @@ from benchmarks.sections import (
     memory,
     prefetch,
     producers,
+    stage,
     steady,
     throughput,
     wakeup,
@@ -15,5 +16,17 @@ from benchmarks.sections import (
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (limits, throughput, wakeup, producers, history, memory, idle, prefetch, steady, advantages)
+    for module in (
+        limits,
+        throughput,
+        wakeup,
+        producers,
+        history,
+        memory,
+        idle,
+        prefetch,
+        steady,
+        advantages,
+        stage,
+    )
 }

@@ -55,8 +55,8 @@ def test_outputs_match_those_of_trinity(case, kind):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_nothing_in_gives_nothing_out(name):
-    args = {"reward_shaping_configs": []} if name == "reward_shaping_mapper" else {}
-    assert apply(name, [], **args)[0] == []
+    needed = {"reward_shaping_mapper": {"reward_shaping_configs": []}, "curriculum": {"tasks": "prompts"}}
+    assert apply(name, [], **needed.get(name, {}))[0] == []
 
 
 def test_invalid_reward_filter_drops_only_none_and_nan():

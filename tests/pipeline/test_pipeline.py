@@ -16,6 +16,7 @@ from rollq import (
     InvalidInput,
     Operator,
     OperatorError,
+    Pace,
     Pipeline,
     Unavailable,
     UnknownBuffer,
@@ -255,6 +256,74 @@ def test_a_duplicated_group_is_stored_as_a_group_of_its_own(rq_sqlite):
     with Pipeline(output, advantage_fn={"name": "grpo", "args": args}, **rq_sqlite.options) as steps:
         steps.process(group(0.0, 1.0) + group(3.0, 3.0, batch=1))
     assert stored_groups(rq_sqlite, output) == [[0, 1], [0, 1]]
+
+
+def paced(rq, **config):
+    return rq.buffer(pace=Pace(groups_per_version=1, max_staleness=0), **config)
+
+
+def unversioned(*rewards):
+    return group(*rewards, version=None)
+
+
+def test_a_result_fills_its_slot_and_a_filtered_group_gives_it_back(rq_sqlite, pipeline):
+    output, saved, seen = paced(rq_sqlite, mix={"math": 1}), rq_sqlite.buffer(), []
+    spy = Step(lambda given: (seen.extend(given) or given, {}))
+    producer = rq_sqlite.producer(output, source="math")
+    with pipeline(output, operators=[spy, "reward_std_filter"], save_input=saved) as steps:
+        steps.process(unversioned(1.0, 1.0), slot=producer.reserve(7))
+        assert rq_sqlite.admin.stats(output).open_slots == 0
+        given, slot = unversioned(0.0, 1.0), producer.reserve(7)
+        assert [steps.process(given, slot=slot, write_id="w")["pipeline/duplicate"] for _ in "ab"] == [0, 1]
+    assert (rq_sqlite.admin.stats(output).open_slots, rewards(rq_sqlite, output)) == (0, [0, 1])
+    everywhere = [*seen, *rq_sqlite.admin.query(saved), *rq_sqlite.admin.query(output)]
+    assert {(one.source, one.info["model_version"]) for one in everywhere} == {("math", 7)}
+    assert (given[0].source, given[0].info["model_version"]) == (None, None)
+
+
+def test_a_pipeline_reserves_for_its_source(rq_sqlite):
+    output = paced(rq_sqlite, mix={"math": 1})
+    with Pipeline(output, advantage_fn="grpo", source="math", **rq_sqlite.options) as steps:
+        with pytest.raises(InvalidInput, match="no reward"), steps.reserve(0) as slot:
+            steps.process(group(1.0, None), slot=slot)
+        with steps.reserve(lambda: 0, timeout=30) as slot:
+            steps.process(group(1.0, 0.0), slot=slot)
+        with pytest.raises(BufferFull, match="no slot"):
+            steps.reserve(0, timeout=0)
+    batch = rq_sqlite.consumer(output).read(groups=1, model_version=0)
+    assert [(one.source, one.advantages[0] > 0) for one in batch] == [("math", True), ("math", False)]
+
+
+async def test_an_async_pipeline_reserves(rq_sqlite):
+    output = paced(rq_sqlite)
+    async with AsyncPipeline(output, **rq_sqlite.options) as steps, steps.reserve(3) as slot:
+        await steps.process(unversioned(1.0), slot=slot)
+    assert [one.info["model_version"] for one in rq_sqlite.admin.query(output)] == [3]
+
+
+def test_a_slot_that_does_not_fit_is_refused_before_anything_is_saved(rq_sqlite):
+    output, saved = rq_sqlite.buffer(), rq_sqlite.buffer()
+    ours = rq_sqlite.producer(output, source="math").reserve(0)
+    with Pipeline(output, source="math", save_input=saved, **rq_sqlite.options) as steps:
+        for given, slot, message in [
+            (group(1.0), rq_sqlite.producer(saved).reserve(0), "but the pipeline writes to"),
+            (group(1.0), rq_sqlite.producer(output, source="code").reserve(0), "the source 'code'"),
+            (group(1.0), "slot", "what reserve returns"),
+            ([*group(1.0), experience(task="other")], ours, "one group"),
+            (group(1.0, source="a") + group(1.0, source="b"), ours, "one group"),
+            (group(1.0, version=1), ours, "its slot is for 0"),
+        ]:
+            with pytest.raises(InvalidInput, match=message):
+                steps.process(given, slot=slot)
+    assert rq_sqlite.counts(output) == rq_sqlite.counts(saved) == {}
+
+
+def test_groups_stay_apart_when_the_pipeline_gives_them_one_source(rq_sqlite):
+    output = rq_sqlite.buffer()
+    with Pipeline(output, source="all", **rq_sqlite.options) as steps:
+        steps.process(group(0.0, 0.0, source="a") + group(1.0, 1.0, source="b"))
+    found = [[(one.source, one.reward) for one in batch] for batch in rq_sqlite.consumer(output, groups=1)]
+    assert found == [[("all", 0)] * 2, [("all", 1)] * 2]
 
 
 def test_input_is_saved_to_a_file_that_loads_again(rq_sqlite, tmp_path):

@@ -1,111 +1,23 @@
 """`rollq pipeline run`, as real processes."""
 
-import contextlib
+import asyncio
 import json
-import os
 import random
 import re
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rollq import BufferConfig, InvalidInput
+from rollq.pipeline.stage import Stage
 from rollq.pipeline.stage_config import StageConfig
-from tests.support.processes import ROOT, clean_environment
+from tests.pipeline.support import KILLED, fill, groups, stored, uids
+from tests.support.processes import ROOT
 from tests.support.service import eventually, experience
 
 EXAMPLE = ROOT / "examples" / "pipeline" / "stage.toml"
-KILLED = -signal.SIGKILL
-
-
-class Stages:
-    """Runs one stage at a time, through the launcher."""
-
-    def __init__(self, launcher):
-        self._launcher, self._pid = launcher, None
-
-    def start(self, rq, *arguments, kill_at=None):
-        request = {"arguments": list(map(str, arguments)), "env": rq.env, "kill_at": kill_at}
-        print(json.dumps(request), file=self._launcher.stdin, flush=True)
-        self.output = ""
-        self._pid = int(self.wait_for(r"^started (\d+)")[1])
-        return self
-
-    def wait_for(self, pattern):
-        for line in self._launcher.stdout:
-            self.output += line
-            if line.startswith("exited"):
-                self._pid = None
-            if match := re.search(pattern, line):
-                return match
-            if line.startswith("exited"):
-                break
-        raise AssertionError(f"the stage never printed {pattern!r}:\n{self.output}")
-
-    def wait(self):
-        return int(self.wait_for(r"^exited (-?\d+)")[1])
-
-    def stop(self, number=signal.SIGKILL):
-        if self._pid is None:
-            return None
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pid, number)
-        return self.wait()
-
-
-@pytest.fixture(scope="session")
-def launcher():
-    command = [sys.executable, Path(__file__).with_name("stage_launcher.py")]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=clean_environment(), text=True, **pipes) as process:
-        yield process
-
-
-@pytest.fixture
-def stage(launcher):
-    stages = Stages(launcher)
-    yield stages
-    stages.stop()
-
-
-@pytest.fixture
-def config(tmp_path):
-    def write(extra="", **values):
-        lines = [f"{key} = {json.dumps(value)}" for key, value in ({"name": "stage"} | values).items()]
-        path = tmp_path / "stage.toml"
-        path.write_text("\n".join([*lines, extra]))
-        return path
-
-    return write
-
-
-def groups(count, *, batch=0):
-    return [
-        experience(batch=batch, task=task, run=run, reward=float(run))
-        for task in range(count)
-        for run in range(2)
-    ]
-
-
-def fill(rq, buffer, experiences, *, end=True):
-    producer = rq.producer(buffer, name="explorer")
-    producer.acquire()
-    producer.write(experiences)
-    if end:
-        producer.release()
-    return experiences
-
-
-def uids(experiences):
-    return sorted(one.eid.uid for one in experiences)
-
-
-def stored(rq, buffer):
-    return rq.admin.query(buffer, limit=None)
 
 
 def test_each_experience_arrives_once_whenever_the_stage_is_killed(rq, stage, config):
@@ -160,6 +72,24 @@ def test_stale_items_that_were_deleted_do_not_keep_the_stage_running(rq_sqlite, 
     assert (rq_sqlite.admin.stats(source).stale, rq_sqlite.admin.count(source, state="stale")) == (1, 0)
     assert stage.start(rq_sqlite, config(inputs=[source], output=output)).wait() == 0, stage.output
     assert uids(stored(rq_sqlite, output)) == uids(given[2:])
+
+
+def test_a_new_start_fences_the_stage_that_it_replaces(rq_sqlite, stage, config):
+    source, output = rq_sqlite.buffer(), rq_sqlite.buffer()
+    given = fill(rq_sqlite, source, groups(1), end=False)
+    path = config(inputs=[source], output=output)
+    stage.start(rq_sqlite, path, "--metrics").wait_for("experience_count")
+    successor = Stage(StageConfig.read(path), rq_sqlite.options, lambda *_: None)
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(asyncio.run, successor.run())
+        try:
+            assert stage.wait() == 1
+            assert "this process should stop" in stage.output
+            assert not rq_sqlite.admin.stats(output).ended
+        finally:
+            given += fill(rq_sqlite, source, groups(2, batch=1))
+        running.result()
+    assert uids(stored(rq_sqlite, output)) == uids(given)
 
 
 # Lets no call return until `width` of them are in progress, and then returns the last one first.
@@ -291,7 +221,12 @@ def test_an_operators_own_exception_comes_with_its_traceback(rq_sqlite, stage, c
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [({"max_uses": None}, "needs max_uses=1"), ({"kind": "task"}, "task buffer"), (None, "absent")],
+    [
+        ({"max_uses": None}, "needs max_uses=1"),
+        ({"kind": "task"}, "task buffer"),
+        ({"pace": {"groups_per_version": 1, "max_staleness": 0}}, "has a pace"),
+        (None, "absent"),
+    ],
 )
 def test_an_unfit_input_is_refused_before_the_output_is_acquired(rq_sqlite, stage, config, source, message):
     output = rq_sqlite.buffer()
@@ -334,6 +269,11 @@ def test_a_table_declares_a_buffer(config):
         ("", {"output": "a"}, "'a' appears twice"),
         ("", {"save_input": "a"}, "'a' appears twice"),
         ("", {"save_input": "c", "save_input_file": "c.jsonl"}, "either"),
+        ("", {"reader": "judge"}, "either output.* or reader"),
+        ("", {"output": None}, "either output.* or reader"),
+        ("", {"name": None}, "an output needs a name"),
+        ("", {"fields": ["tokens"]}, "fields needs a reader"),
+        ("", {"output": None, "reader": "judge", "save_input": "c"}, "no input to save"),
         ("", {"operators": [1]}, "a name, or a table"),
         ('save_input = { name = "c", odrer = "fifo" }', {}, "did you mean 'order'"),
     ],

@@ -62,6 +62,9 @@ class Operations:
         """End a buffer as if every writer had released it."""
         await self._change(name, "end")
 
+    async def supports(self, name: str, feature: str) -> bool:
+        return feature in (await self._describe(name)).features
+
     async def _require(self, name: str, feature: str, what: str) -> None:
         (await self._describe(name)).require(feature, what)
 

@@ -17,7 +17,7 @@ from rollq.cli.options import client_command
 from rollq.cli.output import printable
 from rollq.transport.settings import ConnectionOptions
 
-app = typer.Typer(help="Run operators between buffers.", no_args_is_help=True)
+app = typer.Typer(help="Run operators between buffers, or on one.", no_args_is_help=True)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -30,7 +30,7 @@ def run(
     *,
     connection: ConnectionOptions,
 ) -> None:
-    """Pass experiences from input buffers through operators to an output, each exactly once."""
+    """Pass experiences through operators to an output, each exactly once, or annotate them in place."""
     from rollq.pipeline.stage_config import StageConfig
 
     config = StageConfig.read(stage_file)

@@ -15,7 +15,8 @@ from rollq.items.experience import Experience
 from rollq.pipeline.callers import Caller
 from rollq.pipeline.chain import Chain, Metrics, listed, timed
 from rollq.pipeline.operators.base import Operator, copy_of
-from rollq.pipeline.operators.groups import Layers, groups_in, in_layers
+from rollq.pipeline.operators.groups import Layers, flat, groups_in, in_layers
+from rollq.producers.slot import AsyncSlot, Slot
 from rollq.transport.flow_control import Timeout
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ class Work:
     layers: Layers
     """The input at first, and the result once the operators have run."""
     metrics: Metrics
+    slot: Slot | AsyncSlot | None
+    originals: dict[Experience, Experience] = field(default_factory=dict)
+    """For each copy that the operators got, what it is a copy of."""
     started: float = field(default_factory=time.perf_counter)
 
 
@@ -60,19 +64,24 @@ class Flow(ABC):
             raise
 
     async def prepare(
-        self, experiences: Iterable[Experience], write_id: str | None, timeout: Timeout
+        self,
+        experiences: Iterable[Experience],
+        write_id: str | None,
+        timeout: Timeout,
+        slot: Slot | AsyncSlot | None = None,
     ) -> Work:
         write_id = new_id() if write_id is None else check_id(write_id, "write_id")
         members = listed(experiences, "process takes")
         # Only a batch knows where its stored groups end.
         given = experiences if isinstance(experiences, BaseBatch) else members
         metrics: Metrics = {"input_count": len(given), "filtered_count": 0}
-        work = Work(given, write_id, timeout, in_layers(groups_in(given), members), metrics)
+        work = Work(given, write_id, timeout, in_layers(groups_in(given), members), metrics, slot)
         await self.open()
         await self._receive(work)
         if self.chain.operators:
             # The caller may repeat this call with the same objects, and must then get the same result.
-            copies = [[self._copy(one) for one in layer] for layer in work.layers]
+            copies = [[copy_of(one) for one in layer] for layer in work.layers]
+            work.originals = dict(zip(flat(copies), flat(work.layers), strict=True))
             work.layers = await self.chain.apply(copies, metrics)
         return work
 
@@ -89,9 +98,6 @@ class Flow(ABC):
     async def _receive(self, work: Work) -> None:
         """See the input before the operators do."""
         return
-
-    def _copy(self, experience: Experience) -> Experience:
-        return copy_of(experience)
 
     @abstractmethod
     async def _store(self, work: Work) -> None: ...

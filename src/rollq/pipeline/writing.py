@@ -1,5 +1,6 @@
 """A pipeline that writes its result to a buffer."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -14,8 +15,9 @@ from rollq.pipeline.callers import Caller
 from rollq.pipeline.chain import Metrics, timed
 from rollq.pipeline.flow import Flow, Work
 from rollq.pipeline.operators.base import Operator
-from rollq.pipeline.operators.groups import Layers, groups_in, in_layers
+from rollq.pipeline.operators.groups import Layers, flat, groups_in, in_layers
 from rollq.producers.producer import AsyncProducer, Producer
+from rollq.producers.slot import AsyncSlot, Slot
 from rollq.transport.flow_control import Timeout
 
 if TYPE_CHECKING:
@@ -28,12 +30,13 @@ class Writing(Flow):
     def __init__(
         self,
         call: Caller,
-        connect: Callable[[str | BufferConfig], AnyProducer],
+        connect: Callable[..., AnyProducer],
         output: str | BufferConfig,
         operators: Sequence[Operator],
         *,
         save_input: str | BufferConfig | Path | None,
         acquire: bool,
+        source: str | None = None,
     ) -> None:
         super().__init__(call, name_of(output), operators)
         self._saved: AnyProducer | InputFile | None = None
@@ -45,7 +48,8 @@ class Writing(Flow):
         elif save_input is not None:
             _check_saved_buffer(save_input, output)
             self._saved = connect(_of_experiences(save_input))
-        self.output = connect(_of_experiences(output))
+        self._source = source
+        self.output = connect(_of_experiences(output), source=source)
         # The output comes last, so that it is not left open when the other cannot be acquired.
         self._clients = producers = [
             one for one in (self._saved, self.output) if isinstance(one, AnyProducer)
@@ -53,9 +57,25 @@ class Writing(Flow):
         self._acquiring = producers if acquire else []
 
     async def process(
-        self, experiences: Iterable[Experience], write_id: str | None, timeout: Timeout
+        self,
+        experiences: Iterable[Experience],
+        write_id: str | None,
+        timeout: Timeout,
+        slot: Slot | AsyncSlot | None,
     ) -> Metrics:
-        return await self.deliver(await self.prepare(experiences, write_id, timeout))
+        if slot is not None:
+            self._check_slot(slot)
+        return await self.deliver(await self.prepare(experiences, write_id, timeout, slot))
+
+    def _check_slot(self, slot: object) -> None:
+        if not isinstance(slot, Slot | AsyncSlot):
+            raise InvalidInput(f"slot takes what reserve returns, not a {type(slot).__name__}")
+        if slot.buffer != self._buffer:
+            raise InvalidInput(f"the slot is of {slot.buffer!r}, but the pipeline writes to {self._buffer!r}")
+        if self._source not in (None, slot.source):
+            raise InvalidInput(
+                f"the slot is for the source {slot.source!r}, but the pipeline has {self._source!r}"
+            )
 
     async def _open(self) -> None:
         if self._saved is not None and not isinstance(self._saved, AnyProducer):
@@ -67,6 +87,13 @@ class Writing(Flow):
         return [producer.release for producer in self._acquiring]
 
     async def _receive(self, work: Work) -> None:
+        """Operators and the saved input get the source and the version that the output will."""
+        if work.slot is not None:
+            if len(work.layers) > 1:
+                raise InvalidInput("a slot takes one group, but got several with one eid.tid")
+            work.layers = [work.slot.stamped(work.layers[0])]
+        if source := work.slot.source if work.slot else self._source:
+            work.layers = [[_from(source, one) for one in layer] for layer in work.layers]
         if self._saved is None or not work.given:
             return
         # Write ids are unique only within an output, and pipelines to several may save to one place.
@@ -75,10 +102,12 @@ class Writing(Flow):
             if isinstance(self._saved, AnyProducer):
                 await self._write(self._saved.write, work, saved_id)
             else:
-                await self._call(self._saved.write, list(work.given), write_id=saved_id)
+                await self._call(self._saved.write, flat(work.layers), write_id=saved_id)
 
     async def _store(self, work: Work) -> None:
-        work.metrics["duplicate"] = await self._write(self.output.write, work, work.write_id)
+        # A slot that gets an empty write is given back.
+        write = self.output.write if work.slot is None else work.slot.write
+        work.metrics["duplicate"] = await self._write(write, work, work.write_id)
 
     async def _write(self, write: Callable[..., Any], work: Work, write_id: str) -> bool:
         """Store the work's layers, and return whether all were there already.
@@ -106,6 +135,12 @@ class Writing(Flow):
             return layers
         groups = [group for layer in layers for group in groups_in(layer)]
         return in_layers(groups, name=lambda one: (one.source, one.eid.tid))
+
+
+def _from(source: str, experience: Experience) -> Experience:
+    twin = copy.copy(experience)
+    twin.source = source
+    return twin
 
 
 def _digest(write_id: str) -> str:

@@ -12,6 +12,7 @@ from rollq.core.checks import Checked, brief, suggest
 from rollq.core.errors import InvalidInput
 from rollq.pipeline.operators import advantages, filters, mappers, token_advantages
 from rollq.pipeline.operators.base import Operator
+from rollq.pipeline.operators.curriculum import Curriculum
 from rollq.pipeline.operators.episodes import Split, each_run
 
 ENTRY_POINTS = "rollq.operators"
@@ -37,6 +38,7 @@ _REPLACEABLE: dict[str, type[Operator]] = {
     "reinforceplusplus": token_advantages.ReinforcePlusPlus,
     "on_policy_distill": token_advantages.OnPolicyDistill,
     "jsd": token_advantages.Jsd,
+    "curriculum": Curriculum,
 }
 BUILT_IN |= _REPLACEABLE
 _NEED_THE_MODEL = {
@@ -68,8 +70,15 @@ def create_operator(name: str, /, **args: Any) -> Operator:
     return _checked(operator, f"what {name!r} builds")
 
 
-def resolve_all(operators: Iterable[OperatorSpec], advantage_fn: OperatorSpec | None) -> list[Operator]:
-    """A pipeline's operators. Each filter judges the episodes of the advantage function nearest after it."""
+def resolve_all(
+    operators: Iterable[OperatorSpec],
+    advantage_fn: OperatorSpec | None,
+    client_options: Mapping[str, Any] | None = None,
+) -> list[Operator]:
+    """A pipeline's operators. Each filter judges the episodes of the advantage function nearest after it.
+
+    `client_options` are for operators that call the service themselves.
+    """
     if isinstance(operators, str | Mapping) or not isinstance(operators, Iterable):
         raise InvalidInput(f"operators takes a list, not one {type(operators).__name__}")
     steps = [_resolve(spec) for spec in (*operators, *([] if advantage_fn is None else [advantage_fn]))]
@@ -77,8 +86,21 @@ def resolve_all(operators: Iterable[OperatorSpec], advantage_fn: OperatorSpec | 
     for index, step in enumerate(steps):
         nearest = next(filter(None, [*splits[index:], *reversed(splits[:index])]), None)
         if nearest is not None and isinstance(step, filters.ByEpisode):
-            steps[index] = step.following(nearest)
+            steps[index] = step = step.following(nearest)
+        if isinstance(step, Curriculum):
+            _check_nothing_is_hidden(steps[:index])
+            steps[index] = step.connecting(client_options or {})
     return steps
+
+
+def _check_nothing_is_hidden(before_curriculum: list[Operator]) -> None:
+    for step in before_curriculum:
+        by_reward = filters.RewardFilter | filters.RewardStdFilter | filters.DapoDynamicSampling
+        if isinstance(step, by_reward) or getattr(step, "std_threshold", None) is not None:
+            raise InvalidInput(
+                f"put curriculum before {label(step)}, which drops the rollouts that show a task to be "
+                "too easy or too hard"
+            )
 
 
 def _split_of(operator: Operator) -> Split | None:
