@@ -62,11 +62,11 @@ def serve(children, folder):
     return ready[1]
 
 
-def sample(strategy, version, children):
+def read(consumer, version, children):
     while True:
         children.check()
         with contextlib.suppress(rollq.ReadTimeout):
-            return strategy.sample(version, timeout=5)[0]
+            return consumer.read(model_version=version, timeout=5)
 
 
 def show_row(step, reward, staleness, example):
@@ -87,24 +87,25 @@ def train(steps, url, folder, children):
     """Return the mean reward of each row of the display."""
     # Here, so that Ctrl-C is handled during the seconds that torch takes to load.
     import torch
-    from trainer import BUFFER, GROUPS, MAX_STALENESS, Trainer
+    from trainer import BUFFER, GROUPS, Trainer
 
     torch.set_num_threads(1)
     weights = folder / "weights.pt"
     trainer = Trainer(weights)
     with (
         rollq.Admin(url=url) as admin,
-        rollq.Consumer(BUFFER, url=url, groups=GROUPS, timeout=30) as consumer,
+        rollq.Consumer(
+            BUFFER, url=url, name="trainer", launch=rollq.new_launch(), groups=GROUPS, timeout=30
+        ) as consumer,
     ):
         admin.create_buffer(BUFFER)
         for name in EXPLORERS:
             children.start(name, Path(__file__).with_name("explorer.py"), name, url, weights)
-        strategy = rollq.SampleStrategy(consumer, max_staleness=MAX_STALENESS)
 
         console.print(f" step  reward {'':{BAR_WIDTH}}  staleness  a rollout", style="bold")
         curve, rewards, ages, sources = [], [], [], Counter()
         for step in range(1, steps + 1):
-            batch = sample(strategy, trainer.version, children)
+            batch = read(consumer, trainer.version, children)
             rewards += [rollout.reward for rollout in batch]
             ages += [trainer.version - rollout.info["model_version"] for rollout in batch]
             sources.update(rollout.info["explorer"] for rollout in batch)
@@ -117,7 +118,7 @@ def train(steps, url, folder, children):
 
     shares = " and ".join(f"{sources[name]:,} from {name}" for name in EXPLORERS)
     console.print(f"\nTrained on {sources.total():,} rollouts: {shares}.")
-    console.print(f"rollq stored {stats.written:,}, and kept {stats.stale:,} from the trainer as too stale.")
+    console.print(f"Explorers wrote {stats.written:,}, of which {stats.wasted:,} went stale.")
     return curve
 
 
@@ -129,7 +130,7 @@ def interrupt(*_):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=150, help="training steps (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=80, help="training steps (default: %(default)s)")
     steps = parser.parse_args().steps
     if steps < 1:
         parser.error("--steps must be at least 1")

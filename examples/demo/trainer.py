@@ -3,12 +3,11 @@
 import torch
 from policy import LENGTH, Policy
 
-from rollq import BufferConfig, collate
+from rollq import BufferConfig, Pace, collate
 
-# The capacity keeps explorers about two batches ahead, so that few rollouts go stale.
-BUFFER = BufferConfig(name="rollouts", capacity=256)
 GROUPS = 16
-MAX_STALENESS = 4
+# Explorers may run two steps ahead, and then wait before they generate. So no rollout goes stale.
+BUFFER = BufferConfig(name="rollouts", pace=Pace(groups_per_version=GROUPS, max_staleness=2))
 CLIP = 0.2
 ENTROPY_BONUS = 0.1
 

@@ -15,7 +15,23 @@ def reward(text, answer):
     return float(re.findall(r"\d+", text)[-1:] == [answer])
 
 
-def roll_out(model, tokenizer, task, version):
+class Weights:
+    """Keeps a model up to date with the file that the trainer writes."""
+
+    def __init__(self, model, path):
+        self._model, self._path = model, path
+        self._loaded = self._version = None
+
+    def refresh(self):
+        """Load the file if it is new, and return the model's version."""
+        if (written := self._path.stat().st_mtime_ns) != self._loaded:
+            latest = torch.load(self._path, map_location="cpu", mmap=True)
+            self._model.load_state_dict(latest["model"])
+            self._loaded, self._version = written, latest["version"]
+        return self._version
+
+
+def roll_out(model, tokenizer, task):
     """One group: several answers to one prompt."""
     question = task.raw_task["question"]
     prompt = tokenizer.apply_chat_template(
@@ -44,7 +60,6 @@ def roll_out(model, tokenizer, task, version):
                 truncate_status=None if finished else "response_truncated",
                 prompt_text=question,
                 response_text=text,
-                info={"model_version": version},
             )
         )
     return group
@@ -69,26 +84,25 @@ def main():
         output_scores=True,
         return_dict_in_generate=True,
     )
-    weights, version = args.folder / "weights.pt", None
-    print(f"waiting for the trainer to write {weights}", flush=True)
-    while not weights.exists():
+    path = args.folder / "weights.pt"
+    print(f"waiting for the trainer to write {path}", flush=True)
+    while not path.exists():
         time.sleep(1)
+    weights = Weights(model, path)
 
     # Without a name, the consumer holds a lease: if this process dies, another explorer gets its prompt.
     with (
         Consumer(common.TASKS, batch_size=1) as tasks,
-        Pipeline(common.ROLLOUTS, advantage_fn="grpo", acquire=False) as pipeline,
+        Pipeline(common.ROLLOUTS, advantage_fn="grpo", acquire=False, timeout=None) as pipeline,
     ):
         for (task,) in tasks:
-            latest = torch.load(weights, map_location="cpu", mmap=True)
-            if latest["version"] != version:
-                model.load_state_dict(latest["model"])
-                version = latest["version"]
-            group = roll_out(model, tokenizer, task, version)
-            # If the prompt's last explorer died after writing, the same key makes this write a no-op.
-            pipeline.process(group, write_id=task.key)
-            right = sum(rollout.reward for rollout in group)
-            print(f"version {version}: {group[0].prompt_text} {right:.0f} of {len(group)} right", flush=True)
+            # This waits until the trainer will have a use for the group, and loads new weights meanwhile.
+            with pipeline.reserve(weights.refresh) as slot:
+                group = roll_out(model, tokenizer, task)
+                # If the prompt's last explorer died after writing, the same key makes this write a no-op.
+                pipeline.process(group, slot=slot, write_id=task.key)
+            right = f"{sum(rollout.reward for rollout in group):.0f} of {len(group)} right"
+            print(f"version {slot.model_version}: {group[0].prompt_text} {right}", flush=True)
 
 
 if __name__ == "__main__":

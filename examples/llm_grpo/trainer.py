@@ -5,7 +5,7 @@ import os
 import common
 import torch
 
-from rollq import Admin, BufferConfig, Consumer, Producer, SampleStrategy, collate
+from rollq import Admin, BufferConfig, Consumer, Pace, Producer, SampleStrategy, collate, new_launch
 
 CLIP = 0.2
 
@@ -15,7 +15,9 @@ def declare_buffers(args):
     with Producer(BufferConfig(name=common.TASKS, kind="task", order="shuffle", max_uses=100)) as producer:
         producer.write(sums, write_id="sums")  # The id makes this a no-op on resume.
     with Admin() as admin:
-        admin.create_buffer(BufferConfig(name=common.ROLLOUTS, capacity=args.capacity, retention_bytes=2**30))
+        pace = Pace(groups_per_version=args.groups, max_staleness=args.max_staleness)
+        admin.create_buffer(BufferConfig(name=common.ROLLOUTS, pace=pace, retention_bytes=2**30))
+        admin.update_buffer(common.ROLLOUTS, pace=pace)  # A resume may have other flags.
 
 
 def save(state, path):
@@ -47,7 +49,6 @@ def main():
     parser.add_argument("--steps", type=int, default=200, help="the step to stop after")
     parser.add_argument("--groups", type=int, default=8, help="prompts in a batch")
     parser.add_argument("--max-staleness", type=int, default=2, help="how many versions old a rollout may be")
-    parser.add_argument("--capacity", type=int, default=64, help="unread rollouts at which explorers wait")
     parser.add_argument("--learning-rate", type=float, default=2e-6, help="for AdamW")
     parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
     args = parser.parse_args()
@@ -58,8 +59,11 @@ def main():
     model = common.load_model(args)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
 
-    with Consumer(common.ROLLOUTS, name="trainer", groups=args.groups, prefetch=1) as consumer:
-        strategy = SampleStrategy(consumer, max_staleness=args.max_staleness)
+    # The launch shuts out an earlier trainer that was only frozen.
+    with Consumer(
+        common.ROLLOUTS, name="trainer", launch=new_launch(), groups=args.groups, prefetch=1
+    ) as consumer:
+        strategy = SampleStrategy(consumer)
         parts = {"model": model, "optimizer": optimizer, "rollouts": strategy}
 
         def save_checkpoint():

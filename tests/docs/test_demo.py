@@ -33,6 +33,7 @@ def test_the_reward_rises(tmp_path):
     first, last = map(float, re.search(r"The reward rose from (\S+) to (\S+) ", run.output).groups())
     assert first < 0.2 < 0.3 < last
     assert "Trained on 6,400 rollouts" in run.output
+    assert "of which 0 went stale" in run.output
     assert leftovers(tmp_path) == []
 
 
