@@ -46,9 +46,8 @@ class Amender:
         try:
             encoded = codec.encode_late(name, value, of=item)
         except (InvalidInput, TooLarge) as error:
-            raise type(error)(
-                f"{name} of item {index}: {error}", **error.details | {"index": index}
-            ) from None
+            kind = TooLarge if isinstance(error, TooLarge) else InvalidInput
+            raise kind(f"{name} of item {index}: {error}", **error.details | {"index": index}) from None
         if encoded.row.flaw and not (self._warned or self._buffer.config.check_lengths):
             self._warned = True
             log.warning("item %d: %s, which collate will refuse", index, encoded.row.flaw)

@@ -46,10 +46,6 @@ class Receipt:
 Deliver = Callable[[str, Encoding, Deadline], Awaitable[dict[str, Any]]]
 
 
-class _Flawed(InvalidInput):
-    """An experience was refused because of the buffer's `check_lengths`."""
-
-
 def listed(items: Iterable[Any]) -> list[Any]:
     if isinstance(items, Mapping | Task | str | bytes) or not isinstance(items, Iterable):
         raise InvalidInput(f"a write takes a list of items, not one {type(items).__name__}")
@@ -190,8 +186,10 @@ class Writer:
             known = await describe(deadline)
             try:
                 return await attempt(known)
-            except (TooLarge, _Flawed):
-                # The limit may have been changed since this client learned it.
+            except (TooLarge, InvalidInput) as error:
+                if isinstance(error, InvalidInput) and "flaw" not in error.details:
+                    raise
+                # The setting that refuses it may have been changed since this client learned it.
                 self._description, self._ask_again_at = None, 0
                 current = await describe(deadline)
                 if current is None or current == known:
@@ -250,7 +248,7 @@ class Writer:
 
     def _on_flaw(self, refuse: bool, flaw: str, index: int) -> None:
         if refuse:
-            raise _Flawed(f"{flaw}, and the buffer has check_lengths=True", index=index)
+            raise InvalidInput(f"{flaw}, and the buffer has check_lengths=True", index=index, flaw=flaw)
         if not self._warned:
             self._warned = True
             log.warning(

@@ -1,6 +1,7 @@
 """Fixtures with real servers. A server that cannot be started fails the run."""
 
 import contextlib
+import functools
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from rollq import Unavailable
 from rollq.worker.local_nats import find_nats_server
 from tests.support import containers
+from tests.support.clocked import Clocked
 from tests.support.pooler import PgBouncer
 from tests.support.processes import Nats, Postgres, Worker, find_postgres
 from tests.support.service import Service, unique
@@ -112,3 +114,21 @@ def rq_postgres(_shared_service):
 def wire(rq):
     with Wire(rq) as send:
         yield send
+
+
+@pytest.fixture(scope="session")
+def _shared_clocked(request, nats):
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda kind: stack.enter_context(Clocked(nats.url, _new_database(request, kind)))
+        )
+
+
+@pytest.fixture(params=DATABASES)
+def clocked(request, _shared_clocked):
+    """Like `rq`, with `advance(seconds)` to run out leases and timeouts without waiting for them."""
+    shared = _shared_clocked(request.param)
+    with Service(**shared.options) as service:
+        service.advance = shared.advance
+        yield service
+        service.delete_buffers()

@@ -89,3 +89,22 @@ def explore(tasks, rollouts, explorer, *, stop_after=None, consumer, **connectio
             if question == stop_after:
                 yield repeated
     yield repeated
+
+
+def score(one):
+    return float(one.tokens.sum() % 97)
+
+
+def judge(buffer, *, freeze_after=None, **options):
+    """Give rewards until the end, or stand still with an unjudged batch in hand."""
+    with Consumer(buffer, reader="judge", groups=2, lease=2, **options) as consumer:
+        for count, batch in enumerate(consumer):
+            if count == freeze_after:
+                yield count
+            batch.set(reward=map(score, batch))
+    yield None
+
+
+def hold_a_slot(buffer, version, **options):
+    with Producer(buffer, **options) as producer, producer.reserve(version, lease=1) as slot:
+        yield slot.model_version

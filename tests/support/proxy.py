@@ -25,6 +25,8 @@ class Proxy:
         self.cut_rate = 0.0
         """The chance that a chunk of bytes is passed on in part only, and its connection closed."""
         self.cuts = 0
+        self.moved = 0
+        """Bytes passed on, in both directions."""
         self._refusing = False
         self._target = ("127.0.0.1", target_port)
         self._random = random.Random(seed)
@@ -82,6 +84,7 @@ class Proxy:
                     self.cuts += 1
                     sink.sendall(chunk[: self._random.randrange(1, len(chunk))])
                     break
+                self.moved += len(chunk)
                 sink.sendall(chunk)
         if link.stalled:
             self._closed.wait()

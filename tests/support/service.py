@@ -28,6 +28,15 @@ def experience(version=0, *, task="", run=0, step=0, batch=0, length=4, info=Non
     return rollq.Experience(tokens=list(range(length)), eid=eid, info=info, **fields)
 
 
+def group(task, version=0, *, runs=2, **fields):
+    return [experience(version, task=task, run=run, **fields) for run in range(runs)]
+
+
+def tasks(batch):
+    """The task of each group."""
+    return [members[0].eid.task for members in batch.groups]
+
+
 def versions(batch):
     return [one.info["model_version"] for one in batch]
 
