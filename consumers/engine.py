@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -253,18 +253,19 @@ class ConsumerEngine:
                 await member.settle(deadline)
                 raise EndOfStream(f"buffer {self._buffer!r} has ended")
 
-    async def _confirm(self, asking: Any, in_hand: Delivery, demand: Demand) -> Answer:
+    async def _confirm(self, asking: Awaitable[Answer], in_hand: Delivery, demand: Demand) -> Answer:
         """An outage is no reason to keep a trainer from a batch that it has already downloaded.
 
-        Ranks must wait, though: another may have heard that the batch is void.
+        It must wait, though, if only the worker can know whether it may have that batch: another rank may
+        have heard that it is void, a later launch may have taken over, or a pace may have moved the floor.
         """
-        answer: Answer = in_hand.answer
-        fits = in_hand.demand == demand and answer["lowest_version"] >= (
-            MIN_INT if self._floor is None else self._floor
-        )
-        alone = self.options.dp_size == 1 and self._description.config.pace is None
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CHECK_TIMEOUT if fits and alone else None):
+        answer, options = in_hand.answer, self.options
+        floor = MIN_INT if self._floor is None else self._floor
+        fits = in_hand.demand == demand and answer["lowest_version"] >= floor
+        if not fits or options.dp_size > 1 or options.launch or self._description.config.pace:
+            return await asking
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_CHECK_TIMEOUT):
                 answer = await asking
         return answer
 
