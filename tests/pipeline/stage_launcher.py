@@ -11,6 +11,8 @@ import signal
 import sys
 import traceback
 
+import torch  # noqa: F401
+
 import rollq.items.codec
 import rollq.pipeline.input_file
 import rollq.pipeline.stage  # noqa: F401
