@@ -55,6 +55,11 @@ bench: setup $(VENV)/.dev
 chaos: dev
 	$(if $(filter current,$(NATS)),PATH="$$(scripts/get-systems nats)/bin:$$PATH" && )$(BIN)/python -m tests.chaos $(ARGS)
 
+# Half an hour of light load, and whether the worker's memory and the tables level off.
+.PHONY: soak
+soak: dev
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
+
 # The lowest versions that pyproject.toml allows, other servers, and full disks. ARGS chooses among them.
 .PHONY: test-systems
 test-systems: dev

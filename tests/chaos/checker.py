@@ -5,9 +5,18 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rollq import Pace
+
 GROUP_SIZE = 3
 RANKS = 2
+PACE = Pace(groups_per_version=4, max_staleness=2)
+# No batch can have these shares exactly, so the schedule has to even them out.
+MIX = {"math": 2, "code": 1}
+LATE_FIELDS = ("reward", "lesson")
+SHORT_LEASE = 4.0
+"""Of slots and judges. Work on the paced buffer waits for those of the dead to run out."""
 RESUME_SECONDS = 10.0
+ZOMBIE = "freeze, replace and thaw the trainer"
 STATES = ("in_flight", "dropped", "consumed", "held", "stale", "ready")
 
 
@@ -16,6 +25,8 @@ class Stored(NamedTuple):
     uid: str
     digest: str
     state: str
+    late: tuple = ()
+    """The name and value of each late field."""
 
 
 class Outage(NamedTuple):
@@ -34,6 +45,8 @@ class Evidence:
     mishaps: list[str] = field(default_factory=list)
     """What the run itself saw go wrong, such as a traceback in a worker's log."""
     elections: list[float] = field(default_factory=list)
+    ended: float = math.inf
+    """When the buffers were ended."""
     resume_seconds: float = RESUME_SECONDS
 
     def of(self, event, buffer=None):
@@ -53,9 +66,23 @@ class Evidence:
             for sent in self.of("sent")
         }
 
-    def shares(self, buffer):
-        """One delivery of each rank's share of each batch."""
-        return list({(batch["key"], batch["rank"]): batch for batch in self.of("batch", buffer)}.values())
+    def shares(self, buffer, reader=None):
+        """The first delivery of each rank's share of each batch."""
+        batches = sorted(self.of("batch", buffer), key=lambda batch: -batch["at"])
+        return list({(one["key"], one["rank"]): one for one in batches if one["reader"] == reader}.values())
+
+    def origins(self):
+        """For each uid of the paced buffer, the event of its write."""
+        return {uid: sent for sent in self.of("sent", "paced") for uid, _ in sent["items"]}
+
+    def left_over(self, buffer):
+        """The uids of a last group that the ranks could not share, unless it was stale before that."""
+        unserved = [item.uid for item, times in _times_served(self, buffer) if not times]
+        if buffer != "paced" or len(unserved) != GROUP_SIZE:
+            return []
+        floor = max((share["version"] for share in self.shares(buffer)), default=0) - PACE.max_staleness
+        odd = len(self.store[buffer]) // GROUP_SIZE % RANKS
+        return unserved if odd and self.origins()[unserved[0]]["version"] >= floor else []
 
 
 def confirmed_writes_are_stored_once_and_intact(evidence):
@@ -97,28 +124,32 @@ def a_number_means_one_batch(evidence):
             yield f"batch {batch['key']} of {batch['client']} differs from what is stored"
 
 
-def _times_served(evidence, buffer):
-    served = Counter(item[0] for share in evidence.shares(buffer) for item in share["items"])
-    return [(item, served[item.position]) for item in evidence.store[buffer]]
+def _times_served(evidence, buffer, reader=None):
+    served = Counter(item[0] for share in evidence.shares(buffer, reader) for item in share["items"])
+    return [(item, served[item.position]) for item in evidence.store.get(buffer, ())]
 
 
 def named_consumers_see_each_item_exactly_once(evidence):
-    for buffer in ("named", "groups"):
-        for item, times in _times_served(evidence, buffer):
-            if times != 1:
-                yield f"{item.uid} was served {times} times"
+    for buffer, reader in (("named", None), ("groups", None), ("paced", None), ("paced", "teacher")):
+        excused = [] if reader else evidence.left_over(buffer)
+        for item, times in _times_served(evidence, buffer, reader):
+            if times != 1 and item.uid not in excused:
+                yield f"{item.uid} was served {times} times to the {reader or 'main'} reader"
 
 
 def unnamed_consumers_see_each_item(evidence):
-    yield from (f"{item.uid} was never served" for item, n in _times_served(evidence, "unnamed") if not n)
+    for buffer, reader in (("unnamed", None), ("paced", "judge")):
+        for item, times in _times_served(evidence, buffer, reader):
+            if not times:
+                yield f"{item.uid} was never served to the {reader or 'main'} reader"
 
 
 def ranks_get_equal_shares_of_whole_groups(evidence):
     members = defaultdict(list)
-    for item in evidence.store["groups"]:
+    for item in (*evidence.store.get("groups", ()), *evidence.store.get("paced", ())):
         members[_group(item.uid)].append(item.uid)
     sizes = defaultdict(list)
-    for share in evidence.shares("groups"):
+    for share in evidence.shares("groups") + evidence.shares("paced"):
         sizes[share["key"]].append(len(share["groups"]))
         for group in share["groups"]:
             runs = {uid.split("/")[2] for uid in group}
@@ -133,17 +164,74 @@ def _group(uid):
     return tuple(uid.split("/")[:2])
 
 
+def the_first_late_value_wins(evidence):
+    """No value is offered twice, so each tells which call set it, and for which item."""
+    offered, confirmed = {}, defaultdict(lambda: math.inf)
+    for event in evidence.of("offered"):
+        offered |= {(uid, event["field"], value): event["at"] for uid, value in event["values"].items()}
+    for event in evidence.of("set"):
+        for uid in event["values"]:
+            confirmed[uid, event["field"]] = min(confirmed[uid, event["field"]], event["at"])
+    stored = {item.uid: dict(item.late) for item in evidence.store.get("paced", ())}
+    for uid, values in stored.items():
+        for name, value in values.items():
+            if (uid, name, value) not in offered:
+                yield f"{uid} has the {name} {value}, which nobody offered for it"
+            elif offered[uid, name, value] > confirmed[uid, name]:
+                yield f"the {name} of {uid} was overwritten"
+    for batch in evidence.of("batch", "paced"):
+        for uid, values in batch.get("late", {}).items():
+            if values != stored.get(uid):
+                yield f"{uid} was trained on with {values}, but is stored with {stored.get(uid)}"
+
+
+def no_group_is_trained_on_too_late(evidence):
+    origins = evidence.origins()
+    for batch in evidence.of("batch", "paced"):
+        for _, uid, _ in batch["items"] if batch["reader"] is None else ():
+            if origins[uid]["version"] < batch["version"] - PACE.max_staleness:
+                yield f"{uid} of version {origins[uid]['version']} was trained on at {batch['version']}"
+
+
+def batches_follow_the_mix(evidence):
+    """After each batch, every source is within one group of its share. After the end, any source will do."""
+    origins, by_number = evidence.origins(), defaultdict(list)
+    for share in evidence.shares("paced"):
+        by_number[share["number"]].append(share)
+    served = Counter()
+    for number, shares in sorted(by_number.items()):
+        if any(share["at"] > evidence.ended for share in shares):
+            return
+        served.update(origins[group[0]]["source"] for share in shares for group in share["groups"])
+        if any(abs(served[name] - served.total() * MIX[name] / sum(MIX.values())) >= 1 for name in MIX):
+            yield f"up to batch {number} the trainer had {dict(served)}"
+            return
+
+
+def only_replaced_launches_are_fenced(evidence):
+    batches = [batch for batch in evidence.of("batch") if batch["client"] == "trainer"]
+    running_since = {batch["life"]: batch["at"] for batch in sorted(batches, key=lambda one: -one["at"])}
+    for batch in batches:
+        if any(life > batch["life"] and since < batch["began"] for life, since in running_since.items()):
+            yield f"launch {batch['life']} read batch {batch['number']} after it was replaced"
+    zombies = sum(outage.faults.count(ZOMBIE) for outage in evidence.outages)
+    if len(fenced := evidence.of("fenced")) != zombies:
+        yield f"{len(fenced)} launches were fenced, but {zombies} were replaced alive"
+
+
 def the_counts_add_up(evidence):
     """The run ends by reading everything, so every item must be consumed, and counted as such."""
     for buffer, items in evidence.store.items():
-        total = len(items)
-        expected = dict.fromkeys((*STATES, "set_aside", "publish_backlog"), 0)
-        expected |= {"written": total, "consumed": total, "served": total}
+        total, left = len(items), evidence.left_over(buffer)
+        expected = dict.fromkeys((*STATES, "set_aside", "publish_backlog", "open_slots"), 0)
+        expected |= {"written": total, "consumed": total - len(left), "served": total - len(left)}
+        expected |= Counter(item.state for item in items if item.uid in left)
         for name, count in expected.items():
             if evidence.stats[buffer][name] != count:
                 yield f"{buffer} counts {evidence.stats[buffer][name]} as {name}, not {count}"
-        if [(item.position, item.state) for item in items] != [(n + 1, "consumed") for n in range(total)]:
-            yield f"{buffer} has a gap in its positions, or an item that is not consumed"
+        if [item.position for item in items] != list(range(1, total + 1)):
+            yield f"{buffer} has a gap in its positions"
+        yield from (f"{i.uid} is not consumed" for i in items if i.state != "consumed" and i.uid not in left)
 
 
 def delays(events, ended, clients):
@@ -171,17 +259,18 @@ def delays(events, ended, clients):
     }
 
 
-def recoveries(evidence):
-    """For each outage, the client that took longest to resume, and its delay."""
-    clients = {event["client"] for event in evidence.events}
-    for outage in evidence.outages:
+def recoveries(evidence, *, paced):
+    """For each outage, the client that took longest to resume, and its delay. Of one kind of buffer."""
+    clients = {event["client"] for event in evidence.events if (event["buffer"] == "paced") == paced}
+    for outage in evidence.outages if clients else ():
         yield outage, *max(delays(evidence.events, outage.ended, clients).items(), key=lambda pair: pair[1])
 
 
 def work_resumes_in_time(evidence):
-    for outage, client, delay in recoveries(evidence):
-        if delay > evidence.resume_seconds:
-            yield f"{client} resumed {delay:.1f} s after {' + '.join(outage.faults)}"
+    for paced in (False, True):
+        for outage, client, delay in recoveries(evidence, paced=paced):
+            if delay > evidence.resume_seconds + paced * 2 * SHORT_LEASE:
+                yield f"{client} resumed {delay:.1f} s after {' + '.join(outage.faults)}"
 
 
 def nothing_fails(evidence):
@@ -196,6 +285,10 @@ PROPERTIES = (
     named_consumers_see_each_item_exactly_once,
     unnamed_consumers_see_each_item,
     ranks_get_equal_shares_of_whole_groups,
+    the_first_late_value_wins,
+    no_group_is_trained_on_too_late,
+    batches_follow_the_mix,
+    only_replaced_launches_are_fenced,
     the_counts_add_up,
     work_resumes_in_time,
     nothing_fails,

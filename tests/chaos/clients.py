@@ -3,7 +3,9 @@
 import itertools
 import logging
 import multiprocessing
+import os
 import random
+import signal
 import time
 import traceback
 from dataclasses import dataclass, field
@@ -29,13 +31,39 @@ _LEAD = 9
 # Forking from a process that has imported torch saves seconds on each restart.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "rollq.items.codec", "rollq.consumers.consumer", "rollq.producers.producer"]
+    ["pytest", "torch", "rollq.items.codec", "rollq.consumers.consumer", "rollq.producers.producer"]
 )
 
 
-def digest(experience):
+def digest(experience, buffer):
+    """Of what was written. The rewards of the paced buffer come later, and are checked by themselves."""
     tensors = experience.tokens.numpy().tobytes() + experience.logprobs.numpy().tobytes()
-    return xxh3_64_hexdigest(tensors + repr(experience.reward).encode())
+    return xxh3_64_hexdigest(tensors + repr(None if buffer == "paced" else experience.reward).encode())
+
+
+def rollout(draw, eid, *, large, **fields):
+    length = _LARGE_TOKENS if large else draw.integers(2, 500)
+    return rollq.Experience(
+        eid=eid,
+        tokens=draw.integers(2**31, size=length, dtype=np.int32),
+        logprobs=draw.random(length - 1, dtype=np.float32),
+        **fields,
+    )
+
+
+def contents(batch, buffer, *, name=None, reader=None, dp_rank=0, **_):
+    """A batch as the journal has it."""
+    return {
+        "key": f"{buffer}/{name}:{batch.number}" if name else batch.key,
+        "number": batch.number,
+        "reader": reader,
+        "rank": dp_rank,
+        "items": [
+            [position, one.eid.uid, digest(one, buffer)]
+            for position, one in zip(batch.positions, batch, strict=True)
+        ],
+        "groups": [[one.eid.uid for one in group] for group in batch.groups],
+    }
 
 
 def _rollouts(client, number):
@@ -47,21 +75,11 @@ def _rollouts(client, number):
         for task in range(4)
         for step in range(draw.integers(1, 3))
     ]
-    lengths = draw.integers(2, 500, len(eids))
-    if number % _LARGE_EVERY == 0:
-        lengths[draw.integers(len(eids))] = _LARGE_TOKENS
-    return [
-        rollq.Experience(
-            eid=eid,
-            tokens=draw.integers(2**31, size=length, dtype=np.int32),
-            logprobs=draw.random(length - 1, dtype=np.float32),
-            reward=float(draw.random()),
-        )
-        for eid, length in zip(eids, lengths, strict=True)
-    ]
+    large = draw.integers(len(eids)) if number % _LARGE_EVERY == 0 else None
+    return [rollout(draw, eid, large=n == large, reward=float(draw.random())) for n, eid in enumerate(eids)]
 
 
-def _first_contact(call):
+def first_contact(call):
     """A client that starts during an outage gives up within seconds, so try again as a supervisor would."""
     while True:
         try:
@@ -79,7 +97,7 @@ class Client:
     def run(self, url, folder, life):
         logging.basicConfig(filename=folder / "clients.log", format=f"%(asctime)s {self.name} %(message)s")
         path = folder / f"{self.buffer}.{self.name}.{life:04}.jsonl"
-        journal = Journal(path, client=self.name, buffer=self.buffer)
+        journal = Journal(path, life, client=self.name, buffer=self.buffer)
         try:
             self.work(url, folder, journal)
         except Exception:
@@ -98,14 +116,14 @@ class Producer(Client):
                 if number % GROUP_SIZE == 0 and stop.exists():
                     return
                 write_id, items = f"{self.name}/{number}", _rollouts(self.name, number)
-                contents = [[one.eid.uid, digest(one)] for one in items]
-                journal.add("sent", write_id=write_id, number=number, items=contents)
+                digests = [[one.eid.uid, digest(one, self.buffer)] for one in items]
+                journal.add("sent", write_id=write_id, number=number, items=digests)
 
                 def attempt(items=items, write_id=write_id):
                     receipt = send(items, write_id=write_id)
                     journal.add("confirmed", write_id=write_id, positions=list(receipt.positions))
 
-                _first_contact(attempt) if number == start else attempt()
+                first_contact(attempt) if number == start else attempt()
                 if number % _REPEAT_EVERY == 0:
                     attempt()
                 time.sleep(random.uniform(0, 0.2))
@@ -136,7 +154,7 @@ class Consumer(Client):
         with rollq.Consumer(self.buffer, url=url, drop_last=False, **self.options) as consumer:
             for count in itertools.count():
                 try:
-                    batch = consumer.read() if count else _first_contact(consumer.read)
+                    batch = consumer.read() if count else first_contact(consumer.read)
                 except rollq.EndOfStream:
                     return
                 except rollq.LeaseLost:
@@ -145,27 +163,17 @@ class Consumer(Client):
                     journal.add("lease_lost")
                     continue
                 # The next read acknowledges the batch, so it is on record before that.
-                journal.add(
-                    "batch",
-                    key=batch.key,
-                    number=batch.number,
-                    rank=self.options.get("dp_rank", 0),
-                    items=[
-                        [position, one.eid.uid, digest(one)]
-                        for position, one in zip(batch.positions, batch, strict=True)
-                    ],
-                    groups=[[one.eid.uid for one in group] for group in batch.groups],
-                )
-                self.train(batch, journals)
+                journal.add("batch", **contents(batch, self.buffer, **self.options))
+                self.use(batch, journals, journal)
 
-    def train(self, batch, journals):
+    def use(self, batch, journals, journal):
         time.sleep(random.uniform(0, 0.2))
 
 
 class Rank(Consumer):
-    def train(self, batch, journals):
+    def use(self, batch, journals, journal):
         """Stay within a step of the other rank, as ranks that exchange gradients do."""
-        super().train(batch, journals)
+        super().use(batch, journals, journal)
         while batch.number > 1 and not any(
             event["event"] == "batch" and event["client"] != self.name and event["number"] >= batch.number - 1
             for event in reversed(journals.read())
@@ -173,12 +181,12 @@ class Rank(Consumer):
             time.sleep(0.1)
 
 
-PRODUCERS = [
-    Producer(f"{buffer.name}-{verb}", buffer.name, {"verb": verb})
-    for buffer in BUFFERS
-    for verb in ("write", "publish")
-]
-CONSUMERS = [
+CLIENTS = [
+    *(
+        Producer(f"{buffer.name}-{verb}", buffer.name, {"verb": verb})
+        for buffer in BUFFERS
+        for verb in ("write", "publish")
+    ),
     Consumer("named-plain", "named", {"name": "plain", "batch_size": 8}),
     Consumer("named-prefetch", "named", {"name": "prefetch", "batch_size": 8, "prefetch": 2}),
     Consumer("unnamed-plain", "unnamed", {"lease": 6, "batch_size": 8}),
@@ -192,20 +200,42 @@ CONSUMERS = [
 
 class ClientProcess:
     def __init__(self, client, url, folder):
-        self.client = client
-        self._arguments = url, folder
-        self._lives = itertools.count()
+        self.client, self.folder = client, folder
+        self._url = url
+        self._children = []
+        self._journals = Journals(folder, f"{client.buffer}.{client.name}")
+
+    @property
+    def life(self):
+        return len(self._children) - 1
 
     def start(self):
-        arguments = (*self._arguments, next(self._lives))
-        self._child = _CONTEXT.Process(target=self.client.run, args=arguments, daemon=True)
-        self._child.start()
+        arguments = self._url, self.folder, self.life + 1
+        self._children.append(_CONTEXT.Process(target=self.client.run, args=arguments, daemon=True))
+        self._children[-1].start()
         return self
 
+    def has(self, event):
+        """Whether its present life has got as far as this event."""
+        return any((one["event"], one["life"]) == (event, self.life) for one in self._journals.read())
+
+    def freeze(self):
+        """Returns a function that thaws this life, whichever is the present one by then."""
+        pid = self._children[-1].pid
+        os.kill(pid, signal.SIGSTOP)
+        return lambda: os.kill(pid, signal.SIGCONT)
+
     def kill(self):
-        self._child.kill()
-        self._child.join()
+        self._children[-1].kill()
+        self._children[-1].join()
+
+    def close(self):
+        for child in self._children:
+            child.kill()
+            child.join()
 
     def finishes_by(self, deadline):
-        self._child.join(max(deadline - time.monotonic(), 0))
-        return self._child.exitcode == 0
+        """Whether the present life ends well, and no earlier one is still there."""
+        for child in self._children:
+            child.join(max(deadline - time.monotonic(), 0))
+        return self._children[-1].exitcode == 0 and not any(child.is_alive() for child in self._children)

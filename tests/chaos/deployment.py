@@ -29,6 +29,9 @@ class Deployment:
     def url(self, side):
         return ",".join(f"nats://127.0.0.1:{proxy.port}" for proxy in self.proxies[side])
 
+    def client(self, name):
+        return next(process for process in self.clients if process.client.name == name)
+
     @property
     def direct_url(self):
         return ",".join(node.url for node in self.nodes)

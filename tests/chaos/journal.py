@@ -5,9 +5,10 @@ import time
 
 
 class Journal:
-    def __init__(self, path, **stamp):
+    def __init__(self, path, life=0, **stamp):
+        self.life = life
         self._path = path
-        self._stamp = stamp
+        self._stamp = {"life": life, **stamp}
 
     def add(self, event, **fields):
         """The line is with the kernel when this returns, so it outlives the process."""
@@ -16,11 +17,11 @@ class Journal:
 
 
 class Journals:
-    """Follows the journals in a folder: all, or those of one buffer's clients."""
+    """Follows the journals in a folder: all, those of a "buffer", or those of a "buffer.client"."""
 
-    def __init__(self, folder, buffer="*"):
+    def __init__(self, folder, whose="*"):
         self._folder = folder
-        self._pattern = f"{buffer}.*.jsonl"
+        self._pattern = f"{whose}.*.jsonl"
         self._offsets = {}
         self._events = []
 

@@ -23,9 +23,12 @@ def run_and_count(layout, faults, seed, folder):
 
 def figures(evidence, violations):
     struck = Counter(fault for outage in evidence.outages for fault in outage.faults)
-    delays = [delay for _, _, delay in checker.recoveries(evidence)] or [float("nan")]
+    delays, paced_delays = (
+        [delay for _, _, delay in checker.recoveries(evidence, paced=paced)] or [float("nan")]
+        for paced in (False, True)
+    )
     deliveries = len(evidence.of("batch"))
-    shares = sum(len(evidence.shares(buffer)) for buffer in evidence.store)
+    shares = len({(batch["key"], batch["rank"]) for batch in evidence.of("batch")})
     return {
         "faults": struck.total(),
         **{f"- {kind}": struck[kind] or "" for kind in schedule.KINDS},
@@ -34,10 +37,15 @@ def figures(evidence, violations):
         "items stored": sum(map(len, evidence.store.values())),
         "MB stored": round(sum(stats["bytes"] for stats in evidence.stats.values()) / 1e6),
         "batches and shares read": shares,
-        "of those, read again after a kill": deliveries - shares,
+        "of those, read again after a kill or a restore": deliveries - shares,
+        "slots granted": len(evidence.of("reserved")),
+        "late fields set": sum(len(event["values"]) for event in evidence.of("set")),
+        "launches": len({event["life"] for event in evidence.of("batch") if event["client"] == "trainer"}),
         "leases lost by live consumers": len(evidence.of("lease_lost")),
         "seconds to resume, median": f"{statistics.median(delays):.1f}",
         "seconds to resume, longest": f"{max(delays):.1f}",
+        "the same on the paced buffer, median": f"{statistics.median(paced_delays):.1f}",
+        "the same on the paced buffer, longest": f"{max(paced_delays):.1f}",
         "seconds for NATS to elect leaders, longest": f"{max(evidence.elections, default=0):.1f}",
         "violations": sum(map(len, violations.values())),
     }

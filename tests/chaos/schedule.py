@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from tests.chaos.checker import MIX, ZOMBIE
 from tests.support.service import eventually
 
 # Long enough for NATS to drop a silent peer, for a lease to run out, and for PostgreSQL to end an idle lock.
@@ -52,7 +53,28 @@ def _crash_postgres(site, fault):
 
 
 def _kill_clients(site, fault):
-    _down(random.Random(fault.seed).sample(site.clients, 4), "kill", fault)
+    _down(random.Random(fault.seed).sample(site.clients, len(site.clients) // 3), "kill", fault)
+
+
+def _kill_slot_holder(site, fault):
+    explorer = site.client(f"explorer-{fault.choose(list(MIX))}")
+    (stall := explorer.folder / f"{explorer.client.name}.stalls").touch()
+    eventually(lambda: explorer.has("stalled"), timeout=120)
+    explorer.kill()
+    stall.unlink()
+    time.sleep(fault.seconds)
+    explorer.start()
+
+
+def _make_zombie(site, fault):
+    trainer = site.client("trainer")
+    # Launches rank by when they were first seen, so one that has not joined yet would be the successor.
+    eventually(lambda: trainer.has("batch"), timeout=120)
+    thaw = trainer.freeze()
+    trainer.start()
+    eventually(lambda: trainer.has("batch"), timeout=120)
+    time.sleep(fault.seconds)
+    thaw()
 
 
 def _cut(side, site, fault):
@@ -81,6 +103,8 @@ KINDS = {
     "kill a NATS node": Kind(_kill_node, "nats", ("postgres",)),
     "crash PostgreSQL": Kind(_crash_postgres, "postgres", ("postgres",)),
     "kill clients": Kind(_kill_clients, "clients"),
+    "kill an explorer that holds a slot": Kind(_kill_slot_holder, "clients"),
+    ZOMBIE: Kind(_make_zombie, "clients"),
     "cut clients from NATS": Kind(partial(_cut, "clients"), "client links"),
     "cut workers from NATS": Kind(partial(_cut, "workers"), "worker links"),
     "cut workers from PostgreSQL": Kind(partial(_cut, "database"), "database links", ("postgres",)),

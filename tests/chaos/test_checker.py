@@ -29,13 +29,70 @@ def evidence():
                 "client": f"{buffer}-{rank}",
                 "buffer": buffer,
                 "key": f"{buffer}:{number}",
+                "reader": None,
                 "rank": rank,
             }
             contents = {"items": [list(i[:3]) for i in share], "groups": [[i.uid for i in share]]}
             events.append({"event": "batch", "at": 103, **reader, **contents})
-        stats[buffer] = dict.fromkeys((*checker.STATES, "set_aside", "publish_backlog"), 0)
-        stats[buffer] |= {"written": 6, "consumed": 6, "served": 6}
+    store["paced"] = list(paced_run(events))
+    for buffer, items in store.items():
+        stats[buffer] = dict.fromkeys((*checker.STATES, "set_aside", "publish_backlog", "open_slots"), 0)
+        stats[buffer] |= dict.fromkeys(("written", "consumed", "served"), len(items))
     return Evidence(events, store, stats, [Outage(["a fault"], 100)])
+
+
+def paced_run(events):
+    """Four groups that are judged, taught and trained on. Yields the stored items."""
+
+    def add(event, client, at, **fields):
+        events.append({"event": event, "client": client, "buffer": "paced", "life": 0, "at": at, **fields})
+
+    groups, late = [], {"reward": 0.5, "lesson": 0.25}
+    for task, source in enumerate(["math", "code", "math", "math"]):
+        group = [
+            Stored(3 * task + run + 1, f"e/{task}/{run}/0/paced", "ok", "consumed", tuple(late.items()))
+            for run in range(3)
+        ]
+        yield from group
+        groups.append(group)
+        write = {"write_id": f"paced/{task}", "version": 0, "source": source}
+        add("sent", "explorer", 101, items=[[item.uid, item.digest] for item in group], **write)
+        add("confirmed", "explorer", 102, positions=[item.position for item in group], **write)
+        for name, value in late.items():
+            for event, at in (("offered", 103), ("set", 104)):
+                add(event, "judge", at, field=name, values={item.uid: value for item in group})
+    for reader, rank, share in (
+        ("judge", 0, groups),
+        ("teacher", 0, groups),
+        (None, 0, groups[:2]),
+        (None, 1, groups[2:]),
+    ):
+        items = [item for group in share for item in group]
+        batch = {
+            "key": f"{reader}:1",
+            "number": 1,
+            "reader": reader,
+            "rank": rank,
+            "began": 104,
+            "version": 2,
+        }
+        batch |= {"items": [list(i[:3]) for i in items], "groups": [[i.uid for i in one] for one in share]}
+        add("batch", reader or "trainer", 105, **batch, late={} if reader else {i.uid: late for i in items})
+
+
+def trained(evidence):
+    return evidence.of("batch", "paced")[-1]
+
+
+def judge_again(evidence, at):
+    """Another judge has set a reward, and had that confirmed at this time."""
+    offer = evidence.of("offered")[0]
+    other = offer | {"values": dict.fromkeys(offer["values"], 1.0), "at": at - 0.5}
+    evidence.events += [other, other | {"event": "set", "at": at}]
+
+
+def relaunch(evidence, at):
+    evidence.events.append(trained(evidence) | {"life": 1, "began": at - 0.5, "at": at})
 
 
 def read_again(evidence, buffer, **changes):
@@ -89,13 +146,32 @@ SPOILERS = {
         "named was served 0 times": lambda e: forget(e, "batch", "named"),
         "named was served 2 times": lambda e: read_again(e, "named", key="named:3"),
         "groups was served 2 times": lambda e: read_again(e, "groups", rank=1),
+        "paced was served 0 times to the main": lambda e: forget(e, "batch", "paced"),
+        "0 times to the teacher": lambda e: e.events.remove(e.of("batch", "paced")[1]),
     },
-    checker.unnamed_consumers_see_each_item: {"never served": lambda e: forget(e, "batch", "unnamed")},
+    checker.unnamed_consumers_see_each_item: {
+        "never served to the main": lambda e: forget(e, "batch", "unnamed"),
+        "never served to the judge": lambda e: e.events.remove(e.of("batch", "paced")[0]),
+    },
     checker.ranks_get_equal_shares_of_whole_groups: {
         "broken group": move_a_run,
         "shares of [1] groups": lambda e: forget(e, "batch", "groups"),
     },
+    checker.the_first_late_value_wins: {
+        "nobody offered": lambda e: forget(e, "offered", "paced"),
+        "was overwritten": lambda e: judge_again(e, at=102.5),
+        "was trained on with": lambda e: trained(e)["late"].update({"e/3/0/0/paced": {"reward": None}}),
+    },
+    checker.no_group_is_trained_on_too_late: {"trained on at 3": lambda e: trained(e).update(version=3)},
+    checker.batches_follow_the_mix: {"{'math': 4}": lambda e: e.of("sent", "paced")[1].update(source="math")},
+    checker.only_replaced_launches_are_fenced: {
+        "after it was replaced": lambda e: relaunch(e, at=103),
+        "1 launches were fenced": lambda e: read_again(e, "paced", event="fenced"),
+        "1 were replaced alive": lambda e: e.outages[0].faults.append(checker.ZOMBIE),
+    },
     checker.the_counts_add_up: {
+        "1 as open_slots": lambda e: e.stats["paced"].update(open_slots=1),
+        "a gap": lambda e: amend(e, position=9),
         "7 as written": lambda e: e.stats["named"].update(written=7),
         "1 as in_flight": lambda e: e.stats["named"].update(in_flight=1),
         "1 as set_aside": lambda e: e.stats["named"].update(set_aside=1),
@@ -131,6 +207,8 @@ def test_what_a_kill_may_cause_is_no_violation(evidence):
     read_again(evidence, "named")
     read_again(evidence, "unnamed", key="successor:1")
     forget(evidence, "confirmed", "named")
+    judge_again(evidence, at=103.5)
+    relaunch(evidence, at=106)
     evidence.events.append(evidence.of("sent")[0] | {"write_id": "abandoned", "items": [["never", "ok"]]})
     assert checker.check(evidence) == {}
 

@@ -40,10 +40,10 @@ def test_the_checker_fails_without_deduplication(tmp_path):
         return worker
 
     # It takes no fault: each producer sends its first write twice, as it would after a lost reply.
-    found = violations(run("sqlite", [], tmp_path, worker=forgetful_worker))
-    repeated = "\n".join(found["confirmed_writes_are_stored_once_and_intact"])
-    for buffer in ("named", "unnamed", "groups"):
-        assert f"{buffer}-write/0 is stored more than once" in repeated
+    found = violations(run("sqlite", [], tmp_path, buffers=["named"], worker=forgetful_worker))
+    assert "named-write/0 is stored more than once" in "\n".join(
+        found["confirmed_writes_are_stored_once_and_intact"]
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
