@@ -13,10 +13,11 @@ unexport PYTHONDONTWRITEBYTECODE
 setup: $(VENV)/.setup
 	@scripts/get-program nats $(VENV)
 
-# The same, with the test tools, PostgreSQL, PgBouncer and Chromium.
+# The same, with the test tools, PostgreSQL, PgBouncer, MinIO and Chromium.
 dev: setup $(VENV)/.dev
 	@scripts/get-program postgres $(VENV)
 	@scripts/get-program pgbouncer $(VENV)
+	@scripts/get-program s3 $(VENV)
 	@scripts/get-deploy-tools render
 	@scripts/get-program chromium $(VENV)
 
@@ -47,6 +48,7 @@ lint: $(VENV)/.dev
 .PHONY: bench
 bench: setup $(VENV)/.dev
 	@scripts/get-program postgres $(VENV)
+	@scripts/get-program s3 $(VENV)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The long run of the fault suite; docs/faults.md describes it. ARGS=--help lists the flags.

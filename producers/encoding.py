@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from rollq.client.upload import OutgoingPart, split
@@ -58,12 +59,28 @@ class Encoding:
             self.done.append(item)
             yield item
 
-    def parts(self, write_id: str, room: int) -> Iterator[OutgoingPart]:
-        return split({"write_id": write_id, "kind": self.kind, **self.header}, self, room)
+    def header_of(self, write_id: str) -> dict[str, Any]:
+        return {"write_id": write_id, "kind": self.kind, **self.header}
 
-    async def finish(self) -> None:
+    def parts(self, write_id: str, room: int) -> Iterator[OutgoingPart]:
+        return split(self.header_of(write_id), self, room)
+
+    def reaches(self, size: int) -> bool:
+        """Whether its records take this many bytes. Only as many are encoded as it takes to tell."""
+        return any(total >= size for total in accumulate(item.row.stored for item in self))
+
+    def drain(self) -> Iterator[Encoded]:
+        """The items, none of which is kept. If they are needed again, they are encoded again."""
+        done, rest = self.done, self._rest
+        self.done, self._rest = [], self._encode()
+        done.reverse()
+        while done:
+            yield done.pop()
+        yield from rest
+
+    async def finish(self, *, keep: bool = True) -> None:
         """Encode all that is left."""
-        for count, _ in enumerate(self, 1):
+        for count, _ in enumerate(self if keep else self.drain(), 1):
             if count % 64 == 0:
                 # Other clients of this process share the thread.
                 await asyncio.sleep(0)
@@ -74,6 +91,7 @@ class Encoding:
 
     def _encode(self) -> Iterator[Encoded]:
         encode, total = _encode_task if self.kind == "task" else codec.encode, 0
+        self.skipped.clear()
         for index, item in enumerate(self.items):
             try:
                 encoded = encode(item, self.limit)

@@ -14,9 +14,10 @@ from rollq.client.upload import upload
 from rollq.core.checks import brief, check_id, check_number
 from rollq.core.config import BufferConfig
 from rollq.core.errors import BufferFull, InvalidInput, TooLarge, Unavailable
-from rollq.core.limits import DAY, MAX_UID_BYTES
+from rollq.core.limits import DAY, MAX_UID_BYTES, MIB, PLACED_WRITE_BYTES
 from rollq.items.task import Task
 from rollq.producers.encoding import Encoding, kind_of
+from rollq.producers.placing import Placer
 from rollq.producers.publishing import Publisher
 from rollq.producers.reservations import Leases, Reservation
 from rollq.transport.flow_control import Deadline, Default, Timeout
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _REWARDS_PER_REQUEST = 256
 # How often a write says who it is from, so that a stall can say how many explorers are alive.
 _SAY_WHO_EVERY = 30.0
+_WORTH_KEEPING = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Writer:
         self._description: Description | None = None
         self._ask_again_at = 0.0
         self._publisher = Publisher(self._buffer, session, self._describe_again)
+        self._placer = Placer(self._buffer, session)
         self.source = None if source is None else check_id(source, "source")
         self.leases = Leases(session, self._buffer)
         self._say_who_at = 0.0
@@ -213,7 +216,8 @@ class Writer:
             return Receipt(write_id, 0)
         encoding = self._encoding(items, slot, known)
         if self._skip_oversize:
-            await encoding.finish()
+            # Encoding twice costs less than holding a large write twice.
+            await encoding.finish(keep=not self._may_place or not encoding.reaches(_WORTH_KEEPING))
         if encoding.skipped and known:
             # Nothing is left out on the word of a limit that has since been raised.
             with contextlib.suppress(Unavailable):
@@ -255,8 +259,15 @@ class Writer:
                 "%s, so collate will refuse it. BufferConfig(check_lengths=True) refuses such writes", flaw
             )
 
+    @property
+    def _may_place(self) -> bool:
+        known = self._description
+        return known is not None and "payloads" in known.features and not self._session.detour
+
     async def _store(self, write_id: str, encoding: Encoding, deadline: Deadline) -> dict[str, Any]:
-        session = self._session
+        session, large = self._session, self._may_place and encoding.reaches(PLACED_WRITE_BYTES)
+        if large and (receipt := await self._placer.store(write_id, encoding, deadline)):
+            return receipt
         return await upload(
             session,
             self._buffer,

@@ -24,6 +24,7 @@ from rollq.core.limits import (
     MAX_BATCH_TOKENS,
     MAX_PAGE_ITEMS,
     MAX_RANKS,
+    MAX_RESERVED_OBJECTS,
     MAX_UID_BYTES,
     MAX_WRITE_BYTES,
     MAX_WRITE_ITEMS,
@@ -90,6 +91,12 @@ class Rewards(Request):
 class Upload(Request):
     write_id: Id
     upload: Id
+
+
+class ReserveObjects(Request):
+    reserve: Annotated[int, Field(ge=0, le=MAX_RESERVED_OBJECTS)] = 0
+    release: Annotated[list[Count], Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True)]
+    probe: bool = False
 
 
 class Room(Request):
@@ -212,6 +219,8 @@ class Fetch(Request):
     positions: _Numbers
     start: _Piece = 0
     stop: _Piece = MAX_PIECES
+    locate: _Numbers
+    probe: bool = False
     ranges: Annotated[
         list[Annotated[tuple[Positive, Count, _Offset, _Offset], Strict(False)]],
         Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True),

@@ -22,6 +22,7 @@ from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.jetstream import Streams
 from rollq.worker.monitoring.health import Health
 from rollq.worker.monitoring.metrics import Metrics
+from rollq.worker.objects.keeper import Keeper
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.db.sqlite import SQLite
 from rollq.worker.store.db.urls import database_for
@@ -54,7 +55,7 @@ def _assemble(settings: WorkerSettings) -> Facilities:
     store = Store(database, on_commit)
     intake, streams = Intake(store), Streams(connection, settings)
     feeders = Feeders(connection, streams, store, intake, wakeups)
-    return Facilities(connection, store, intake, streams, feeders, wakeups, metrics)
+    return Facilities(connection, store, intake, streams, feeders, wakeups, metrics, Keeper(settings))
 
 
 async def _until_it_answers(what: str, attempt: Callable[[], Awaitable[object]]) -> None:
@@ -101,6 +102,7 @@ async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
             port = await stack.enter_async_context(health.listen(settings.http_host, settings.http_port))
             http = f", health and metrics on http://{settings.http_host}:{port}"
         await _until_it_answers("the database", database.open)
+        await _until_it_answers("the payload store", partial(worker.keeper.open, database))
         await _until_it_answers("the database", partial(_declare, worker, settings))
 
         dispatcher = Dispatcher(worker, settings.request_bytes)
@@ -110,7 +112,8 @@ async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
                 await worker.streams.ensure(config.name)
         chores = Upkeep(worker).start()
         health.serving = True
-        log.info("worker ready on %s with %s%s", redact(settings.url), database.label, http)
+        stores = database.label + (f" and {worker.keeper.store.label}" if worker.keeper.present else "")
+        log.info("worker ready on %s with %s%s", redact(settings.url), stores, http)
         try:
             yield worker
         finally:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from rollq.core.checks import Count, Seconds
 from rollq.core.config import BufferConfig
-from rollq.core.limits import MIB
+from rollq.core.limits import DAY, HOUR, MIB
 from rollq.transport.settings import ConnectionSettings
 
 _Port = Annotated[int, Field(ge=0, le=65535)]
@@ -20,6 +20,13 @@ class WorkerSettings(ConnectionSettings):
     max_retry_interval: Seconds = 1.0
     buffers: list[BufferConfig] = Field(default_factory=list)
     """Declared at start."""
+
+    payloads: str | None = None
+    """A folder, or s3://bucket/prefix, for the records of large writes."""
+    payload_grace: Annotated[float, Field(ge=4, le=7 * DAY)] = HOUR
+    """How long an object may go without a commit before it is deleted. Signed URLs last a quarter of it."""
+    payload_keep: Seconds = 0.0
+    """How long an object outlasts its last item. A backup must be done within this time."""
 
     stream_bytes: Annotated[int, Field(ge=2 * MIB)] | None = None
     stream_replicas: Annotated[int, Field(ge=1, le=5)] = 1

@@ -11,6 +11,7 @@ from rollq.core.complaints import Complaints
 from rollq.core.errors import RollqError, UnknownBuffer
 from rollq.core.limits import PART_LIFETIME
 from rollq.worker.api.call import Facilities
+from rollq.worker.objects.collector import Collector
 from rollq.worker.store.managing import buffers, chores, expiry, retention
 from rollq.worker.store.managing.buffers import Listing
 from rollq.worker.store.model.ledger import Ledger
@@ -36,7 +37,10 @@ class Upkeep:
         self._watched_at, self._listening_since = time.monotonic(), self._clock.monotonic()
 
     def start(self) -> list[asyncio.Task[None]]:
-        rounds = (self.watch, _WATCH_INTERVAL), (self.tidy, _TIDY_INTERVAL), (self.expire, _EXPIRE_INTERVAL)
+        rounds = [(self.watch, _WATCH_INTERVAL), (self.tidy, _TIDY_INTERVAL), (self.expire, _EXPIRE_INTERVAL)]
+        if self._worker.keeper.present:
+            collector = Collector(self._worker.keeper, self._database, self._worker.metrics.dependency_up)
+            rounds += [(collector.collect, _TIDY_INTERVAL), (collector.sweep, collector.sweep_interval)]
         return [asyncio.create_task(self._repeat(one, interval)) for one, interval in rounds]
 
     async def _repeat(self, run_once: Callable[[], Awaitable[int]], interval: float) -> None:

@@ -173,8 +173,8 @@ def rollq_command(*arguments):
 class Worker(Process):
     """`rollq worker`. Other settings go in `flags`, or as keywords, which become ROLLQ_* variables."""
 
-    def __init__(self, url, db, *flags, popen=None, **settings):
-        env = {f"ROLLQ_{name.upper()}": str(value) for name, value in settings.items()}
+    def __init__(self, url, db, *flags, popen=None, env=None, **settings):
+        env = {f"ROLLQ_{name.upper()}": str(value) for name, value in settings.items()} | (env or {})
         command = rollq_command("worker", "--url", url, "--db", db, *flags)
         super().__init__(command, "worker ready", env=env, **(popen or {}))
 

@@ -18,7 +18,8 @@ _BUFFERS_PER_PAGE = 100
 
 def _description(call: Call, buffer_id: int, config: dict[str, Any]) -> Reply:
     stream = call.worker.streams.describe(config["name"])
-    worker = {"features": protocol.FEATURES, "max_payload": call.worker.connection.max_payload}
+    features = protocol.FEATURES + ("payloads",) * call.worker.keeper.present
+    worker = {"features": features, "max_payload": call.worker.connection.max_payload}
     return {"id": buffer_id, "config": config, **worker, **stream}
 
 

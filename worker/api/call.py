@@ -15,6 +15,7 @@ from rollq.worker.ingest.feeders import Feeders
 from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.jetstream import Streams
 from rollq.worker.monitoring.metrics import Metrics
+from rollq.worker.objects.keeper import Keeper
 from rollq.worker.store.facade import Store
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.writing.staging import Part
@@ -36,6 +37,7 @@ class Facilities:
     feeders: Feeders
     wakeups: Wakeups
     metrics: Metrics
+    keeper: Keeper
     fetching: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONCURRENT_FETCHES))
 
 

@@ -10,6 +10,7 @@ from rollq.core.errors import LeaseLost, UnknownBuffer
 from rollq.core.packing import Blob, pack
 from rollq.transport.protocol import Entry
 from rollq.worker import messages
+from rollq.worker.api import placing
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.ingest.parsing import parse_late_fields
 from rollq.worker.store.managing import amendments, buffers
@@ -205,13 +206,16 @@ async def replay(call: Call) -> Reply:
 
 async def fetch(call: Call) -> Reply:
     request = messages.Fetch.parse(call.body)
+    if request.locate:
+        return await placing.locate(call, request)
     async with call.worker.fetching:
         await call.worker.connection.wait_until_sent()
-        records = await call.worker.store.database.read(
+        found = await call.worker.store.database.read(
             lambda transaction: payloads.fetch(
                 transaction, call.buffer, request.buffer_id, request.byte_ranges
             )
         )
+    records = await placing.fill_in(call, request.buffer_id, found)
     _count_sent(call, records)
     return {"records": records}
 

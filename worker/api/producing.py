@@ -3,15 +3,20 @@
 import time
 
 from rollq.worker import messages
+from rollq.worker.api import placing
 from rollq.worker.api.call import Call, Reply
-from rollq.worker.ingest.parsing import parse_part, stored_upload_id
+from rollq.worker.ingest.parsing import parse_write, stored_upload_id
 from rollq.worker.store.managing import buffers
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.writing import capacity, groups, slots, staging
 
 
 async def write(call: Call) -> Reply:
-    return await call.store(parse_part(call.data))
+    if (part := parse_write(call.data)) is None:
+        return await placing.reserve(call)
+    if part.placed:
+        part.fault = await call.worker.keeper.check(call.buffer, part)
+    return await call.store(part)
 
 
 async def room(call: Call) -> Reply:

@@ -14,8 +14,8 @@ from rollq.core.checks import check_field_name, check_id, check_text
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_INT, MAX_WRITE_PARTS, PIECE_BYTES
-from rollq.core.packing import Bytes, unpack, unpacker
-from rollq.items import layout
+from rollq.core.packing import Bytes, pack, unpack, unpacker
+from rollq.items import layout, places
 from rollq.items.records import NEVER_LATE, Row, cut, seal_plain
 from rollq.transport.protocol import new_upload_id
 from rollq.worker import messages
@@ -23,13 +23,25 @@ from rollq.worker.store.model.formats import Arrival
 from rollq.worker.store.writing.staging import Part, check_layout
 
 
-class _Records(Struct):
+class _Rows(Struct):
     write_id: str
     upload: Annotated[str, Meta(pattern=r"\A[0-9a-f]{16,64}\Z")]
     part: Annotated[int, Meta(ge=0, lt=MAX_WRITE_PARTS)]
     last: bool
-    first_piece: Annotated[int, Meta(ge=0, le=messages.MAX_PIECES)]
     rows: list[Row]
+
+
+class _Placed(_Rows):
+    """A part of a write whose records are in the payload store."""
+
+    places: Annotated[list[bytes], Meta(min_length=1)]
+    kind: Kind
+    slot: str | None = None
+    writer: str | None = None
+
+
+class _Records(_Rows):
+    first_piece: Annotated[int, Meta(ge=0, le=messages.MAX_PIECES)]
     pieces: Annotated[
         list[Annotated[memoryview, Meta(min_length=1, max_length=PIECE_BYTES)]], Meta(min_length=1)
     ]
@@ -48,10 +60,14 @@ class _Set(_Records):
 
 class _Form(Struct):
     items: Raw = Raw()
+    places: Raw = Raw()
+    reserve: Raw = Raw()
+    release: Raw = Raw()
 
 
 _unpack_write, _unpack_set, _unpack_form = (unpacker(kind, "request") for kind in (_Write, _Set, _Form))
-_described = attrgetter(*(name for name in Arrival.__struct_fields__ if name != "position"))
+_unpack_placed = unpacker(_Placed, "request")
+_described = attrgetter(*(name for name in Arrival.__struct_fields__ if name not in ("position", "place")))
 
 
 def stored_upload_id(upload: str, write_id: str, kind: str = "") -> str:
@@ -93,10 +109,37 @@ def _part(message: _Records, kind: Kind | Literal["fields"]) -> Part:
     return Part(message.write_id, upload, kind, *place, rows, message.pieces, size)
 
 
+def _placed_part(message: _Placed) -> Part:
+    check_id(message.write_id, "write_id")
+    if len(message.places) != len(rows := _arrivals(message.rows)):
+        raise InvalidInput("there must be one place for each row")
+    for row, place in zip(rows, message.places, strict=True):
+        row.place = pack(places.check(place, row.stored))
+        if row.fields is None and message.kind == "experience":
+            raise InvalidInput("the row of a record in the payload store must list its fields")
+    if message.last and message.part == 0:
+        check_layout(rows, 0, 0)
+    # An upload of its own kind, so that no write has records both in the store and in pieces.
+    upload = stored_upload_id(message.upload, message.write_id, "\0placed")
+    return Part(message.write_id, upload, message.kind, message.part, message.last, 0, rows, [], 0)
+
+
+def parse_write(data: Bytes) -> Part | None:
+    """Check a `write` request. None means that it is one to reserve or release objects."""
+    form = _unpack_form(data)
+    return None if form.reserve or form.release else _parse(data, form, published=False)
+
+
 def parse_part(data: Bytes, *, published: bool = False) -> Part:
-    """Check a write's message, in either of its two forms."""
-    message: _Write | messages.PlainWrite
-    if _unpack_form(data).items:
+    """Check a message that holds its records. Nothing would look for a published one's in the store."""
+    return _parse(data, _Form(_unpack_form(data).items), published=published)
+
+
+def _parse(data: Bytes, form: _Form, *, published: bool) -> Part:
+    message: _Write | _Placed | messages.PlainWrite
+    if form.places:
+        part = _placed_part(message := _unpack_placed(data))
+    elif form.items:
         part = _from_plain(message := messages.PlainWrite.parse(unpack(data)))
     else:
         part = _part(message := _unpack_write(data), message.kind)

@@ -22,7 +22,8 @@ _BUFFER_GAUGES: _Gauges = {
     "capacity_items": ("The buffer's capacity, if it has one.", "capacity"),
     "full": ("Whether writes have to wait.", "full"),
     "wasted_items": ("Items that are stale or dropped, and were never used.", "wasted"),
-    "stored_bytes": ("Payload bytes in the database.", "bytes"),
+    "stored_bytes": ("Payload bytes of the stored items.", "bytes"),
+    "payload_store_bytes": ("What the buffer's objects take in the payload store.", "store_bytes"),
     "staged_bytes": ("Parts of writes that are incomplete, or wait for room.", "staged_bytes"),
     "waiting_reads": ("Consumers whose read is waiting.", "waiting_reads"),
     "open_writers": ("Writers that have acquired the buffer.", "writers"),
@@ -66,7 +67,7 @@ class Metrics:
         self.overloads = Counter("overloads", "Requests asked to come back later.", **own)
         self.expired_leases = Counter("expired_leases", "Consumers taken for dead.", **own)
         self.dependency_up = Gauge(
-            "dependency_up", "Whether NATS or the database answers.", ["dependency"], **own
+            "dependency_up", "Whether NATS, the database or the payload store answers.", ["dependency"], **own
         )
         self._written = Counter("written_items", "Items stored.", ["buffer"], **own)
         self._written_bytes = Counter("written_bytes", "Payload bytes stored.", ["buffer"], **own)

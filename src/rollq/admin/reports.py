@@ -101,6 +101,8 @@ class Stats:
     """Those of the held items whose weight is 0."""
     missed: int = 0
     """Items that retention deleted before this reader had them. They count as dropped."""
+    store_bytes: int = 0
+    """What its objects take in the payload store. `bytes` counts each item's record, wherever it is."""
     staged_bytes: int = 0
     """The parts of writes that are not complete, or that wait for room."""
     full: str | None = None
@@ -123,6 +125,7 @@ class Stats:
         names = (
             *("written", *STATES, "served", "wasted", "wasted_share", "bytes", "explorers", "open_slots"),
             *("newest_model_version", "trainer_version", "seconds_since_write", "publish_backlog"),
+            "store_bytes",
         )
         numbers = {name: getattr(self, name) for name in names}
         for source in self.sources:

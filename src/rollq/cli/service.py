@@ -13,6 +13,7 @@ from rollq.worker.settings import ServeSettings, WorkerSettings
 S = TypeVar("S", bound=WorkerSettings)
 
 _Database = Annotated[str | None, Option(help="sqlite:///path or postgresql://user:password@host/name.")]
+_Payloads = Annotated[str | None, Option(help="Keep large writes in this folder, or s3://bucket/prefix.")]
 _HttpPort = Annotated[int | None, Option(help="Serve /healthz, /readyz and /metrics on this port.")]
 _HttpHost = Annotated[str | None, Option(help="Address for --http-port. Default: 127.0.0.1")]
 _StreamBytes = Annotated[int | None, Option(help="Size of each buffer's publish stream. Default: no limit")]
@@ -33,6 +34,7 @@ def serve(
     host: Annotated[str | None, Option(help="Address for NATS. Any but loopback needs a token.")] = None,
     data_dir: Annotated[Path | None, Option(help="Where the data goes. Default: ./rollq-data")] = None,
     db: _Database = None,
+    payloads: _Payloads = None,
     nats_server: Annotated[Path | None, Option(help="The nats-server program to start.")] = None,
     url_file: Annotated[Path | None, Option(help="Write the URL here once ready; removed at exit.")] = None,
     http_port: _HttpPort = None,
@@ -53,6 +55,7 @@ def serve(
 @service_command
 def worker(
     db: _Database = None,
+    payloads: _Payloads = None,
     http_port: _HttpPort = None,
     http_host: _HttpHost = None,
     stream_bytes: _StreamBytes = None,

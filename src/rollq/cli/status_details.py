@@ -42,6 +42,7 @@ def _facts(stats: Stats) -> Table:
         "active explorers": stats.explorers,
         "wasted": stats.wasted and f"{stats.wasted:,} ({_percent(stats.wasted_share)}), never used",
         "suspended": stats.suspended and f"{stats.suspended:,} of the held, by a priority of 0",
+        "objects": stats.store_bytes and f"{decimal(stats.store_bytes)} in the payload store",
         "staged": stats.staged_bytes and f"{decimal(stats.staged_bytes)} of unfinished writes",
         "pace": pace and f"{pace.groups_per_version:,} groups a version, {pace.max_staleness} ahead at most",
         "trainer's version": stats.trainer_version is not None and str(stats.trainer_version),

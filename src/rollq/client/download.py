@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypedDict
 
+from rollq.client import store_reads
 from rollq.client.decoding import Decoder
 from rollq.client.session import Description, Session
+from rollq.client.store_reads import Route
 from rollq.core.errors import CorruptItem, InvalidInput
 from rollq.core.limits import MAX_PAGE_ITEMS, PIECE_BYTES
 from rollq.core.packing import Bytes
@@ -66,6 +68,7 @@ async def download(
     deadline: Deadline,
     *,
     in_hand: Sequence[Bytes] = (),
+    route: Route = Route.DIRECT,
 ) -> dict[int, Any]:
     """Return items by position, less any that were deleted. `in_hand` has the first items' own records.
 
@@ -102,13 +105,19 @@ async def download(
         own = b"".join(records.pop(0))
         accept(entry, own, [(b"".join(some), entry.late[record - 1][2]) for record, some in records.items()])
 
+    absent = [entry.position for entry in entries[len(in_hand) :]]
+    found = await store_reads.locate(session, buffer, absent, route, deadline)
     wanted: list[list[ByteRange]] = []
+    direct: list[ByteRange] = []
     for index, entry in enumerate(entries):
         if index < len(in_hand) and not entry.late:
             accept(entry, in_hand[index])
             continue
-        slices = [_slices(one, room) for one in decoder.ranges(entry)]
-        pending[entry.position] = entry, {}, sum(map(len, slices))
+        ranges = decoder.ranges(entry)
+        placed = [one for one in ranges if not one.record] if entry.position in found.places else []
+        direct += placed
+        slices = [_slices(one, room) for one in ranges[len(placed) :]]
+        pending[entry.position] = entry, {}, len(placed) + sum(map(len, slices))
         if index < len(in_hand):
             arrive(slices.pop(0)[0], in_hand[index])
         wanted += slices
@@ -123,4 +132,9 @@ async def download(
                 arrive(where, data)
 
     await session.window.each(fetch, _messages(wanted, room))
+    if direct:
+        route = await store_reads.read(session, found, direct, arrive, route, deadline)
+        if left := [entry for entry, _, _ in pending.values() if entry.position in found.places]:
+            pending.clear()
+            items |= await download(session, buffer, left, decoder, deadline, route=route)
     return items

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from rollq.client.store_access import Detour
 from rollq.core.checks import check_name
 from rollq.core.config import BufferConfig, compare
 from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
@@ -74,6 +75,7 @@ class Session:
     def __init__(self, settings: ConnectionSettings, role: str, timeout: float | None) -> None:
         self.connection = Connection(settings, role)
         self.window = Window()
+        self.detour = Detour()
         self._timeout = Deadline(timeout).timeout
         self.answered = False
 

@@ -37,5 +37,14 @@ MIN_MESSAGE_BYTES = 256 * KIB
 # NATS counts headers against its limit, and closes the connection of a client that goes over.
 ENVELOPE_BYTES = 8 * KIB
 
+# With a payload store, a write of this size goes there. Below it, a sync more costs more than it saves.
+PLACED_WRITE_BYTES = 256 * KIB
+# An object is closed at this size, so that the next is encoded while it is synced, and freed apart from it.
+OBJECT_BYTES = 4 * MIB
+# A tensor of this size is stored once, however often its write repeats it.
+SHARED_BYTES = 64 * KIB
+MAX_EXTENTS = 256
+MAX_RESERVED_OBJECTS = 32
+
 PART_LIFETIME = 6 * HOUR
 REQUEST_LIFETIME = 7 * DAY

@@ -62,8 +62,9 @@ class Window:
 
     LARGEST = 8
 
-    def __init__(self) -> None:
-        self._size = self.LARGEST // 2
+    def __init__(self, largest: int = LARGEST) -> None:
+        self._largest = largest
+        self._size = min(largest, self.LARGEST // 2)
         self._in_flight = 0
         self._freed = asyncio.Event()
 
@@ -78,7 +79,7 @@ class Window:
             self._in_flight -= 1
             self._freed.set()
             if not task.cancelled() and task.exception() is None:
-                self._size = min(self._size + 1, self.LARGEST)
+                self._size = min(self._size + 1, self._largest)
                 running.discard(task)
 
         try:

@@ -149,7 +149,8 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
 
     fill(direct.buffer(require_reward=True))
     before = rows(direct)
-    assert len(before) == len(schema.metadata.tables) - 1
+    # Duties and the payload store belong to no buffer, and objects outlast theirs.
+    assert len(before) == len(schema.metadata.tables) - 3
     doomed = fill(direct.buffer(require_reward=True))
     direct.change(doomed, lambda ledger: buffers.mark_deleted(ledger, ledger.buffer.id))
     for ledger_id, listing in direct.transact(buffers.directory).items():

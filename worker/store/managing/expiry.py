@@ -10,6 +10,7 @@ from rollq.worker.store.db.statements import BUFFER, LIMIT, NOW, ZERO, Lookup, T
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.ledger import CONSUMERS, STEP, Ledger
 from rollq.worker.store.reading import batches
+from rollq.worker.store.writing import objects
 
 _batches, _parts, _consumers = schema.batches.c, schema.parts.c, schema.consumers.c
 _HAS_LAPSED = _batches.lapses_at < bindparam("now")
@@ -73,6 +74,9 @@ def expire_requests(transaction: Transaction) -> bool:
 
 def remove_deleted(transaction: Transaction, ledger_id: int) -> bool:
     """Delete some of the rows of a deleted buffer or reader, and its own row last."""
+    # An object keeps its row until the store has deleted it.
+    if objects.free_all(transaction, ledger_id):
+        return True
     # Batches are found by way of their consumers, so they go first.
     by_consumer = schema.manifests, schema.batches
     plan: list[tuple[Table, Any]] = [
@@ -81,7 +85,7 @@ def remove_deleted(transaction: Transaction, ledger_id: int) -> bool:
     plan += [
         (table, table.c.buffer_id == BUFFER)
         for table in schema.metadata.sorted_tables
-        if "buffer_id" in table.c and table not in by_consumer
+        if "buffer_id" in table.c and table not in (*by_consumer, schema.objects)
     ]
     for table, condition in plan:
         limit = STEP // 4 if table is schema.payloads else STEP

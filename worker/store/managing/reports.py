@@ -138,6 +138,7 @@ def stats(ledger: Ledger) -> dict[str, Any]:
         **{
             name: getattr(buffer, name) for name in ("bytes", "bytes_written", "set_aside", "trainer_version")
         },
+        "store_bytes": buffer.store_bytes,
         "staged_bytes": staging.staged_bytes(main),
         "floor": shown_floor(ledger.buffer.floor),
         "newest_model_version": buffer.newest_version,

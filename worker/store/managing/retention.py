@@ -17,7 +17,7 @@ from rollq.worker.store.model.ledger import STEP, Ledger
 from rollq.worker.store.model.queue import ABOVE_FLOOR
 from rollq.worker.store.model.working_set import in_lane
 from rollq.worker.store.reading import batches
-from rollq.worker.store.writing import payloads, rewards
+from rollq.worker.store.writing import objects, payloads, rewards
 
 _STEP_BYTES = 64 * MIB
 
@@ -140,6 +140,7 @@ def _delete(ledger: Ledger, doomed: Sequence[Item], readers: Sequence[Ledger]) -
     ledger.buffer.bytes -= sum(map(_size, doomed))
     late = [one for item in doomed for one in item.late_fields]
     payloads.delete(ledger, [*map(payloads.span_of, doomed), *map(payloads.span_of, late)])
+    objects.detach(ledger, doomed)
 
 
 def _miss(reader: Ledger, copies: Sequence[Item]) -> None:

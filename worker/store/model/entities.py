@@ -103,6 +103,7 @@ class Buffer:
     unversioned: int = 0
     bytes: int = 0
     bytes_written: int = 0
+    store_bytes: int = 0
     set_aside: int = 0
     newest_version: int | None = None
     written_at: float | None = None
@@ -161,6 +162,8 @@ class Item(Struct, gc=False):
     fields: str | None
     """The names that it was written with, one a line. None until something needs to know."""
     layout: bytes | None
+    place: bytes | None
+    """Where its record is in the payload store, unless it is in pieces."""
     group_id: int
     group_version: int
     reward: float | None

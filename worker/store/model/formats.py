@@ -88,6 +88,8 @@ class Arrival(Struct, array_like=True, gc=False):
     flaw: str | None = None
     position: int = 0
     """Of the item that it is for, if it is a late field."""
+    place: bytes | None = None
+    """Where it is in the payload store. It then has no pieces."""
 
     @property
     def uid(self) -> str:

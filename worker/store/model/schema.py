@@ -27,7 +27,7 @@ from sqlalchemy import (
 
 from rollq.worker.store.model.entities import Lane
 
-VERSION = "0004"
+VERSION = "0005"
 
 metadata = MetaData()
 
@@ -77,6 +77,7 @@ buffers = _table(
     *_columns(
         BigInteger, "wasted evict_from launches readers missed copied copy_until slots suspended", zero=True
     ),
+    *_columns(BigInteger, "store_bytes", zero=True),
     *_columns(Double, "full_at", zero=True),
     *_columns(BigInteger, "newest_version parent trainer_version", nullable=True),
     *_columns(Double, "written_at", nullable=True),
@@ -106,6 +107,28 @@ payloads = _table(
     *_columns(_TEXT, "piece"),
     *_columns(LargeBinary, "data"),
     blobs=True,
+)
+
+# The payload store's objects. `items` is how many need one, and `since` is when it was reserved or freed.
+objects = _table(
+    "objects",
+    "name",
+    *_columns(_TEXT, "name state"),
+    *_columns(BigInteger, "buffer_id size items"),
+    *_columns(Double, "since"),
+    CheckConstraint("(state = 'used') = (items > 0)", name="used_while_needed"),
+    _partial("rollq_objects_reserved", "since", "state = 'reserved'"),
+    _partial("rollq_objects_used", "buffer_id", "state = 'used'"),
+    _partial("rollq_objects_freed", "since", "state = 'freed'"),
+)
+
+# One row, once a worker has been given a payload store.
+payload_store = _table(
+    "payload_store",
+    "id",
+    *_columns(Integer, "id"),
+    *_columns(_TEXT, "deployment"),
+    *_columns(_TEXT, "marker label", nullable=True),
 )
 
 # The parts that have arrived of writes that are not complete. Only the last one knows the total.
@@ -139,7 +162,7 @@ items = _table(
     *_columns(_TEXT, "upload uid task state"),
     *_words("source"),
     *_columns(_TEXT, "tid rid drop_reason owed fields", nullable=True),
-    *_columns(LargeBinary, "layout late", nullable=True),
+    *_columns(LargeBinary, "layout late place", nullable=True),
     CheckConstraint("uses >= 0 AND flights >= 0 AND pins >= flights", name="uses_are_counted"),
     _partial("rollq_items_order", "scope sort_key tie", f"lane = {Lane.QUEUE}"),
     _partial("rollq_items_oldest", "scope position", f"lane = {Lane.QUEUE}"),

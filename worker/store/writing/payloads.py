@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
@@ -21,12 +22,24 @@ Span = tuple[str, int, int]
 
 _RANGES_AT_ONCE = 64
 
+
+class Outside(NamedTuple):
+    """A range of a record that is in the payload store."""
+
+    position: int
+    place: bytes
+    start: int
+    stop: int
+
+
 _items, _payloads, _buffers = schema.items.c, schema.payloads.c, schema.buffers.c
 _PIECES = Lookup(
     select(_payloads.piece, _payloads.data).where(_payloads.buffer_id == BUFFER), _payloads.piece
 )
 _PLACES = Lookup(
-    select(_items.position, _items.upload, _items.first_piece, _items.stored, _items.late).where(
+    select(
+        _items.position, _items.upload, _items.first_piece, _items.stored, _items.late, _items.place
+    ).where(
         _items.buffer_id == BUFFER,
         select(_buffers.id).where(_buffers.name == bindparam("name"), _buffers.id == BUFFER).exists(),
     ),
@@ -41,7 +54,8 @@ def _keys(upload: str, first: int, count: int) -> list[str]:
 
 
 def span_of(record: Item | formats.Late) -> Span:
-    return record.upload, record.first_piece, piece_count(record.stored)
+    placed = isinstance(record, Item) and record.place is not None
+    return record.upload, record.first_piece, 0 if placed else piece_count(record.stored)
 
 
 def store(ledger: Ledger, runs: Iterable[tuple[str, int, Chunks]]) -> None:
@@ -95,31 +109,46 @@ def learn_fields(ledger: Ledger, items: Iterable[Item]) -> None:
             item.fields = "\n".join(inspect(ledger, span_of(item), item.size)[0])
 
 
-def fetch(transaction: Transaction, name: str, buffer_id: int, ranges: Sequence[ByteRange]) -> list[Blob]:
-    """Each range's bytes, as far as its record goes. None if the record is gone."""
+def locate(
+    transaction: Transaction, name: str, buffer_id: int, positions: Sequence[int]
+) -> dict[int, bytes | None]:
+    """The place of each of these items that is still stored."""
+    return {row[0]: row[-1] for row in transaction.all(_PLACES, name=name, buffer=buffer_id, keys=positions)}
+
+
+def fetch(
+    transaction: Transaction, name: str, buffer_id: int, ranges: Sequence[ByteRange]
+) -> list[Blob | Outside]:
+    """Each range's bytes, as far as its record goes, or where to find them. None if the record is gone."""
     positions = [one.position for one in ranges]
     places = {row[0]: row for row in transaction.all(_PLACES, name=name, buffer=buffer_id, keys=positions)}
     spans: list[Span] = []
     cuts: list[tuple[int, int]] = []
+    outside: dict[int, Outside] = {}
     for position, record, start, stop in ranges:
-        _, upload, first, stored, late = places.get(position) or (0, "", 0, 0, None)
+        _, upload, first, stored, late, place = places.get(position) or (0, "", 0, 0, None, None)
         if record:
             field = (formats.LATE_FIELDS.read(late) if late else [])[record - 1 : record]
             upload, first, stored = (
                 (field[0].upload, field[0].first_piece, field[0].stored) if field else ("", 0, 0)
             )
         stop, skipped = min(stop, stored), start // PIECE_BYTES
-        spans.append((upload, first + skipped, piece_count(stop) - skipped if start < stop else 0))
+        count = piece_count(stop) - skipped if start < stop else 0
+        if place and count and not record:
+            outside[len(spans)], count = Outside(position, place, start, stop), 0
+        spans.append((upload, first + skipped, count))
         cuts.append((start - skipped * PIECE_BYTES, max(stop - start, 0)))
     if (size := sum(length for _, length in cuts)) > MESSAGE_BYTES:
         raise TooLarge("a fetch must fit one message", size=size, limit=MESSAGE_BYTES)
-    if size == sum(place[3] for place in places.values()):
-        return list(map(_cut, _read(transaction, buffer_id, spans), cuts))
     # Many short ranges of large records would otherwise hold a piece each in memory.
-    turns = (slice(start, start + _RANGES_AT_ONCE) for start in range(0, len(spans), _RANGES_AT_ONCE))
-    return [
+    step = len(spans) + 1 if size == sum(place[3] for place in places.values()) else _RANGES_AT_ONCE
+    turns = (slice(start, start + step) for start in range(0, len(spans), step))
+    blobs: list[Blob | Outside] = [
         blob for turn in turns for blob in map(_cut, _read(transaction, buffer_id, spans[turn]), cuts[turn])
     ]
+    for index, where in outside.items():
+        blobs[index] = where
+    return blobs
 
 
 def _cut(pieces: list[Bytes], cut: tuple[int, int]) -> Blob:

@@ -7,7 +7,7 @@ from typing import Literal
 from sqlalchemy import BigInteger, bindparam, cast, delete, func, select
 
 from rollq.core.config import Kind
-from rollq.core.errors import InvalidInput, TooLarge
+from rollq.core.errors import InvalidInput, RollqError, TooLarge
 from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
 from rollq.core.packing import Chunks
 from rollq.items.records import piece_count
@@ -65,6 +65,13 @@ class Part:
     setter: messages.Setter | None = None
     """Who sets these late fields."""
     published: bool = False
+    fault: RollqError | None = None
+    """What is wrong with its objects. That is of no account if the write has been stored before."""
+
+    @property
+    def placed(self) -> bool:
+        """Whether its records are in the payload store."""
+        return not self.pieces
 
     @property
     def whole(self) -> bool:
@@ -77,11 +84,8 @@ class Part:
 
 def check_layout(rows: Sequence[Arrival], pieces: int, size: int) -> None:
     """Refuse a write whose rows do not describe its bytes."""
-    if (
-        not rows
-        or sum(piece_count(row.stored) for row in rows) != pieces
-        or sum(row.stored for row in rows) != size
-    ):
+    stored = [row.stored for row in rows if row.place is None]
+    if not rows or sum(map(piece_count, stored)) != pieces or sum(stored) != size:
         raise InvalidInput("the write's rows disagree with its pieces")
     if (total := sum(row.size for row in rows)) > MAX_WRITE_BYTES:
         raise TooLarge(f"a write holds at most {MAX_WRITE_BYTES} bytes", size=total, limit=MAX_WRITE_BYTES)

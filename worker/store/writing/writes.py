@@ -13,7 +13,7 @@ from rollq.worker.store.db.statements import Conflict, Transaction
 from rollq.worker.store.model.entities import Hold, Item, Reward, for_sql
 from rollq.worker.store.model.formats import Arrival
 from rollq.worker.store.model.ledger import STEP, Ledger
-from rollq.worker.store.writing import capacity, groups, late_fields, payloads, slots, staging
+from rollq.worker.store.writing import capacity, groups, late_fields, objects, payloads, slots, staging
 from rollq.worker.store.writing.staging import Part
 
 # A receipt; an empty dict for a part that was staged; or why the part was refused.
@@ -72,6 +72,9 @@ def _check_rows(ledger: Ledger, part: Part) -> None:
         raise InvalidInput(f"buffer {config.name!r} holds {config.kind}s, not {kind}s")
     if part.kind == "fields":
         return
+    if part.fault:
+        objects.check_reserved(ledger, list(objects.sizes(config.name, part.rows)))
+        raise part.fault
     limit = config.max_experience_bytes
     for row in part.rows:
         if limit and row.size > limit:
@@ -125,6 +128,8 @@ def _commit_complete(
             continue
         try:
             rows = _admit(ledger, part, complete)
+            if part.placed:
+                objects.attach(ledger, rows)
         except RollqError as error:
             refusals[part.upload] = error
             _turn_away(ledger, part, error)
@@ -206,6 +211,7 @@ def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
             version=version,
             fields=None if row.fields is None else "\n".join(row.fields),
             layout=row.layout,
+            place=row.place,
             group_id=position,
             group_version=version,
             reward=for_sql(row.reward),

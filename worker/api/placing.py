@@ -1,0 +1,80 @@
+"""The forms of `write` and `fetch` that concern the payload store.
+
+They have no verbs of their own, so a role that may write or read a buffer may do so there too, and no other.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from rollq.core.errors import CorruptItem
+from rollq.core.packing import Blob
+from rollq.items import places
+from rollq.worker import messages
+from rollq.worker.api.call import Call, Reply
+from rollq.worker.store.db.statements import Transaction
+from rollq.worker.store.model.ledger import Ledger
+from rollq.worker.store.writing import objects, payloads
+from rollq.worker.store.writing.payloads import Outside
+
+# The most that a signed URL takes, with a session token in it.
+_URL_BYTES = 4096
+
+
+async def reserve(call: Call) -> Reply:
+    request, keeper = messages.ReserveObjects.parse(call.body), call.worker.keeper
+    if request.release:
+        await call.change(partial(objects.release, keys=request.release))
+
+    def work(transaction: Transaction) -> list[int]:
+        return objects.reserve(Ledger.open(transaction, call.buffer, lock=False), request.reserve)
+
+    keys = []
+    if keeper.present and request.reserve:
+        if request.probe:
+            await keeper.probe()
+        keys = await call.worker.store.database.write(work)
+    addresses = await keeper.addresses("PUT", call.buffer, keys)
+    return {"store": keeper.describe(), "addresses": addresses, "seconds": keeper.address_seconds}
+
+
+async def _places(call: Call, buffer_id: int, positions: Sequence[int]) -> dict[int, bytes | None]:
+    return await call.worker.store.database.read(
+        lambda transaction: payloads.locate(transaction, call.buffer, buffer_id, positions)
+    )
+
+
+async def locate(call: Call, request: messages.Fetch) -> Reply:
+    """The places of as many of these items as fit a message, and the addresses of their objects."""
+    keeper, room = call.worker.keeper, call.worker.connection.message_bytes
+    if request.probe:
+        await keeper.probe()
+    found = await _places(call, request.buffer_id, request.locate) if keeper.present else {}
+    listed: list[bytes | None] = []
+    keys: set[int] = set()
+    for place in map(found.get, request.locate):
+        new = {extent.key for extent in places.parse(place).extents} - keys if place else set()
+        room -= 5 + len(place or b"") + _URL_BYTES * len(new)
+        if room < 0 and listed:
+            break
+        listed.append(place)
+        keys |= new
+    addresses = await keeper.addresses("GET", call.buffer, list(keys))
+    return {"store": keeper.describe(), "places": listed, "addresses": addresses}
+
+
+async def fill_in(call: Call, buffer_id: int, records: list[Blob | Outside]) -> list[Blob]:
+    """Read the ranges that lie in the store, for a client that cannot."""
+    if not (outside := [one for one in records if isinstance(one, Outside)]):
+        return records  # type: ignore[return-value]
+    keeper = call.worker.keeper
+    data = dict(zip(outside, await keeper.read(call.buffer, outside), strict=True))
+    # Retention may have deleted them since their rows were read, which is no fault.
+    if lost := [one.position for one, chunks in data.items() if chunks is None]:
+        for position in await _places(call, buffer_id, lost):
+            raise CorruptItem(
+                f"the item at position {position} of {call.buffer!r} is missing, cut short or altered in "
+                f"{keeper.store.label}. To go on without it, call "
+                f"Admin.discard({call.buffer!r}, positions=[{position}])",
+                position=position,
+            )
+    return [data[one] if isinstance(one, Outside) else one for one in records]
