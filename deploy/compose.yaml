@@ -54,6 +54,12 @@ services:
       ROLLQ_PASSWORD: ${NATS_WORKER_PASSWORD:?}
       ROLLQ_DB: postgresql://rollq@postgres:5432/rollq
       PGPASSWORD: ${POSTGRES_PASSWORD:?}
+      # For a payload store in S3, set these in .env. For a folder, add compose.payloads.yaml.
+      ROLLQ_PAYLOADS:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_REGION:
+      AWS_ENDPOINT_URL:
     volumes: ["./config:/etc/rollq:ro"]
     deploy: {replicas: 2}
     depends_on:

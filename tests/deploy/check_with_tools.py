@@ -122,6 +122,16 @@ def test_compose_accepts_its_file_but_only_with_passwords(tmp_path):
     assert "NATS_ADMIN_PASSWORD is missing" in config(passwords | {"NATS_ADMIN_PASSWORD": ""}).stderr
 
 
+def test_compose_mounts_a_payload_folder_at_its_own_path(tmp_path):
+    files = [f"--file={DEPLOY / name}" for name in ("compose.yaml", "compose.payloads.yaml")]
+    env = clean_environment(ROLLQ_PAYLOADS=str(tmp_path), **make_passwords())
+    worker = json.loads(succeeds(run("docker-compose", *files, "config", "--format=json", env=env)))[
+        "services"
+    ]["worker"]
+    assert worker["environment"]["ROLLQ_PAYLOADS"] == str(tmp_path)
+    assert (str(tmp_path), str(tmp_path)) in [(one["source"], one["target"]) for one in worker["volumes"]]
+
+
 def test_the_alerts_fire_when_they_should():
     succeeds(run("promtool", "test", "rules", "tests/deploy/alerts.test.yaml"))
 

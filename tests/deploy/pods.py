@@ -70,6 +70,8 @@ class Pod:
 
     def _environment(self):
         env = {}
+        for source in self.container.get("envFrom", ()):
+            env |= self._cluster.secrets[source["secretRef"]["name"]]
         if self.workload["spec"].get("completionMode") == "Indexed":
             env["JOB_COMPLETION_INDEX"] = str(self.index)
         for variable in self.container["env"]:

@@ -15,6 +15,7 @@ from rollq.worker.settings import WorkerSettings
 from tests.deploy.pods import Cluster, of_kind, workloads
 from tests.deploy.support import DEPLOY, OVERLAYS, ROLES, code_block, get, login, make_passwords, render
 from tests.support.processes import ROOT, Process
+from tests.support.s3 import BUCKET, S3
 from tests.support.service import eventually
 
 COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
@@ -59,9 +60,14 @@ def test_the_single_overlay_runs(tmp_path):
 
 
 def test_the_production_overlay_runs_the_examples(tmp_path, postgres):
-    manifests = render("overlays/production") + render("examples")
-    database = {"rollq-database": {"url": postgres.create_database()}}
-    with running(manifests, tmp_path, **database) as cluster, contextlib.ExitStack() as stack:
+    # This one is the production overlay and one secret more, so a single run serves for both.
+    manifests, s3 = render("overlays/production-s3") + render("examples"), S3(tmp_path / "s3")
+    secrets = {
+        "rollq-database": {"url": postgres.create_database()},
+        "rollq-payloads": {"ROLLQ_PAYLOADS": f"s3://{BUCKET}/run", **s3.credentials()},
+    }
+    with s3, running(manifests, tmp_path, **secrets) as cluster, contextlib.ExitStack() as stack:
+        assert s3.client("run").head("rollq-store")["size"]
         assert len(cluster.pods["rollq-nats"]) == len(cluster.pods["rollq-worker"]) == 3
         jobs = [pod.start() for pod in cluster.pods["explorer"] + cluster.pods["trainer"]]
         for job in jobs:
