@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from benchmarks.options import DATABASES, SYSTEMS
+from benchmarks.options import ROLLQ, SYSTEMS
 from benchmarks.sections.throughput import rates
 from benchmarks.workload import SHAPES
 
@@ -19,11 +19,7 @@ STYLE = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "rollq"}
 
 def _colour(system: str) -> str:
     kind = (
-        "rollq, durable"
-        if system in DATABASES
-        else "peer, in memory"
-        if system in IN_MEMORY
-        else "peer, durable"
+        "rollq, durable" if system in ROLLQ else "peer, in memory" if system in IN_MEMORY else "peer, durable"
     )
     return COLOURS[kind]
 
@@ -34,7 +30,7 @@ def draw(data: dict[str, Any], path: Path) -> None:
     measured = rates(data, first["distribution"], "write", "read")
     shapes = list(next(iter(measured.values())))
 
-    figure = Figure(figsize=(9.5, 3.3), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(11, 1.5 + 0.3 * len(measured)), layout="constrained", facecolor="white")
     figure.suptitle("Experiences a second, written and then read (higher is better)", fontweight="bold")
     panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
     for panel, shape in zip(panels, shapes, strict=True):
@@ -43,7 +39,7 @@ def draw(data: dict[str, Any], path: Path) -> None:
             [SYSTEMS[system] for system in measured], values, 0.7, color=list(map(_colour, measured))
         )
         panel.bar_label(bars, fmt="{:,.0f}", padding=3)
-        panel.set_title(f"{shape}: {SHAPES[shape].mean_bytes / 1000:.0f} KB each", loc="left", fontsize=10)
+        panel.set_title(f"{shape}: {SHAPES[shape].mean_bytes / 1000:,.0f} KB each", loc="left", fontsize=10)
         panel.set(xticks=[], xlim=(0, 1.3 * max(values)))
         panel.tick_params(length=0)
         panel.spines[["top", "right", "bottom"]].set_visible(False)

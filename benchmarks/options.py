@@ -6,8 +6,12 @@ from pathlib import Path
 from benchmarks.workload import SHAPES
 
 DATABASES = {"sqlite": "rollq, SQLite", "postgresql": "rollq, PostgreSQL"}
+FOLDERS = {f"{name}-folder": f"{label} and a folder" for name, label in DATABASES.items()}
+BUCKETS = {f"{name}-s3": f"{label} and S3" for name, label in DATABASES.items()}
+ROLLQ = {**DATABASES, **FOLDERS, **BUCKETS}
 SYSTEMS = {
-    **DATABASES,
+    **ROLLQ,
+    "files": "Bare synced files",
     "trinity-sql": "Trinity-RFT SQL",
     "trinity-embedded": "Trinity-RFT SQL, no server",
     "trinity-queue": "Trinity-RFT queue",

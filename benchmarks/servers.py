@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.processes import Nats, Postgres, Worker
+from tests.support.s3 import BUCKET, S3
 
 # NATS hands a request to any worker that may subscribe to its verb, so these users split the work.
 DENIED_VERBS = {"writes": ["read", "fetch"], "reads": ["write"]}
@@ -21,6 +22,7 @@ DENIED_VERBS = {"writes": ["read", "fetch"], "reads": ["write"]}
 class Deployment:
     url: str
     worker: psutil.Process
+    nats: psutil.Process
     postgres: psutil.Process | None
     database_files: Path
 
@@ -36,29 +38,36 @@ class Deployment:
         """Wait for background work to end, and return roughly how many seconds it went on."""
         window = 1.2  # Longer than the pause between the worker's chores.
         for windows in range(500):
-            before = self._processor_seconds()
+            before = sum(self.processor_seconds().values())
             time.sleep(window)
-            if self._processor_seconds() - before < 0.1 * window:
+            if sum(self.processor_seconds().values()) - before < 0.1 * window:
                 return windows * window
         raise RuntimeError("The worker or the database is still busy after ten minutes without a request")
 
-    def _processor_seconds(self) -> float:
-        total = 0.0
-        for process in [self.worker, *([self.postgres, *self.postgres.children()] if self.postgres else [])]:
-            with suppress(psutil.NoSuchProcess):
-                total += sum(process.cpu_times()[:4])
-        return total
+    def processor_seconds(self) -> dict[str, float]:
+        servers = {"worker": self.worker, "nats": self.nats} | (
+            {"database": self.postgres} if self.postgres else {}
+        )
+        return {name: sum(map(_processor_seconds, [one, *one.children()])) for name, one in servers.items()}
+
+
+def _processor_seconds(process: psutil.Process) -> float:
+    """With its ended children's. Its own are from its Linux clock, as psutil counts in ticks of 10 ms."""
+    with suppress(psutil.NoSuchProcess, OSError):
+        return time.clock_gettime(~process.pid << 3 | 2) + sum(process.cpu_times()[2:4])
+    return 0.0
 
 
 @contextmanager
-def broker(config: str = "") -> Iterator[str]:
+def broker(config: str = "") -> Iterator[Nats]:
     with tempfile.TemporaryDirectory() as folder, Nats(folder, config) as server:
-        yield server.url
+        yield server
 
 
 @contextmanager
-def deployment(database: str, *, split: bool = False) -> Iterator[Deployment]:
+def deployment(system: str, *, split: bool = False) -> Iterator[Deployment]:
     """An empty service. With `split`, writes all go to one worker and reads to another."""
+    database, _, store = system.partition("-")
     with ExitStack() as stack:
         if database == "sqlite":
             files = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -68,8 +77,10 @@ def deployment(database: str, *, split: bool = False) -> Iterator[Deployment]:
             files = server.folder / "data/base"
             database_url, postgres = server.create_database(), psutil.Process(server.pid)
 
-        url, workers = (_start_split if split else _start)(stack, database_url)
-        yield Deployment(url, psutil.Process(workers[0].pid), postgres, files)
+        nats, url, workers = (
+            _start_split(stack, database_url) if split else _start(stack, database_url, store)
+        )
+        yield Deployment(url, psutil.Process(workers[0].pid), psutil.Process(nats.pid), postgres, files)
 
         # Clients retry through a worker's failures, which would then show only as a slow figure.
         for worker in workers:
@@ -77,22 +88,26 @@ def deployment(database: str, *, split: bool = False) -> Iterator[Deployment]:
                 raise RuntimeError(f"The worker failed:\n{worker.output[-4000:]}")
 
 
-def _start(stack: ExitStack, database_url: str) -> tuple[str, list[Worker]]:
-    url = stack.enter_context(broker())
-    return url, [stack.enter_context(Worker(url, database_url))]
+def _start(stack: ExitStack, database_url: str, store: str) -> tuple[Nats, str, list[Worker]]:
+    nats, settings = stack.enter_context(broker()), {}
+    if store:
+        folder = settings["payloads"] = stack.enter_context(tempfile.TemporaryDirectory())
+        if store == "s3":
+            settings = {"payloads": f"s3://{BUCKET}", "env": stack.enter_context(S3(folder)).credentials()}
+    return nats, nats.url, [stack.enter_context(Worker(nats.url, database_url, **settings))]
 
 
-def _start_split(stack: ExitStack, database_url: str) -> tuple[str, list[Worker]]:
+def _start_split(stack: ExitStack, database_url: str) -> tuple[Nats, str, list[Worker]]:
     password = f"p{secrets.token_hex(8)}"
     denied = {user: [f"rollq.v1.*.{verb}" for verb in verbs] for user, verbs in DENIED_VERBS.items()}
     users = [{"user": "client", "password": password}] + [
         {"user": user, "password": password, "permissions": {"subscribe": {"deny": subjects}}}
         for user, subjects in denied.items()
     ]
-    url = stack.enter_context(broker(f"authorization: {json.dumps({'users': users}, indent=1)}"))
+    nats = stack.enter_context(broker(f"authorization: {json.dumps({'users': users}, indent=1)}"))
 
     def login(user: str) -> str:
-        return url.replace("://", f"://{user}:{password}@")
+        return nats.url.replace("://", f"://{user}:{password}@")
 
     workers = []
     for user, subjects in denied.items():
@@ -100,4 +115,4 @@ def _start_split(stack: ExitStack, database_url: str) -> tuple[str, list[Worker]
         for subject in subjects:
             # Should a verb be renamed, this fails, where otherwise the split would quietly end.
             workers[-1].wait_for(f"may not subscribe to {subject.replace('*', '[*]')}", timeout=10)
-    return login("client"), workers
+    return nats, login("client"), workers

@@ -14,10 +14,9 @@ import torch
 
 from benchmarks.workload import (
     GROUP_SIZE,
-    READ_SIZE,
     SHAPES,
-    WRITE_SIZE,
     Sample,
+    Shape,
     WrongData,
     as_sample,
     chunks,
@@ -62,9 +61,9 @@ def settle() -> None:
     os.sync()
 
 
-async def write_then_read(buffer: Buffer, samples: list[Sample]) -> dict[str, float]:
-    writes = [buffer.pack(chunk) for chunk in chunks(samples, WRITE_SIZE)]
-    sizes = [len(chunk) for chunk in chunks(samples, READ_SIZE)]
+async def write_then_read(buffer: Buffer, samples: list[Sample], shape: Shape) -> dict[str, float]:
+    writes = [buffer.pack(chunk) for chunk in chunks(samples, shape.write_size)]
+    sizes = [len(chunk) for chunk in chunks(samples, shape.read_size)]
     expected = fingerprints(samples)
     settle()
 
@@ -84,11 +83,13 @@ async def throughput(open_buffer: OpenBuffer, cases: list[dict[str, Any]]) -> li
     """Run each case (`shape`, `distribution`, `count`) once, on an empty buffer."""
 
     async def run(case: dict[str, Any]) -> dict[str, Any]:
-        samples = generate(case["shape"], WRITE_SIZE + case["count"], case["distribution"])
-        warm_up, samples = samples[:WRITE_SIZE], samples[WRITE_SIZE:]
+        shape = SHAPES[case["shape"]]
+        samples = generate(case["shape"], shape.write_size + case["count"], case["distribution"])
+        warm_up, samples = samples[: shape.write_size], samples[shape.write_size :]
         async with open_buffer() as buffer:
-            await write_then_read(buffer, warm_up)
-            return {**case, "first_sample": fingerprint(samples[0]), **await write_then_read(buffer, samples)}
+            await write_then_read(buffer, warm_up, shape)
+            seconds = await write_then_read(buffer, samples, shape)
+        return {**case, "first_sample": fingerprint(samples[0]), **seconds}
 
     # A server that has just started is slow until its memory and files have grown to their working size.
     await run(max(cases, key=lambda case: case["count"] * SHAPES[case["shape"]].mean_bytes))

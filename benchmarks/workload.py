@@ -3,6 +3,7 @@
 The peers' environment imports this too, so it knows nothing of rollq.
 """
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,8 @@ GROUP_SIZE = 8
 WRITE_SIZE = 64
 READ_SIZE = 256
 VOCABULARY = 151_936
+EXPERTS = 128
+TENSORS = ("tokens", "logprobs", "action_mask", "routed_experts")
 
 
 class Shape(NamedTuple):
@@ -24,16 +27,22 @@ class Shape(NamedTuple):
     prompt: int
     response: int
     experiences: int
+    write_size: int = WRITE_SIZE
+    read_size: int = READ_SIZE
+    routing: tuple[int, int] | None = None
+    """The layers and choices of a mixture of experts, for each of which a token has an expert's id."""
 
     @property
     def mean_bytes(self) -> int:
-        return 4 * self.prompt + 9 * self.response
+        experts = math.prod(self.routing) * (self.prompt + self.response) if self.routing else 0
+        return 4 * self.prompt + 9 * self.response + experts
 
 
 SHAPES = {
     "short": Shape(64, 192, 8192),
     "typical": Shape(512, 3584, 4096),
     "long": Shape(2048, 30720, 768),
+    "moe": Shape(512, 3584, 256, write_size=16, read_size=64, routing=(48, 8)),
 }
 DISTRIBUTIONS = ("zipf", "uniform")
 
@@ -49,10 +58,15 @@ class Sample(NamedTuple):
     tokens: torch.Tensor
     logprobs: torch.Tensor
     action_mask: torch.Tensor
+    routed_experts: torch.Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
 
     @property
     def nbytes(self) -> int:
-        return self.tokens.nbytes + self.logprobs.nbytes + self.action_mask.nbytes
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
 
 Fingerprints = Mapping[tuple[int, int], int]
@@ -79,6 +93,9 @@ def generate(shape: str, count: int, distribution: str = "zipf") -> list[Sample]
         response = draw_tokens(means.response)
         # Drawn in double precision, so that every bit of the float32 mantissa is random.
         logprobs = -random.standard_exponential(len(response)).astype(np.float32)
+        experts = means.routing and torch.from_numpy(
+            random.integers(EXPERTS, size=(len(prompt) + len(response), *means.routing), dtype=np.uint8)
+        )
         samples.append(
             Sample(
                 task=task,
@@ -89,6 +106,7 @@ def generate(shape: str, count: int, distribution: str = "zipf") -> list[Sample]
                 tokens=torch.from_numpy(np.concatenate([prompt, response])),
                 logprobs=torch.from_numpy(logprobs),
                 action_mask=torch.ones(len(response), dtype=torch.bool),
+                routed_experts=experts,
             )
         )
     return samples
@@ -111,9 +129,7 @@ def as_experience(sample: Sample, experience_type: Any, eid_type: Any) -> Any:
         prompt_length=sample.prompt_length,
         reward=sample.reward,
         info={"model_version": sample.model_version},
-        tokens=sample.tokens,
-        logprobs=sample.logprobs,
-        action_mask=sample.action_mask,
+        **sample.tensors,
     )
 
 
@@ -127,6 +143,7 @@ def as_sample(experience: Any) -> Sample:
         tokens=experience.tokens,
         logprobs=experience.logprobs,
         action_mask=experience.action_mask,
+        routed_experts=experience.routed_experts,
     )
 
 

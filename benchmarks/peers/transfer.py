@@ -9,10 +9,9 @@ import transfer_queue
 from tensordict import TensorDict
 
 from benchmarks import trials
-from benchmarks.workload import Sample
+from benchmarks.workload import TENSORS, Sample
 
 PARTITION = "bench"
-TENSORS = ("tokens", "logprobs", "action_mask")
 
 
 class TransferBuffer(trials.Buffer):
@@ -25,7 +24,7 @@ class TransferBuffer(trials.Buffer):
             name: torch.nested.as_nested_tensor(
                 [getattr(sample, name) for sample in samples], layout=torch.jagged
             )
-            for name in TENSORS
+            for name in samples[0].tensors
         }
         # Each column has a cost for every row, so the scalars share one.
         columns["scalars"] = torch.tensor(
@@ -46,7 +45,8 @@ class TransferBuffer(trials.Buffer):
         return batch
 
     def unpack(self, batch: TensorDict) -> Iterator[Sample]:
-        for scalars, *tensors in zip(*(batch[name].unbind() for name in ("scalars", *TENSORS)), strict=True):
+        names = [name for name in ("scalars", *TENSORS) if name in batch]
+        for scalars, *tensors in zip(*(batch[name].unbind() for name in names), strict=True):
             task, run, prompt_length, reward, version = scalars.tolist()
             yield Sample(int(task), int(run), int(prompt_length), reward, int(version), *tensors)
 

@@ -2,12 +2,15 @@
 
 from benchmarks.sections import (
     advantages,
+    concurrent,
+    costs,
     history,
     idle,
     limits,
     memory,
     prefetch,
     producers,
+    s3,
     stage,
     steady,
     throughput,
@@ -19,6 +22,9 @@ SECTIONS = {
     for module in (
         limits,
         throughput,
+        s3,
+        concurrent,
+        costs,
         wakeup,
         producers,
         history,

@@ -28,8 +28,8 @@ def run(options: Options) -> dict[str, Any]:
     rates = {"Synced disk writes, 4 MB each": volume / sum(_synced_writes(block, volume // block))}
     latencies = {"Synced disk write of 4 KB": median(_synced_writes(4096, calls))}
 
-    with broker() as url:
-        context = get_context("spawn")
+    with broker() as server:
+        url, context = server.url, get_context("spawn")
         ready = context.Event()
         responder = context.Process(target=_respond, args=(url, ready), daemon=True)
         responder.start()

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks.clients import TIMEOUT, new_config, pack_all
-from benchmarks.options import SYSTEMS, Options
+from benchmarks.options import DATABASES, SYSTEMS, Options
 from benchmarks.servers import deployment
 from benchmarks.tables import Table, at_most, judged, mb
 from benchmarks.workload import SHAPES, Fingerprints, as_sample, fingerprints, generate, verify
@@ -21,7 +21,7 @@ WORKER_LIMIT = 400e6
 def run(options: Options) -> dict[str, Any]:
     count = options.size(2 * 10**9, quick=10**8) // SHAPES["long"].mean_bytes
     data = {}
-    for database in options.databases:
+    for database in options.among(*DATABASES, "sqlite-folder", "sqlite-s3"):
         config = new_config()
         with deployment(database) as servers:
             size, written, producer = _in_new_process(_write, servers.url, config, count)
@@ -68,7 +68,10 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
             SYSTEMS[database],
             mb(result["bytes"]),
             judged(mb(result["worker_peak"]), f"< {mb(WORKER_LIMIT)}", result["worker_peak"] < WORKER_LIMIT),
-            *(at_most(result[client]["growth"] / result["bytes"], 2) for client in ("producer", "consumer")),
+            *(
+                at_most(result[client]["growth"] / result["bytes"], 2 if database in DATABASES else 1.5)
+                for client in ("producer", "consumer")
+            ),
             *(f"{result[client]['seconds']:.1f} s" for client in ("producer", "consumer")),
         ]
         for database, result in data.items()

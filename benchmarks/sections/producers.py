@@ -15,6 +15,7 @@ from benchmarks.trials import settle
 from benchmarks.workload import (
     GROUP_SIZE,
     READ_SIZE,
+    SHAPES,
     WRITE_SIZE,
     Sample,
     chunks,
@@ -36,6 +37,7 @@ def run(options: Options) -> dict[str, Any]:
                     _compare(servers.url, generate(shape, options.count(shape)), options.repeats)
                 )
                 for shape in options.shapes
+                if SHAPES[shape].write_size == WRITE_SIZE
             }
     return data
 

@@ -3,18 +3,19 @@
 A shared machine changes speed from minute to minute, so the systems take turns, in rounds.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 from statistics import median
 from typing import Any
 
-from benchmarks import clients
-from benchmarks.options import DATABASES, SYSTEMS, Options
+from benchmarks import clients, files, trials
+from benchmarks.options import BUCKETS, ROLLQ, SYSTEMS, Options
 from benchmarks.peers import launch
 from benchmarks.servers import deployment
 from benchmarks.tables import Table, at_least, times
-from benchmarks.workload import DISTRIBUTIONS, SHAPES
+from benchmarks.workload import DISTRIBUTIONS
 
 # Trinity-RFT's SQL buffer would take most of the run otherwise. A smaller table does not slow it.
 TRINITY_SQL_COUNT = 1024
@@ -24,15 +25,26 @@ COMPARISONS = {
     ("sqlite", "trinity-embedded"): {},
     ("sqlite", "trinity-queue"): {},
     ("sqlite", "transferqueue"): {"short": 2, "typical": 1.5, "long": 0.8},
-    ("postgresql", "sqlite"): dict.fromkeys(SHAPES, 0.7),
+    ("postgresql", "sqlite"): {"short": 0.7, "typical": 0.7, "long": 0.7},
+    ("sqlite-folder", "sqlite"): {},
+    ("sqlite-folder", "transferqueue"): {"short": 3, "typical": 2, "long": 1.3, "moe": 1},
+    ("sqlite-folder", "files"): {"long": 0.8, "moe": 0.8},
+    ("postgresql-folder", "sqlite-folder"): {"short": 0.7, "typical": 0.8, "long": 0.9, "moe": 0.9},
+    ("postgresql-s3", "sqlite-s3"): {},
 }
 
 
 def run(options: Options) -> dict[str, Any]:
-    data: dict[str, list[dict[str, Any]]] = {system: [] for system in options.systems}
-    for _, system in product(range(options.repeats), options.systems):
+    return measure(options, [system for system in options.systems if system not in BUCKETS])
+
+
+def measure(options: Options, systems: list[str]) -> dict[str, Any]:
+    data: dict[str, list[dict[str, Any]]] = {system: [] for system in systems}
+    for _, system in product(range(options.repeats), systems):
         cases = _cases(options, system)
-        if system in DATABASES:
+        if system == "files":
+            data[system] += asyncio.run(trials.throughput(files.open_buffer, cases))
+        elif system in ROLLQ:
             with deployment(system) as servers:
                 data[system] += clients.run_trial(servers.url, "throughput", cases=cases)
         else:
