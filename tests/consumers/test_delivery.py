@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 
 import pytest
 
@@ -72,26 +71,26 @@ def test_an_item_given_back_too_often_is_dropped_and_listed(rq):
     assert (dropped.position, dropped.drop_reason, dropped.attempts) == (1, "max_attempts", 2)
 
 
-def test_a_dead_consumers_batches_come_back_and_a_blocked_ones_do_not(rq, wire):
-    buffer = rq.filled(4)
-    blocked = rq.consumer(buffer, lease=4)
-    kept = blocked.read(2)
-    dead = wire(buffer, "join", lease=5)["consumer"]
-    wire(buffer, "read", consumer=dead, number=1, size=2)
-    assert rq.consumer(buffer).read(2).positions == [3, 4]
-    assert [item.attempts for item in rq.admin.list_items(buffer)] == [0, 0, 1, 1]
+def test_the_batches_of_a_consumer_come_back_when_its_lease_runs_out(clocked):
+    buffer = clocked.filled(4)
+    kept, dead = clocked.consumer(buffer, lease=3600).read(2), clocked.consumer(buffer)
+    dead.read(2)
+    clocked.advance(61)
+    assert clocked.consumer(buffer).read(2).positions == [3, 4]
+    assert [item.attempts for item in clocked.admin.list_items(buffer)] == [0, 0, 1, 1]
     kept.ack()
     with pytest.raises(LeaseLost):
-        wire(buffer, "read", consumer=dead, number=1, size=2)
+        dead.read(2)
 
 
-async def test_a_step_that_blocks_the_event_loop_costs_no_batch(rq_sqlite):
-    buffer = rq_sqlite.filled(2)
-    async with AsyncConsumer(buffer, lease=4, **rq_sqlite.options) as consumer:
+async def test_a_lease_is_renewed_while_a_step_blocks_the_event_loop(clocked):
+    buffer = clocked.filled(2)
+    async with AsyncConsumer(buffer, lease=4, **clocked.options) as consumer:
         batch = await consumer.read(2)
-        time.sleep(7)  # noqa: ASYNC251 (this is the training step)
+        granted = clocked.leases_end(buffer)
+        eventually(lambda: clocked.leases_end(buffer) > granted)
         await batch.ack()
-    assert rq_sqlite.counts(buffer) == {"consumed": 2}
+    assert clocked.counts(buffer) == {"consumed": 2}
 
 
 def test_a_consumer_hears_once_that_it_was_dropped_and_reuses_no_number(rq):

@@ -223,3 +223,14 @@ def test_a_reset_takes_filters_and_whole_groups(rq):
     assert rq.admin.reset(buffer, positions=[4]) == 2
     assert tasks(consumer.read(groups=1)) == ["b"]
     assert rq.counts(buffer) == {"consumed": 4, "in_flight": 2}
+
+
+def test_a_group_over_the_budget_leaves_the_other_ranks_an_empty_share(rq):
+    buffer = rq.buffer()
+    rq.producer(buffer).write(group("long", length=90))
+    ranks = [rq.consumer(buffer, name="t", batch_tokens=100, dp_rank=rank, dp_size=2) for rank in range(2)]
+    shares = [rank.read() for rank in ranks]
+    assert [(len(share), share.total_tokens) for share in shares] == [(2, 180), (0, 180)]
+    for share in shares:
+        share.ack()
+    assert rq.counts(buffer) == {"consumed": 2}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 
 import pytest
 
@@ -13,9 +12,9 @@ from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.managing import expiry
 from rollq.worker.upkeep import Upkeep
 from tests.support.proxy import proxied
-from tests.support.service import unique
+from tests.support.service import eventually, unique
 
-LEASE = 2
+LEASE = 60
 
 
 @pytest.mark.parametrize("lost", ["NATS", "the database"])
@@ -39,13 +38,12 @@ async def test_an_outage_expires_no_healthy_lease(lost, nats, postgres, monkeypa
 
             with consumer_link.down():
                 with (nats_link if lost == "NATS" else database_link).down():
-                    end = time.monotonic() + LEASE + 0.2
-                    while time.monotonic() < end:
-                        await asyncio.sleep(0.1)
-                        with contextlib.suppress(Transient):
-                            assert await upkeep.watch() == 0
+                    if lost == "NATS":
+                        await asyncio.to_thread(eventually, lambda: not worker.connection.connected)
+                    worker.store.database.clock.advance(LEASE + 1)
+                    with contextlib.suppress(Transient):
+                        assert await upkeep.watch() == 0
                 await worker.connection.ensure()
+                assert await worker.store.database.read(expiry.lapsed_leases)
                 assert await upkeep.watch() == 0
-                while not await worker.store.database.read(expiry.lapsed_leases):  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
             await batch.ack()
