@@ -1,24 +1,50 @@
 """rollq behind the interface that the shared trials use."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+import json
+import sys
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 
+import torch
+
 from benchmarks import trials
-from benchmarks.workload import READ_SIZE, Sample, as_experience
-from rollq import EID, AsyncConsumer, AsyncProducer, BufferConfig, Experience
+from benchmarks.workload import GROUP_SIZE, READ_SIZE, Sample, as_experience
+from rollq import EID, AsyncAdmin, AsyncConsumer, AsyncProducer, BufferConfig, Experience
 
 # A benchmark that has stalled should say why within minutes, not half an hour.
 TIMEOUT = 300
+BULK = 10_000
 
 pack = partial(as_experience, experience_type=Experience, eid_type=EID)
 
 
 def pack_all(samples: Iterable[Sample]) -> list[Experience]:
     return [pack(sample) for sample in samples]
+
+
+@cache
+def tiny(count: int, version: int, group_size: int = GROUP_SIZE) -> list[Experience]:
+    """Experiences whose bytes cost next to nothing, for measuring what their rows cost."""
+    tokens = torch.arange(4, dtype=torch.int32)
+    return [
+        Experience(eid=EID(task=task, run=run), tokens=tokens, reward=1.0, info={"model_version": version})
+        for task, run in (divmod(index, group_size) for index in range(count))
+    ]
+
+
+def bulks(count: int) -> Iterator[int]:
+    """The sizes of the calls that move this many tiny experiences."""
+    return (min(BULK, count - start) for start in range(0, count, BULK))
+
+
+async def until_waiting(admin: AsyncAdmin, buffer: str, reads: int) -> None:
+    async with asyncio.timeout(60):
+        while (await admin.stats(buffer)).waiting_reads < reads:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
 
 
 def new_config(**settings: Any) -> BufferConfig:
@@ -57,3 +83,8 @@ async def open_buffer(url: str, **settings: Any) -> AsyncIterator[RollqBuffer]:
 def run_trial(url: str, trial: str, **arguments: Any) -> Any:
     """Run a function of `benchmarks.trials` against rollq, and return its result."""
     return asyncio.run(getattr(trials, trial)(partial(open_buffer, url), **arguments))
+
+
+if __name__ == "__main__":
+    # For a client of another release, which needs a process of its own.
+    print(json.dumps(run_trial(sys.argv[1], "throughput", cases=json.loads(sys.argv[2]))))

@@ -10,44 +10,26 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import product
 from statistics import median
 from time import perf_counter
 from typing import Any, TypeVar
 
-import torch
-
-from benchmarks.clients import RollqBuffer, open_buffer
+from benchmarks.clients import RollqBuffer, bulks, open_buffer, tiny
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import Deployment, deployment
 from benchmarks.tables import Table, at_most, ms
 from benchmarks.trials import settle
-from benchmarks.workload import GROUP_SIZE, WrongData
-from rollq import EID, AsyncAdmin, Experience
+from benchmarks.workload import WrongData
+from rollq import AsyncAdmin
 
 T = TypeVar("T")
 
 ORDERS = ("fifo", "newest", "shuffle", "priority")
 SMALL = 10_000
-BULK = 10_000
 CALL = 16
 OLD, NEW = 1, 2
 OPERATIONS = ("write", "read", "stats")
-FLOOR_MOVES = ("raises the floor", "lowers the floor")
-
-
-@cache
-def _tiny(count: int, version: int) -> list[Experience]:
-    tokens = torch.arange(4, dtype=torch.int32)
-    return [
-        Experience(eid=EID(task=task, run=run), tokens=tokens, reward=1.0, info={"model_version": version})
-        for task, run in (divmod(index, GROUP_SIZE) for index in range(count))
-    ]
-
-
-def _bulks(count: int) -> Iterator[int]:
-    return (min(BULK, count - start) for start in range(0, count, BULK))
 
 
 @dataclass
@@ -68,35 +50,34 @@ class Store:
 
     async def make_ready(self) -> None:
         async def fill(buffer: RollqBuffer) -> None:
-            for count in _bulks(self.items // len(ORDERS)):
-                await buffer.write(_tiny(count, OLD))
+            for count in bulks(self.items // len(ORDERS)):
+                await buffer.write(tiny(count, OLD))
 
         await asyncio.gather(*map(fill, self.buffers.values()))
         await asyncio.to_thread(self.servers.wait_until_quiet)
 
     async def make_stale(self) -> None:
-        await self._move_floor(FLOOR_MOVES[0], NEW)
+        await self._move_floor(NEW)
 
     async def make_consumed(self) -> None:
         async def drain(buffer: RollqBuffer) -> None:
             # Two thirds are enough to show a read that has to step over consumed items.
-            for count in _bulks((await self.admin.stats(buffer.name)).ready * 2 // 3):
+            for count in bulks((await self.admin.stats(buffer.name)).ready * 2 // 3):
                 await buffer.read(count)
             await buffer.finish()
 
-        await self._move_floor(FLOOR_MOVES[1], OLD)
+        await self._move_floor(OLD)
         await asyncio.gather(*map(drain, self.buffers.values()))
         await asyncio.to_thread(self.servers.wait_until_quiet)
 
-    async def _move_floor(self, name: str, floor: int) -> None:
+    async def _move_floor(self, floor: int) -> None:
         for buffer in self.buffers.values():
-            await buffer.write(_tiny(CALL, NEW))
-            await self.timed(name, buffer.read(CALL, min_model_version=floor))
-        self.seconds[f"{name}/afterwards"].append(await asyncio.to_thread(self.servers.wait_until_quiet))
+            await buffer.write(tiny(CALL, NEW))
+            await buffer.read(CALL, min_model_version=floor)
 
     async def take_turn(self, state: str, order: str) -> None:
         buffer = self.buffers[order]
-        experiences = _tiny(CALL, OLD if state == "ready" else NEW)
+        experiences = tiny(CALL, OLD if state == "ready" else NEW)
         await self.timed(f"{state}/{order}/write", buffer.write(experiences))
         await self.timed(f"{state}/{order}/read", buffer.read(CALL))
         stats = await self.timed(f"{state}/{order}/stats", self.admin.stats(buffer.name))
@@ -155,16 +136,6 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
             for state, order in product(PHASES, ORDERS)
         ]
         yield Table(f"A call of {CALL} at {change}", ["most items are", "order", *OPERATIONS], rows)
-        rows = [
-            [
-                name,
-                " → ".join(map(ms, pairs[name])),
-                "{:.0f} s → {:.0f} s".format(*pairs[f"{name}/afterwards"]),
-            ]
-            for name in FLOOR_MOVES
-        ]
-        header = ["the one read that", "takes", "background work afterwards"]
-        yield Table(f"Moving the floor past every item at {change}", header, rows)
 
 
 def _growth(small: float, large: float) -> str:

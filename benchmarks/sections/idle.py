@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.clients import TIMEOUT, open_buffer, pack_all
+from benchmarks.clients import TIMEOUT, open_buffer, pack_all, until_waiting
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import deployment
 from benchmarks.tables import Table, judged
@@ -37,9 +37,7 @@ async def _share_of_a_core(url: str, worker: psutil.Process, seconds: float) -> 
             for _ in range(READERS)
         ]
         reading = asyncio.gather(*(consumer.read() for consumer in consumers))
-        async with asyncio.timeout(60):
-            while (await admin.stats(buffer.name)).waiting_reads < READERS:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
+        await until_waiting(admin, buffer.name, READERS)
 
         start, before = perf_counter(), worker.cpu_times()
         await asyncio.sleep(seconds)
