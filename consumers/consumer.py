@@ -14,8 +14,8 @@ from rollq.client.fronts import (
 )
 from rollq.client.session import Session
 from rollq.consumers.batch import AsyncBatch, Batch
-from rollq.consumers.engine import Ask, ConsumerEngine
-from rollq.consumers.options import ConsumerOptions
+from rollq.consumers.engine import ConsumerEngine
+from rollq.consumers.options import Ask, ConsumerOptions
 from rollq.core.config import BufferConfig, ReaderConfig
 from rollq.core.errors import EndOfStream
 from rollq.items.tensors import Tensors

@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Awaitable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -16,7 +15,7 @@ from rollq.consumers.batch import Delivery
 from rollq.consumers.cursor import Cursor, Trail
 from rollq.consumers.listing import Answer, ask_for_all, fetch_items, unpack_answer
 from rollq.consumers.membership import Membership
-from rollq.consumers.options import ConsumerOptions, Demand
+from rollq.consumers.options import Ask, ConsumerOptions, Demand
 from rollq.core.cancellation import may_fail_unseen
 from rollq.core.checks import check_int
 from rollq.core.config import BufferConfig, ReaderConfig
@@ -32,15 +31,6 @@ log = logging.getLogger(__name__)
 _CHECK_TIMEOUT = 0.5
 # From this size on, acknowledging a batch costs the worker more than a request of its own for that does.
 _ACKNOWLEDGE_APART = 128
-
-
-@dataclass(frozen=True)
-class Ask:
-    """The arguments of one read."""
-
-    demand: Demand
-    min_model_version: int | None = None
-    model_version: int | None = None
 
 
 class ConsumerEngine:
@@ -67,10 +57,7 @@ class ConsumerEngine:
     async def prepare(self, ask: Ask, timeout: Timeout) -> Delivery:
         """Get the next batch ready. It counts as read once the caller takes it."""
         deadline = self._session.deadline(timeout)
-        floor = (
-            None if ask.min_model_version is None else check_int(ask.min_model_version, "min_model_version")
-        )
-        version = None if ask.model_version is None else check_int(ask.model_version, "model_version")
+        floor, version = ask.min_model_version, ask.model_version
         async with self._reading:
             member = await self._join(deadline)
             if ask.demand.unit == "tokens":

@@ -26,6 +26,20 @@ class Demand:
     size: int
 
 
+@dataclass
+class Ask:
+    """The arguments of one read."""
+
+    demand: Demand
+    min_model_version: int | None = None
+    model_version: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("min_model_version", "model_version"):
+            if (version := getattr(self, name)) is not None:
+                setattr(self, name, check_int(version, name))
+
+
 class ShareOptions(Checked):
     """Which part of each batch to download, and as what."""
 

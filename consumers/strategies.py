@@ -9,8 +9,7 @@ from typing import Any, Generic, TypeVar, overload
 from rollq.client.fronts import run_async, run_blocking
 from rollq.consumers.batch import AsyncBatch, BaseBatch, Batch, Delivery
 from rollq.consumers.consumer import AsyncConsumer, BaseConsumer, Consumer
-from rollq.consumers.engine import Ask
-from rollq.consumers.options import Demand
+from rollq.consumers.options import Ask, Demand
 from rollq.core.checks import brief, check_int, check_number, suggest
 from rollq.core.errors import InvalidInput
 from rollq.transport.flow_control import Default, Timeout

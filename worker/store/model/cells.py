@@ -80,16 +80,17 @@ class Tally:
         self._changes: dict[tuple[int, int, str], list[float]] = {}
 
     def count(self, rows: Sequence[Values], sign: int) -> None:
-        buffer = self._buffer
-        for (state, lane, uses), count in Counter(map(_standing, rows)).items():
+        buffer, standings = self._buffer, Counter(map(_standing, rows))
+        for (state, lane, uses), count in standings.items():
             change = sign * count
             setattr(buffer, state, getattr(buffer, state) + change)
             buffer.readable += change * (lane == Lane.QUEUE)
             buffer.suspended += change * (lane == Lane.SUSPENDED and state == "held")
             buffer.wasted += change * (state == "dropped" and not uses)
-        self.count_cells(rows, sign)
+        if any(lane <= Lane.HELD for _, lane, _ in standings):
+            self._count_cells(rows, sign)
 
-    def count_cells(self, rows: Iterable[Values], sign: int) -> None:
+    def _count_cells(self, rows: Iterable[Values], sign: int) -> None:
         for row in rows:
             lane = row[_LANE]
             if lane == Lane.QUEUE:
