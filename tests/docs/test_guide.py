@@ -1,39 +1,144 @@
-"""The programs of docs/training.md run as printed."""
+"""The programs of docs/training.md and docs/pytorch.md run as printed."""
 
-import re
+import contextlib
+import math
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from tests.support.processes import ROOT
-from tests.support.service import unique
+import pytest
+import torch
+
+import rollq
+from tests.support.service import experience
 
 
-def answers(task):
-    return [
-        SimpleNamespace(prompt_ids=[task["question"]], response_ids=[run], logprobs=[-1], reward=run)
-        for run in range(2)
-    ]
+class Stopped(Exception):
+    pass
 
 
-def test_the_walkthrough_trains_and_resumes(rq_sqlite, monkeypatch, capsys):
-    for variable, value in rq_sqlite.env.items():
-        monkeypatch.setenv(variable, value)
-    # Buffers of its own on the shared service, and batches of one group to keep it short.
-    text = (ROOT / "docs/training.md").read_text().replace("groups=32", "groups=1")
-    text = re.sub(r'(\(|name=)"(prompts|rollouts)"', rf'\1"\2-{unique()}"', text)
-    trained, saved = [], {}
+class Run:
+    """The guide's run, with two groups a step. A rollout's tokens tell its prompt and its weights."""
 
-    def run(heading, **names):
-        code = re.search(rf"(?s)# {re.escape(heading)}\n.*?```python\n(.*?)```", text)[1]
-        exec(code, {"train_step": trained.append, "save_checkpoint": saved.update, **names})
+    def __init__(self, page, prompts):
+        page.text = page.text.replace("=32", "=2")
+        page.run(*page.under("1. Declare the buffers"), prompts=[{"question": n} for n in range(prompts)])
+        self.page, self.checkpoints = page, {}
+        self._published, self._loaded, self._stopping = None, None, False
 
-    run("1. Declare the buffers", prompts=[{"question": number} for number in range(4)])
-    run("2. Explore", generate=answers, load_latest_weights=lambda: 12)
-    for _ in range(2):
-        run("3. Train", steps=12, pad_token_id=0, load_checkpoint=saved.copy, publish_weights=lambda _: None)
+    def train(self, steps, *, resume_from=None):
+        """Run the trainer beside an explorer. Returns the collated batches."""
+        trained, self._stopping = [], False
+        with ThreadPoolExecutor(1) as pool:
+            explorer = []
 
-    prompts = [int(padded.tokens[0, 0]) for padded in trained]
-    assert sorted(prompts[:12]) == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
-    assert prompts[12:] == prompts[10:12]
-    assert trained[0].advantages.sign().tolist() == [[-1], [1]]
-    run("Staleness bounds are biased against slow rollouts", admin=rq_sqlite.admin)
-    assert capsys.readouterr().out == "consumed 24 rollouts of 2.0 tokens on average\n"
+            def publish(version):
+                self._published = version
+                explorer[:] = explorer or [pool.submit(self._explore)]
+
+            names = {
+                "steps": steps,
+                "pad_token_id": 0,
+                "train_step": trained.append,
+                "publish_weights": publish,
+                "load_checkpoint": lambda: self.checkpoints.get(resume_from),
+                "save_checkpoint": lambda saved: self.checkpoints.update({saved["version"]: saved}),
+            }
+            try:
+                exec(*self.page.under("3. Train"), names)
+            finally:
+                self._stopping = True
+            explorer[0].result()
+        return trained
+
+    def _explore(self):
+        names = {"latest_version": self._latest, "load_weights": self._load, "generate": self._generate}
+        with contextlib.suppress(Stopped):
+            exec(*self.page.under("2. Explore"), names)
+
+    def _latest(self):
+        if self._stopping:
+            raise Stopped
+        return self._published
+
+    def _load(self, version):
+        self._loaded = version
+
+    def _generate(self, task):
+        prompt = [task["question"], self._loaded]
+        return [
+            SimpleNamespace(prompt_ids=prompt, response_ids=[run], logprobs=[-1], reward=run) for run in (0, 1)
+        ]
+
+
+def groups(trained):
+    """The prompt and the model version of each group."""
+    return [tuple(row[:2]) for padded in trained for row in padded.tokens[::2].tolist()]
+
+
+@pytest.fixture
+def guide(open_page):
+    return open_page("training.md", "prompts", "rollouts")
+
+
+def test_the_run_wastes_nothing_and_resumes_with_the_same_batches(guide, rq_sqlite):
+    run = Run(guide, prompts=8)
+    first = run.train(3)
+    # No checkpoint has been saved yet.
+    trained = run.train(12)
+    assert groups(trained[:3]) == groups(first)
+    assert groups(run.train(12, resume_from=10)) == groups(trained[10:])
+
+    assert sorted(prompt for prompt, _ in groups(trained)) == sorted([*range(8)] * 3)
+    assert all(version >= index // 2 - 2 for index, (_, version) in enumerate(groups(trained)))
+    assert trained[0].advantages.sign().tolist() == [[-1], [1], [-1], [1]]
+    assert rq_sqlite.counts(guide.buffers["rollouts"]) == {"consumed": 48}
+
+
+def test_a_rollback_of_20_steps_discards_the_newer_rollouts_and_serves_their_prompts_again(guide, rq_sqlite):
+    [script] = guide.under("Rolling back")
+    assert len(script.splitlines()) < 10
+    # One epoch of just enough prompts, so that the run can finish again only with those that are reset.
+    guide.text = guide.text.replace("max_uses=3", "max_uses=1")
+    run, rollouts = Run(guide, prompts=60), guide.buffers["rollouts"]
+    before = groups(run.train(30))
+    newer = {prompt for prompt, version in before if version > 10}
+    assert len(newer) >= 34
+
+    guide.run(script, script, version=10)
+    discarded = rq_sqlite.admin.query(rollouts, state="dropped", limit=None)
+    assert {int(one.tokens[0]) for one in discarded} == newer
+    assert rq_sqlite.admin.stats(rollouts).newest_model_version == 10
+    assert rq_sqlite.counts(guide.buffers["prompts"])["ready"] == len(newer)
+
+    after = groups(run.train(30, resume_from=10))
+    assert sorted(prompt for prompt, _ in before[:20] + after) == list(range(60))
+    assert {group for group in before[20:] if group[0] not in newer} <= set(after)
+    assert rq_sqlite.counts(rollouts) == {"consumed": 120, "dropped": 2 * len(newer)}
+    again = rq_sqlite.admin.query(rollouts, position_min=121, limit=None)
+    assert {int(one.tokens[0]) for one in again} == newer
+    assert not {one.eid.rid for one in again} & {one.eid.rid for one in discarded}
+
+
+def test_the_loss_and_the_data_set(open_page, rq_sqlite):
+    page = open_page("pytorch.md", "rollouts")
+    page.text = page.text.replace("=32", "=1")
+    pace = rollq.Pace(groups_per_version=1, max_staleness=0)
+    with rollq.Producer(rollq.BufferConfig(name=page.buffers["rollouts"], pace=pace)) as producer:
+        batch = [
+            experience(version, task=version, length=3, logprobs=[-math.log(4)] * 2, advantages=[2.0] * 2)
+            for version in range(11)
+        ]
+        producer.write(batch)
+    rq_sqlite.admin.end(page.buffers["rollouts"])
+
+    def uniform(tokens, attention_mask, position_ids):
+        return SimpleNamespace(logits=torch.zeros(*tokens.shape, 4))
+
+    tokenizer = SimpleNamespace(pad_token_id=0)
+    page.run(*page.under("Collate"), batch=batch, model=uniform, tokenizer=tokenizer, device="cpu")
+    assert page.names["loss"].item() == pytest.approx(-2)
+
+    trained, saved = [], []
+    page.run(*page.under("The data set"), train_step=trained.append, save_checkpoint=saved.append)
+    assert len(trained) == 11
+    assert [(one["version"], one["rollouts"]["next"]) for one in saved] == [(10, 11)]
