@@ -1,6 +1,5 @@
 """The programs of docs/training.md and docs/pytorch.md run as printed."""
 
-import contextlib
 import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -47,13 +46,19 @@ class Run:
                 exec(*self.page.under("3. Train"), names)
             finally:
                 self._stopping = True
-            explorer[0].result()
+                explorer[0].result()
         return trained
 
     def _explore(self):
         names = {"latest_version": self._latest, "load_weights": self._load, "generate": self._generate}
-        with contextlib.suppress(Stopped):
+        try:
             exec(*self.page.under("2. Explore"), names)
+        except Stopped:
+            pass
+        except Exception:
+            # The trainer would otherwise wait for half an hour.
+            rollq.Admin().end(self.page.buffers["rollouts"])
+            raise
 
     def _latest(self):
         if self._stopping:
@@ -66,7 +71,8 @@ class Run:
     def _generate(self, task):
         prompt = [task["question"], self._loaded]
         return [
-            SimpleNamespace(prompt_ids=prompt, response_ids=[run], logprobs=[-1], reward=run) for run in (0, 1)
+            SimpleNamespace(prompt_ids=prompt, response_ids=[run], logprobs=[-1], reward=run)
+            for run in (0, 1)
         ]
 
 
