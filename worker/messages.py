@@ -17,7 +17,7 @@ from pydantic import (
 from rollq.core.checks import Count, Finite, Id, Int64, Name, Positive, Text, check_id, explain
 from rollq.core.config import BufferConfig, ReaderConfig
 from rollq.core.errors import InvalidInput
-from rollq.core.filters import Filters
+from rollq.core.filters import Bound, Filters, Sort
 from rollq.core.limits import (
     DAY,
     MAX_BATCH_ITEMS,
@@ -285,11 +285,34 @@ class Reset(Span):
     filters: Annotated[Filters, _TEXT_KEYS] = Filters()
 
 
-class CountItems(Request):
+class OfBatch(OfReader):
+    consumer: Id
+    """Its name or id."""
+    number: Positive
+
+
+class Search(Request):
     filters: Annotated[Filters, _TEXT_KEYS] = Filters()
+    batch: OfBatch | None = None
+    stepwise: bool = False
+    """Look through one short stretch of the buffer only. The reply's `rest` bounds the positions left."""
 
 
-class Query(CountItems):
+class CountItems(Search):
+    by_version: bool = False
+
+
+class Query(Search):
     offset: Count = 0
     limit: Annotated[int, Field(ge=1, le=MAX_PAGE_ITEMS)] = 100
     newest_first: bool = False
+    """With `sort`, this turns that order round."""
+    sort: Sort | None = None
+    past: Annotated[tuple[Bound, Int64], Strict(False)] | None = None
+    """The `sort_key` and position after which a sorted listing goes on."""
+
+    @model_validator(mode="after")
+    def _check_offset(self) -> Self:
+        if self.sort and self.offset:
+            raise InvalidInput("a sorted listing goes on from `past`, and takes no offset")
+        return self

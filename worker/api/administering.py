@@ -64,8 +64,8 @@ async def stats(call: Call) -> Reply:
 
 
 async def count(call: Call) -> Reply:
-    filters = messages.CountItems.parse(call.body).filters
-    return {"count": await call.look(lambda ledger: listing.count(ledger, filters))}
+    request = messages.CountItems.parse(call.body)
+    return await call.look(lambda ledger: listing.count(ledger, request))
 
 
 async def query(call: Call) -> Reply:

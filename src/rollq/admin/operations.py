@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from rollq.admin.reports import ItemInfo, SetAside, Stats, from_wire
+from rollq.admin.reports import ItemInfo, SetAside, Stats, from_wire, items_of
 from rollq.client.decoding import Decoder, decoder_for
 from rollq.client.download import download
 from rollq.client.session import Description, Session, check_settings
@@ -21,7 +21,7 @@ class Operations:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    async def _call(self, name: str, verb: str, **body: Any) -> Any:
+    async def _call(self, /, name: str, verb: str, **body: Any) -> Any:
         return await self._session.call(check_name(name), verb, body, self._session.deadline())
 
     async def _change(self, name: str, verb: str, **body: Any) -> Any:
@@ -122,7 +122,13 @@ class Operations:
 
     async def count(self, name: str, **filters: Unpack[FilterOptions]) -> int:
         """How many stored items match, consumed ones included."""
-        return int((await self._call(name, "count", filters=await self._checked(name, filters)))["count"])
+        checked, total = await self._checked(name, filters), 0
+        while True:
+            reply = await self._call(name, "count", filters=checked, stepwise=True)
+            total += int(reply["count"])
+            if not reply.get("rest"):
+                return total
+            checked |= reply["rest"]
 
     async def list_items(
         self,
@@ -139,16 +145,17 @@ class Operations:
         found: list[ItemInfo] = []
         while len(found) < wanted:
             page = min(wanted - len(found), MAX_PAGE_ITEMS)
-            reply = await self._call(
-                name, "query", filters=checked, offset=offset, limit=page, newest_first=newest_first
-            )
-            found += [
-                from_wire(ItemInfo, dict(zip(reply["fields"], row, strict=True))) for row in reply["items"]
-            ]
-            if not reply["more"]:
+            # An offset counts matches from the very start, so it cannot be taken a stretch at a time.
+            request = {"offset": offset, "limit": page, "newest_first": newest_first, "stepwise": not offset}
+            reply = await self._call(name, "query", filters=checked, **request)
+            found += items_of(reply)
+            if reply["more"]:
+                last, offset = found[-1].position, 0
+                checked |= {"position_max": last - 1} if newest_first else {"position_min": last + 1}
+            elif reply.get("rest"):
+                checked |= reply["rest"]
+            else:
                 break
-            last, offset = found[-1].position, 0
-            checked |= {"position_max": last - 1} if newest_first else {"position_min": last + 1}
         return found
 
     async def query(

@@ -93,6 +93,8 @@ class Stats:
     """Published messages not yet stored. None if JetStream is off or did not answer."""
     set_aside: int
 
+    id: int = 0
+    """Tells the buffer from an earlier one of the same name."""
     reader: str | None = None
     """Whose counts and consumers these are. None is the main reader."""
     wasted: int = 0
@@ -179,3 +181,8 @@ class SetAside:
 def from_wire(report: type[T], fields: Any) -> T:
     """Build a report, passing over fields that a later release added."""
     return msgspec.convert(fields, report, dec_hook=lambda _, config: BufferConfig.from_stored(config))
+
+
+def items_of(reply: dict[str, Any]) -> list[ItemInfo]:
+    """The items of a reply to `query`."""
+    return [from_wire(ItemInfo, dict(zip(reply["fields"], row, strict=True))) for row in reply["items"]]

@@ -12,6 +12,16 @@ from rollq.core.limits import MAX_PAGE_ITEMS
 State = Literal["in_flight", "dropped", "consumed", "held", "stale", "ready"]
 STATES: tuple[State, ...] = get_args(State)
 
+# With a minus the highest comes first.
+Sort = Literal["reward", "-reward", "tokens", "-tokens", "model_version", "-model_version"]
+
+
+def sort_key(sort: Sort, value: float | None) -> float:
+    """Sorted items go by this and then by position, so those without a value come last either way."""
+    if value is None or math.isnan(value):
+        return math.inf
+    return -float(value) if sort.startswith("-") else float(value)
+
 
 def _comparable(bound: float) -> float:
     if math.isnan(bound):
@@ -19,14 +29,14 @@ def _comparable(bound: float) -> float:
     return bound
 
 
-_Bound = Annotated[float, AfterValidator(_comparable)]
+Bound = Annotated[float, AfterValidator(_comparable)]
 
 
 class Filters(Checked):
     """Bounds are inclusive. A missing or NaN reward matches no reward bound."""
 
-    reward_min: _Bound | None = Field(None, description="Lowest reward. Bounds are inclusive.")
-    reward_max: _Bound | None = Field(None, description="Highest reward.")
+    reward_min: Bound | None = Field(None, description="Lowest reward. Bounds are inclusive.")
+    reward_max: Bound | None = Field(None, description="Highest reward.")
     model_version_min: Int64 | None = Field(None, description="Lowest model version.")
     model_version_max: Int64 | None = Field(None, description="Highest model version.")
     position_min: Int64 | None = Field(None, description="Lowest position.")

@@ -5,10 +5,11 @@ import itertools
 import pytest
 from sqlalchemy import text
 
+from rollq.core.filters import STATES
 from rollq.worker import messages
 from rollq.worker.store.db.sqlite import SQLite
 from rollq.worker.store.facade import finish
-from rollq.worker.store.managing import listing, reports
+from rollq.worker.store.managing import listing, reports, stretches
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.reading import checkpoints, reads
 from rollq.worker.store.writing import groups, payloads, writes
@@ -149,3 +150,40 @@ def test_eviction_does_not_walk_the_buffer(direct, order):
 
     small = cost(40)
     assert cost(HISTORY) <= 1.3 * small + 50
+
+
+def test_one_step_of_a_search_does_not_walk_the_buffer(direct, monkeypatch):
+    monkeypatch.setattr(stretches, "WALKED", 100)
+    searches = [
+        *({"filters": {"state": state}} for state in STATES),
+        {"filters": {"task_id": "rare"}},
+        {"filters": {"source": "rare", "model_version_min": 5, "state": "ready"}},
+        {"filters": {"positions": [150, 10**9]}},
+        {"filters": {"group": 9}, "sort": "tokens"},
+        {"batch": {"consumer": "t", "number": 2}},
+        {"sort": "-reward"},
+        {"sort": "model_version", "filters": {"state": "stale"}},
+    ]
+
+    def costs(trainer):
+        def step(search):
+            def look(transaction):
+                ledger = Ledger.open(transaction, trainer.buffer, lock=False)
+                listing.page(ledger, messages.Query(stepwise=True, newest_first=True, **search), 10**6)
+                listing.count(ledger, messages.CountItems(stepwise=True, by_version=True, **search))
+
+            return min(work_of(direct, look) for _ in range(2))
+
+        return [step(search) for search in searches]
+
+    def trainer(history):
+        made = Trainer(direct, history, require_reward=True)
+        direct.transact(made.under_lock(made.read))
+        return made
+
+    young, old = costs(trainer(200)), trainer(1500)
+    for analyzed in (False, True):
+        if analyzed:
+            direct.transact(lambda transaction: transaction.connection.execute(text("ANALYZE")))
+        for search, before, cost in zip(searches, young, costs(old), strict=True):
+            assert 0 < cost <= 1.3 * before + 50, f"{search}, {analyzed=}"

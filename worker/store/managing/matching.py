@@ -1,10 +1,11 @@
 """Filters as SQL."""
 
+import functools
 from typing import Any
 
 from sqlalchemy import ColumnElement, and_, bindparam
 
-from rollq.core.filters import Filters
+from rollq.core.filters import Filters, State
 from rollq.worker.store.db.statements import Among, Query
 from rollq.worker.store.model.entities import Floor
 from rollq.worker.store.model.ledger import Ledger
@@ -27,6 +28,7 @@ def _condition(name: str) -> ColumnElement[bool]:
 
 
 _CONDITIONS = {name: _condition(name) for name in Filters.model_fields}
+_BY_FLOOR: dict[State | None, ColumnElement[bool]]
 _BY_FLOOR = {"ready": and_(*ABOVE_FLOOR), "stale": ~and_(*ABOVE_FLOOR)}
 
 
@@ -35,10 +37,19 @@ def floor_of(ledger: Ledger) -> Floor:
     return Floor(ledger.buffer.floor, ledger.buffer.by_group)
 
 
-def matching(ledger: Ledger, filters: Filters) -> tuple[Query, dict[str, Any]]:
-    """The items that match, and the values to bind."""
+@functools.cache
+def _narrowed(source: Query, names: tuple[str, ...], state: State | None) -> Query:
+    """The same filters give the same statement, which is then compiled only once."""
+    query = source.where(*(_CONDITIONS[name] for name in names))
+    return query.where(_BY_FLOOR[state]) if state in _BY_FLOOR else query
+
+
+def matching(ledger: Ledger, filters: Filters, source: Query | None = None) -> tuple[Query, dict[str, Any]]:
+    """The items of `source` that match, and the values to bind. By default that is all items."""
+    if source is None:
+        source = ITEMS if filters.group is None else INDEXED_ITEMS
     values = filters.model_dump(exclude_none=True)
-    query = (ITEMS if filters.group is None else INDEXED_ITEMS).where(*(_CONDITIONS[name] for name in values))
+    query = _narrowed(source, tuple(values), filters.state)
     if filters.state in _BY_FLOOR:
-        return query.where(_BY_FLOOR[filters.state]), values | {"state": "ready"} | floor_of(ledger).bounds
+        values |= {"state": "ready"} | floor_of(ledger).bounds
     return query, values

@@ -47,6 +47,10 @@ def named(ledger: Ledger, name: str | None) -> ConsumerRecord | None:
     return next(iter(ledger.consumers(_NAMED, name=name)), None) if name else None
 
 
+def known_as(ledger: Ledger, name_or_id: str) -> list[ConsumerRecord]:
+    return ledger.consumers(_KNOWN_AS, name=name_or_id)
+
+
 def join(ledger: Ledger, request: messages.Join) -> dict[str, Any]:
     """Register a consumer, or find a named one's place. A repeated unnamed join just lapses unused."""
     if (consumer := named(ledger, request.name)) is None:
