@@ -1,7 +1,12 @@
 import pytest
+from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from rollq import EID, Experience
+from tests.ui.browsers import launch
 from tests.ui.support import Viewer
+
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +40,33 @@ def viewer(rq, _viewers, tokenizer, tmp_path):
         _viewers.append(Viewer(rq, tmp_path, "--tokenizer", tmp_path).start())
     yield _viewers[0]
     assert "Traceback" not in _viewers[0].output
+
+
+# Playwright runs an event loop in this thread, which must be gone before another module's async tests.
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield launch(playwright)
+
+
+@pytest.fixture
+def page(browser):
+    """A page that fails the test if a script throws, breaks the policy, or asks another host."""
+    problems = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("request", lambda one: one.url.startswith("http://127.0.0.1:") or problems.append(one.url))
+        page.on("console", lambda one: "Failed to load resource" in one.text or problems.append(one.text))
+        page.problems = problems
+        yield page
+    assert not problems
+
+
+@pytest.fixture
+def rollout(tokenizer):
+    def make(prompt, response, *, task="t", run=0, **fields):
+        tokens, length = tokenizer.encode(prompt + response).ids, len(prompt.encode())
+        return Experience(tokens=tokens, prompt_length=length, eid=EID(task=task, run=run), **fields)
+
+    return make

@@ -1,59 +1,19 @@
+"""What the pages show."""
+
+import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from playwright.sync_api import Error, expect, sync_playwright
+from playwright.sync_api import Error, expect
 
-from rollq import EID, Experience
-from tests.support.processes import Worker
-from tests.support.service import Service, experience, unique
-from tests.ui.chromium import find_chromium
-from tests.ui.support import Viewer, write_undecodable
+from rollq import Pace, Pipeline
+from tests.support.service import experience
+from tests.ui.browsers import numbers, positions
+from tests.ui.support import write_undecodable
 
 MARKUP = '</td><img src=x onerror="window.ran=1"><script>window.ran=1</script><a href="//x.test">'
-
-expect.set_options(timeout=30_000)
-
-
-# Playwright runs an event loop in this thread, which must be gone before another module's async tests.
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        program = find_chromium(playwright)
-        assert program, "Chromium is not installed; `make test` gets it, or set CHROMIUM to its path"
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def page(browser):
-    """A page that fails the test if a script throws, breaks the policy, or asks another host."""
-    problems = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("request", lambda one: one.url.startswith("http://127.0.0.1:") or problems.append(one.url))
-        page.on("console", lambda one: "Failed to load resource" in one.text or problems.append(one.text))
-        page.problems = problems
-        yield page
-    assert not problems
-
-
-@pytest.fixture
-def rollout(tokenizer):
-    def make(prompt, response, *, task="t", run=0, **fields):
-        tokens, length = tokenizer.encode(prompt + response).ids, len(prompt.encode())
-        return Experience(tokens=tokens, prompt_length=length, eid=EID(task=task, run=run), **fields)
-
-    return make
-
-
-def positions(page):
-    return page.locator("tbody td:first-child")
-
-
-def numbers(first, last, step=-1):
-    return [str(number) for number in range(first, last + step, step)]
 
 
 def test_from_the_overview_through_filters_and_pages(rq, viewer, page):
@@ -143,13 +103,23 @@ def test_rollout_text_stays_text(rq, viewer, page, rollout):
         "response_text": f"{MARKUP}\u202e",
         "truncate_status": MARKUP,
         "info": {MARKUP: MARKUP},
-        "messages": [{"role": MARKUP, "content": MARKUP}, [MARKUP], None],
+        "fields": {"own": MARKUP},
+        "source": MARKUP,
+        "messages": [
+            {
+                "role": MARKUP,
+                "content": MARKUP,
+                "tool_calls": [{"name": MARKUP, "arguments": {MARKUP: MARKUP}}],
+            },
+            [MARKUP],
+            None,
+        ],
     }
     rq.producer(name).write([rollout(MARKUP, MARKUP, task=MARKUP, run=run, **fields) for run in range(2)])
     rq.producer(tasks).write([{MARKUP: MARKUP}])
     for address, place in {
         name: "td.task",
-        f"{name}/groups/1": ".tokens",
+        f"{name}/groups/1?view=tokens": ".tokens",
         f"{name}/items/1?view=text": "[data-part=response]",
         f"{tasks}/items/1": "[data-part=task]",
     }.items():
@@ -191,16 +161,190 @@ def test_pairs_long_rollouts_and_items_that_do_not_decode(rq, viewer, page, roll
     expect(page.get_by_role("alert")).to_contain_text("format version 99")
 
 
-def test_an_outage_an_empty_service_and_no_tokenizer(nats, page, tmp_path):
-    prefix = unique()
-    with Service(url=nats.url, prefix=prefix) as rq, Viewer(rq, tmp_path) as viewer:
-        page.goto(viewer.url)
-        expect(page.get_by_role("alert")).to_contain_text("no rollq worker is running")
-        with Worker(nats.url, f"sqlite:///{tmp_path}/rollq.db", prefix=prefix):
-            expect(page.get_by_text("No buffers yet")).to_be_visible()
-            expect(page.get_by_role("alert")).to_have_count(0)
-            name = rq.buffer()
-            rq.producer(name).write([experience()])
-            page.goto(f"{viewer.url}/#/{name}/items/1")
-            expect(page.locator(".tokens .token")).to_have_text(["0", "1", "2", "3"])
-            expect(page.locator(".note")).to_contain_text("--tokenizer")
+def test_runs_are_compared_by_their_last_steps_as_in_the_pipeline(rq, viewer, page):
+    name, runs = rq.buffer(), [(1, 1), (1, 1), (2, 0.5), (8, 0)]
+    steps = [
+        experience(task="t", run=run, step=step, reward=reward)
+        for run, (length, reward) in enumerate(runs)
+        for step in reversed(range(length))
+    ]
+    with Pipeline(name, advantage_fn="step_wise_grpo", **rq.options) as pipeline:
+        pipeline.process(steps)
+    page.goto(f"{viewer.url}/#/{name}/groups/1")
+    expect(page.get_by_text("mean reward 0.625")).to_be_visible()
+    members = page.locator(".member")
+    expect(members.nth(3).locator(".step header")).to_contain_text([f"step {n}" for n in range(8)])
+    expect(members.nth(2)).to_contain_text("advantage -0.26")
+    expect(members.nth(2).locator("[data-sign='-1']")).to_have_text("-0.125 vs mean")
+    assert len({member.bounding_box()["y"] for member in members.all()}) == 1
+
+    rq.producer(name).write([experience(task="u", reward=reward) for reward in (0.1, 0.1, 0.1, 9)])
+    page.goto(f"{viewer.url}/#/{name}/groups/13")
+    expect(page.get_by_text("mean reward 2.325")).to_be_visible()
+    rq.admin.discard(name, reward_min=9)
+    expect(page.locator(".score")).to_have_text(["0.10 vs mean"] * 3 + ["9not in the mean"])
+    expect(page.locator("[data-sign='0']")).to_have_count(3)
+
+
+def test_steps_show_what_they_add_with_tool_calls_formatted(rq, viewer, page):
+    name = rq.buffer()
+    call = {
+        "function": {"name": "python", "arguments": json.dumps({"code": "a = 1\nprint(a)", "timeout": 5})}
+    }
+    turns = [
+        {"role": "user", "content": "Count."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "name": "python", "content": "1"},
+        {"role": "assistant", "content": 'One. <tool_call>{"name": "stop", "arguments": {}}</tool_call>'},
+    ]
+    steps = [experience(task="t", step=n, messages=turns[: 2 * n + 2]) for n in range(12)]
+    rq.producer(name).write([*steps, experience(task="t", run=1, messages=turns[:1])])
+    page.goto(f"{viewer.url}/#/{name}/groups/1")
+    expect(page.locator(".shared .text")).to_have_text("Count.")
+    labels = ["assistant calls python", "tool: python", "assistant", "assistant calls stop"]
+    expect(page.locator(".member .label")).to_have_text(labels)
+    assert page.locator("[data-call] .text").first.inner_text() == "code:\n  a = 1\n  print(a)\ntimeout: 5"
+    page.get_by_role("link", name="Later steps").click()
+    expect(page.locator(".step header")).to_contain_text(["step 10", "step 11"])
+
+
+def test_custom_and_late_fields_are_listed_and_colour_the_tokens(rq, viewer, page, rollout):
+    name = rq.buffer()
+    rq.producer(name).write([rollout("ab", "cde", fields={"entropy": [0, 0, 1, 2.0, 4], "seed": 7})])
+    page.goto(f"{viewer.url}/#/{name}/items/1")
+    expect(page.locator("[data-part=fields] dd")).to_have_text(["per token, 0 to 4", "7"])
+    rq.consumer(name, reader="judge", batch_size=1).read().set(kl=[[-1.0, 0.0, 0.5]], reward=[3.0])
+    expect(page.locator("dt:has(.badge)")).to_have_text(["kllate", "rewardlate"])
+
+    tokens = page.locator("[data-part=response] .token")
+    for field, heats in {"kl": ["1.00", "0.00", "0.50"], "entropy": ["0.25", "0.50", "1.00"]}.items():
+        page.get_by_label("Colour by").select_option(field)
+        for index, heat in enumerate(heats):
+            expect(tokens.nth(index)).to_have_css("--heat", heat)
+    expect(tokens.first).to_have_attribute("title", re.compile("entropy 1 · kl -1"))
+
+
+def test_readers_sources_slots_waste_and_batches(rq, viewer, page):
+    name = rq.buffer(mix={"math": 3, "code": 1}, pace=Pace(groups_per_version=4, max_staleness=1))
+    math_, code = (rq.producer(name, source=source) for source in ("math", "code"))
+    math_.write([experience(task=f"m{n}", reward=n) for n in range(4)])
+    code.write([experience(task="c", reward=1)])
+    rq.admin.discard(name, positions=[4])
+    rq.consumer(name, name="tail", reader="audit", batch_size=1).read().ack()
+    batch = rq.consumer(name, name="trainer", groups=4).read(model_version=0)
+    with math_.reserve(0), math_.reserve(1), code.reserve(1):
+        page.goto(f"{viewer.url}/#/{name}")
+        for title, rows in {
+            "Readers": [["audit", "", "3", "1"]],
+            "Sources": [["math", "", "75%", "75%", "0"], ["code", "", "25%", "25%", "0"]],
+            "Open slots": [["version 0", "", "1", re.compile("s")], ["version 1", "", "2", re.compile("s")]],
+        }.items():
+            cells = page.locator(".panel", has=page.get_by_role("heading", name=title)).locator("td")
+            expect(cells).to_have_text([cell for row in rows for cell in row])
+    expect(page.locator(".figure", has_text="wasted")).to_contain_text("20%")
+    expect(page.locator(".items td.source")).to_have_text(["code", *["math"] * 4])
+
+    page.locator("tr", has_text="trainer").get_by_role("link", name="batch 1").click()
+    expect(positions(page)).to_have_text(["5", "3", "2", "1"])
+    expect(page.locator(".batch")).to_contain_text(re.compile("not acknowledged yet.*mean reward 1.*3 math"))
+    batch.ack()
+    expect(page.locator(".batch .badge").first).to_have_text("acknowledged")
+    page.get_by_label("Source", exact=True).fill("code")
+    page.keyboard.press("Enter")
+    expect(positions(page)).to_have_text(["5"])
+    page.get_by_role("link", name="Later batch").click()
+    expect(page.get_by_role("alert")).to_have_text("batch 2 of 'trainer' has not been read yet")
+    page.locator("tr", has_text="tail (audit)").get_by_role("link", name="batch 1").click()
+    expect(positions(page)).to_have_text(["1"])
+
+
+def test_sorting_pages_through_ties_and_puts_missing_rewards_last(rq, viewer, page):
+    name, rewards = rq.buffer(), [None, math.nan, *(n % 3 for n in range(38))]
+    rq.producer(name).write([experience(-n, reward=one, length=n + 2) for n, one in enumerate(rewards)])
+    best = [*numbers(5, 38, 3), *numbers(4, 40, 3), *numbers(3, 39, 3), "1", "2"]
+    page.goto(f"{viewer.url}/#/{name}")
+    for link, shown in [
+        ("Tokens", numbers(40, 16)),
+        ("Version", numbers(1, 25, 1)),
+        ("Version", numbers(40, 16)),
+        ("Reward", best[:25]),
+        ("Next", best[25:]),
+        ("Previous", best[:25]),
+        ("Last", best[-25:]),
+    ]:
+        page.locator(".list").get_by_role("link", name=link).click()
+        expect(positions(page)).to_have_text(shown)
+    page.get_by_role("link", name="39", exact=True).click()
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator("h1")).to_have_text("Item 1")
+
+
+def band(page):
+    """The lowest and highest reward that the band covers, read off the axis, and the axis's labels."""
+    plot = page.locator(".plot:has(.band)")
+    labels = plot.locator("text.y").all_text_contents()
+    bottom, *_, top = (float(line.get_attribute("y1")) for line in plot.locator(".grid").all())
+    xs, ys = zip(
+        *(map(float, one.split(",")) for one in plot.locator(".band").get_attribute("points").split()),
+        strict=True,
+    )
+    assert max(xs) > min(xs)
+    assert top - 0.01 <= min(ys) < max(ys) <= bottom + 0.01
+    low, high = float(labels[0]), float(labels[-1])
+    return [low + (bottom - y) / (bottom - top) * (high - low) for y in (max(ys), min(ys))], labels
+
+
+def test_the_axis_holds_the_band_and_its_labels_differ(rq, viewer, page):
+    for rewards, expected in [
+        ([[1, 0, 1, 1]], [0.25, 1.25]),
+        ([[1, 0, 1, 1], [0.5, 0.5]], [0.25, 1.25]),
+        ([[0.5001], [0.5002], [0.5003]], [0.5001, 0.5003]),
+    ]:
+        name = rq.buffer()
+        rq.producer(name).write([experience(n, reward=one) for n, some in enumerate(rewards) for one in some])
+        page.goto(f"{viewer.url}/#/{name}")
+        expect(page.locator("h1")).to_have_text(name)
+        expect(page.locator(".band")).to_be_attached()
+        covered, labels = band(page)
+        assert covered == pytest.approx(expected)
+        assert len(set(labels)) == len(labels)
+
+
+def test_a_large_buffer_is_sampled_and_says_when_it_is_scanned(rq, viewer, page):
+    name = rq.buffer()
+    ten = [experience(reward=float(n)) for n in range(9)] + [experience()]
+    rq.producer(name).write(ten * 1200)
+    page.add_init_script("""
+        window.said = [];
+        const note = ({ addedNodes }) => addedNodes.forEach((node) => said.push(node.data));
+        const observer = new MutationObserver((changes) => changes.forEach(note));
+        observer.observe(document, { childList: true, subtree: true });
+    """)
+    page.goto(f"{viewer.url}/#/{name}?sort=-reward")
+    expect(positions(page)).to_have_text(numbers(9, 249, 10))
+    assert "scanning, 0%" in page.evaluate("said")
+    caption = page.locator("figcaption").first
+    expect(caption).to_have_text(
+        re.compile(r"Sampled: 5,000 of 12,000 experiences · about 1,[123]00 without")
+    )
+
+    rq.admin.discard(name, position_min=2, position_max=6501)
+    rq.admin.update_buffer(name, retention_bytes=0)
+    expect(caption).to_contain_text(re.compile(r"Sampled: (5,0|4,9)\d\d of 5,500"))
+    expect(page.locator(".figure", has_text="deleted")).to_contain_text("6,500")
+
+
+def test_a_group_is_as_stale_as_its_oldest_member(rq, viewer, page):
+    name = rq.buffer()
+    producer = rq.producer(name)
+    producer.write([experience(9 if run else 1, task=task, run=run) for task in range(4) for run in range(4)])
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit(rq.consumer(name, groups=1).read, min_model_version=5)
+        page.goto(f"{viewer.url}/#/{name}")
+        note = "4 groups below model version 5 (a group is as stale as its oldest member)"
+        expect(page.locator(".notes")).to_contain_text(note)
+        expect(page.locator("figcaption").last).to_contain_text("as stale as its oldest member")
+        producer.write([experience(9, task="fresh")])
+        read.result()
+    page.goto(f"{viewer.url}/#/{name}/groups/1")
+    expect(page.get_by_text(re.compile("versions 1.9: as stale as its oldest member"))).to_be_visible()

@@ -1,13 +1,15 @@
 import math
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from rollq.core.limits import MAX_INT, MIN_INT
-from rollq.ui import charts, tokens
+from rollq.ui import charts, chat, runs, tokens
 from rollq.ui.activity import Meter, Rates
 
 
@@ -36,7 +38,7 @@ def test_a_sample_spans_the_buffer_and_favours_no_run():
 
 @given(st.lists(st.integers(MIN_INT, MAX_INT) | st.integers(0, 100), min_size=1))
 def test_bars_hold_each_value_once(values):
-    bars = charts.histogram({"all": values}, {"all": len(values)})
+    bars = charts.histogram({"all": Counter(values)})
     assert len(bars) <= 31
     assert sum(bar["counts"]["all"] for bar in bars) == len(values)
     for bar in bars:
@@ -44,7 +46,7 @@ def test_bars_hold_each_value_once(values):
 
 
 def test_one_giant_does_not_flatten_a_histogram():
-    *usual, tail = charts.histogram({"all": [*range(200), 10**6]}, {"all": 2010})
+    *usual, tail = charts.histogram({"all": Counter([*range(200), 10**6])}, scale=10)
     assert [bar["counts"]["all"] for bar in usual] == [100] * 20
     assert tail == {"low": 200, "high": 10**6, "tail": True, "counts": {"all": 10}}
 
@@ -70,3 +72,74 @@ def test_tokens_that_fit_nothing(tokenizer):
     window = tokens.window(document, "response", 0, tokenizer)
     assert window["pieces"] == [None, None, None, "A"]
     assert (window["logprobs"], window["misfits"]) == (None, ["logprobs has 2 values for 4 response tokens"])
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """Like Llama 2's: it puts a "▁" before any text, and spells what it does not know in bytes."""
+    import sentencepiece
+
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["what is the answer", "the answer is four"] * 9),
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        byte_fallback=True,
+        vocab_size=300,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
+    model = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    tokenizer = Tokenizer(models.BPE({model.id_to_piece(n): n for n in range(len(model))}, []))
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", left=1),
+    ]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return model.encode, tokenizer
+
+
+def test_sentencepiece_keeps_its_spaces_and_bytes_at_every_edge(sentencepiece, monkeypatch):
+    encode, tokenizer = sentencepiece
+    prompt, response = "what is", " the 長長🙂 answer 長"
+    document = {"tokens": np.array(encode(prompt + response)), "prompt_length": len(encode(prompt))}
+    assert tokens.decode_after(tokenizer, *tokens.sequences(document).values()) == response
+    for width in range(1, 8):
+        monkeypatch.setattr(tokens, "WINDOW", width)
+        windows = [tokens.window(document, "response", start, tokenizer) for start in range(0, 40, width)]
+        assert "".join(piece for window in windows for piece in window["pieces"]) == response
+
+
+def test_runs_are_told_apart_whatever_their_ids_hold():
+    def member(run, step, reward):
+        uid = f"x/1/1/{run}/{step}/suffix"
+        return SimpleNamespace(uid=uid, task_id="1", reward=reward, drop_reason=None)
+
+    found = runs.runs_of(
+        [member(2, 10, 0.3), member(2, 9, 5), member(0, 0, 0.1), member(0, 0, 0.2), member(3, 0, None)]
+    )
+    assert [(run.number, len(run.steps)) for run in found] == [(0, 1), (0, 1), (2, 2), (3, 1)]
+    assert runs.compare(found) == (0.2, [pytest.approx(-0.1), 0, pytest.approx(0.1), None])
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        (
+            {"content": [{"type": "tool_use", "name": "f", "input": {"a": [1]}}]},
+            [("assistant calls f", "a: [1]")],
+        ),
+        ({"function_call": {"name": "f", "arguments": '{"a": '}}, [("assistant calls f", '{"a": ')]),
+        ({"tool_calls": [{"name": "f", "arguments": "[" * 9999}]}, [("assistant calls f", "[" * 9999)]),
+        ({"tool_calls": [7]}, [("assistant", '{"tool_calls": [7]}')]),
+        (
+            {"content": "<tool_call>{</tool_call> <tool_call>"},
+            [("assistant", "<tool_call>{</tool_call> <tool_call>")],
+        ),
+    ],
+    ids=range(5),
+)
+def test_calls_are_formatted_or_else_shown_as_they_are(message, shown):
+    assert [block[:2] for block in chat.message_blocks({"role": "assistant", **message})] == shown

@@ -21,9 +21,9 @@ def ui(
     connection: ConnectionOptions,
 ) -> None:
     """Browse buffers and rollouts in a read-only web viewer."""
-    from rollq.admin.admin import AsyncAdmin
+    from rollq.admin.browsing import Browser
     from rollq.ui.server import run_viewer
     from rollq.ui.tokens import load_tokenizer
 
-    admin = AsyncAdmin(timeout=timeout, **connection)
+    admin = Browser(timeout=timeout, **connection)
     run_viewer(admin, port, None if tokenizer is None else load_tokenizer(tokenizer))

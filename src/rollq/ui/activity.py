@@ -121,13 +121,15 @@ class Observer:
         self._admin = admin
         self._reader = reader
         self._window = window
-        self._meters: dict[str, Meter] = {}
+        self._meters: dict[str, tuple[int, Meter]] = {}
         self._turns = asyncio.Semaphore(8)
 
     async def one(self, name: str) -> Activity:
         async with self._turns:
             stats = await self._admin.stats(name, reader=self._reader)
-        meter = self._meters.setdefault(name, Meter(self._window))
+        if name not in self._meters or self._meters[name][0] != stats.id:
+            self._meters[name] = stats.id, Meter(self._window)
+        meter = self._meters[name][1]
         rates = meter.add(time.monotonic(), stats.written, stats.served, stats.bytes_written)
         return Activity(stats, rates, explain(stats))
 

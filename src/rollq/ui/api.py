@@ -2,134 +2,224 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, cast
+import statistics
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from aiohttp import web
-
-from rollq.admin.admin import AsyncAdmin
+from rollq.admin.browsing import Browser, Search
 from rollq.admin.reports import ItemInfo
-from rollq.core.checks import Checked, Count
 from rollq.core.errors import InvalidInput
-from rollq.core.filters import FilterOptions, Filters
-from rollq.core.limits import MAX_PAGE_ITEMS
+from rollq.core.limits import MAX_BATCH_ITEMS, MAX_PAGE_ITEMS, MIB
+from rollq.items.records import Document
 from rollq.ui import charts, tokens
 from rollq.ui.activity import Observer
 from rollq.ui.contents import open_items, previews
 from rollq.ui.detail import describe
+from rollq.ui.question import Question
+from rollq.ui.runs import compare, runs_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+Route = Callable[[Question], Awaitable[Any]]
+
 PAGE_ITEMS = 25
-GROUP_PAGE_ITEMS = 16
+PAGE_RUNS, PAGE_STEPS = 16, 10
 # Characters of each text: enough to compare a group's members, and far more for one item on its own.
 _GROUP_ROOM = 20_000
 _ITEM_ROOM = 500_000
+# A larger group is opened a run at a time.
+_OPEN_BYTES = 64 * MIB
+# Past any position, and still exact in JavaScript.
+_LAST = 2**53
 
 
-class _Place(Checked):
-    """The numbers that a request may carry besides filters."""
-
-    position: Count = 0
-    start: Count = 0
-    before: Count | None = None
-    after: Count | None = None
-
-
-def _place(request: web.Request) -> _Place:
-    given = {**request.query, **request.match_info}
-    return _Place(**{key: value for key, value in given.items() if key in _Place.model_fields})
-
-
-def _filters(request: web.Request) -> FilterOptions:
-    given: dict[str, Any] = {k: v for k, v in request.query.items() if k not in _Place.model_fields}
-    return cast(FilterOptions, Filters(**given).model_dump(exclude_none=True))
+def _digest(items: Sequence[ItemInfo]) -> int:
+    """Changes when more than their states does, so that a page of them has to be laid out again."""
+    return hash(repr([(one.position, one.reward, one.drop_reason, one.late_fields) for one in items])) % _LAST
 
 
 class Api:
-    def __init__(self, admin: AsyncAdmin, tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, admin: Browser, tokenizer: "Tokenizer | None") -> None:
         self._admin = admin
         self._tokenizer = tokenizer
         self._observer = Observer(admin)
 
-    def routes(self) -> dict[str, Callable[[web.Request], Awaitable[Any]]]:
+    def routes(self) -> dict[str, Route]:
         return {
             "": lambda _: self._observer.every(),
             "/{name}": self._buffer,
-            "/{name}/charts": lambda request: charts.stored_charts(self._admin, request.match_info["name"]),
-            "/{name}/staleness": lambda request: charts.staleness_chart(
-                self._admin, request.match_info["name"]
-            ),
-            "/{name}/count": lambda request: self._admin.count(
-                request.match_info["name"], **_filters(request)
-            ),
+            "/{name}/consumers": self._consumers_of_readers,
+            "/{name}/charts": lambda question: charts.stored_charts(self._admin, question.search),
+            "/{name}/staleness": lambda question: charts.staleness_chart(self._admin, question.search),
+            "/{name}/count": lambda question: self._admin.count_matches(question.search),
+            "/{name}/batch": self._batch,
+            "/{name}/states": self._states,
             "/{name}/items": self._page,
             "/{name}/items/{position}": self._item,
+            "/{name}/items/{position}/neighbours": self._neighbours,
             "/{name}/items/{position}/tokens/{part}": self._tokens,
             "/{name}/groups/{position}": self._group,
         }
 
-    async def _buffer(self, request: web.Request) -> dict[str, Any]:
-        activity = await self._observer.one(name := request.match_info["name"])
-        set_aside = await self._admin.list_set_aside(name) if activity.stats.set_aside else []
+    async def _buffer(self, question: Question) -> dict[str, Any]:
+        activity = await self._observer.one(question.name)
+        set_aside = await self._admin.list_set_aside(question.name) if activity.stats.set_aside else []
         return vars(activity) | {"set_aside": set_aside}
 
-    async def _page(self, request: web.Request) -> dict[str, Any]:
-        """Newest first. Pages are cut at positions, so a far one is quick and new writes shift none."""
-        name, place, filters = request.match_info["name"], _place(request), _filters(request)
-        if place.after is not None:
-            filters["position_min"] = max(place.after + 1, filters.get("position_min") or 0)
-        elif place.before is not None:
-            bound = filters.get("position_max")
-            filters["position_max"] = place.before - 1 if bound is None else min(place.before - 1, bound)
-        backwards = place.after is None
-        found = await self._admin.list_items(name, limit=PAGE_ITEMS + 1, newest_first=backwards, **filters)
-        items, more = found[:PAGE_ITEMS], len(found) > PAGE_ITEMS
-        lines = await previews(self._admin, name, items)
-        return {
-            "items": [
-                vars(one) | {"preview": lines[one.position]} for one in items[:: 1 if backwards else -1]
-            ],
-            "older": more if backwards else bool(place.after),
-            "newer": place.before is not None if backwards else more,
-        }
-
-    async def _find(self, request: web.Request) -> ItemInfo:
-        name, position = request.match_info["name"], _place(request).position
-        for item in await self._admin.list_items(name, positions=[position]):
-            return item
-        raise InvalidInput(f"{name!r} has no item at position {position}; retention may have deleted it")
-
-    async def _described(self, name: str, items: list[ItemInfo], room: int) -> dict[str, Any]:
-        documents = await open_items(self._admin, name, items)
-        described = [
-            await asyncio.to_thread(describe, item, documents[item.position], self._tokenizer, room)
-            for item in items
+    async def _consumers_of_readers(self, question: Question) -> list[dict[str, Any]]:
+        """The named ones, whose batches last."""
+        return [
+            vars(consumer) | {"reader": reader.name}
+            for reader in (await self._admin.stats(question.name)).readers
+            for consumer in (await self._admin.stats(question.name, reader=reader.name)).consumer_stats
+            if consumer.name
         ]
-        return {"items": described, "tokenizer": self._tokenizer is not None}
 
-    async def _item(self, request: web.Request) -> dict[str, Any]:
-        return await self._described(request.match_info["name"], [await self._find(request)], _ITEM_ROOM)
-
-    async def _group(self, request: web.Request) -> dict[str, Any]:
-        name, place = request.match_info["name"], _place(request)
-        members = await self._admin.list_items(
-            name, limit=MAX_PAGE_ITEMS, group=place.position, position_min=place.position
-        )
-        if not (shown := members[place.start : place.start + GROUP_PAGE_ITEMS]):
-            raise InvalidInput(f"{name!r} has no such group at position {place.position}")
-        rewards = [one.reward for one in members if one.reward is not None and math.isfinite(one.reward)]
-        return await self._described(name, shown, _GROUP_ROOM) | {
-            "size": len(members),
-            "page_size": GROUP_PAGE_ITEMS,
-            "mean_reward": sum(rewards) / len(rewards) if rewards else None,
+    async def _batch(self, question: Question) -> dict[str, Any]:
+        if (batch := question.search.batch) is None:
+            raise InvalidInput("say which batch, with consumer and batch")
+        record = await self._admin.batch_record(question.name, batch)
+        items = await self._admin.page(Search(question.name, batch=batch), MAX_BATCH_ITEMS)
+        rewards = [one.reward for one in items if one.reward is not None and math.isfinite(one.reward)]
+        return record | {
+            "deleted": record["items"] - len(items),
+            "groups": len({one.group for one in items}),
+            "tokens": sum(one.tokens for one in items),
+            "mean_reward": statistics.mean(rewards) if rewards else None,
+            "versions": sorted({one.model_version for one in items}),
+            "sources": Counter(one.source for one in items if one.source).most_common(),
         }
 
-    async def _tokens(self, request: web.Request) -> dict[str, Any]:
-        item = await self._find(request)
-        document = (await open_items(self._admin, request.match_info["name"], [item]))[item.position]
+    async def _states(self, question: Question) -> dict[str, Any]:
+        """What has become of the `rows` or the `group` on a page, without opening any item."""
+        rows = {"positions": question.given.rows} if question.given.rows else {}
+        search = replace(question.search, filters=question.search.filters | rows)
+        items = await self._admin.page(search, MAX_PAGE_ITEMS)
+        return {"items": items, "digest": _digest(items), "id": await self._admin.buffer_id(question.name)}
+
+    async def _page(self, question: Question) -> dict[str, Any]:
+        """Pages are cut at items rather than offsets, so a far one is as quick and new writes shift none."""
+        search, (past, backwards) = question.search, question.cursor
+        found = await self._admin.page(search, PAGE_ITEMS + 1, past, backwards=backwards)
+        items, more = found[:PAGE_ITEMS], len(found) > PAGE_ITEMS
+        lines = await previews(self._admin, question.name, items)
+        behind = past is not None and 0 < past[1] < _LAST
+        older, newer = (more, behind) if backwards else (behind, more)
+        items.sort(key=search.place_of)
+
+        def beside(side: str, item: ItemInfo) -> dict[str, Any]:
+            return {side: item.position} | ({"key": search.place_of(item)[0]} if search.sort else {})
+
+        down = (beside("before", items[0]) if items else {"after": 0}) if older else None
+        up = (beside("after", items[-1]) if items else {"before": _LAST}) if newer else None
+        first = None if past is None else dict[str, int]()
+        if search.sort:
+            pages = [first, down, up, {"before": _LAST} if newer else None]
+        else:
+            pages = [first, up, down, {"after": 0} if older else None]
+            items.reverse()
+        return {
+            "items": [vars(one) | {"preview": lines[one.position]} for one in items],
+            "older": older,
+            "newer": newer,
+            "pages": pages,
+        }
+
+    async def _missing(self, name: str, position: int, what: str) -> InvalidInput:
+        """Positions are given out in order and never again, so it is known why one is not stored."""
+        written = (await self._admin.stats(name)).written
+        cause = f"positions go from 1 to {written} so far" if written else "nothing has been written yet"
+        if 0 < position <= written:
+            stored = await self._admin.list_items(name, positions=[position])
+            cause = "that item is not the first of its group" if stored else "retention has deleted it"
+        return InvalidInput(f"{name!r} has no {what} at position {position}: {cause}")
+
+    async def _find(self, question: Question) -> ItemInfo:
+        for item in await self._admin.list_items(question.name, positions=[question.given.position]):
+            return item
+        raise await self._missing(question.name, question.given.position, "item")
+
+    async def _neighbours(self, question: Question) -> dict[str, int | None]:
+        """The matches on either side of an item. Unsorted, that works for a deleted one too."""
+        search = question.search
+        place = search.place_of(await self._find(question)) if search.sort else (0, question.given.position)
+        sides = {}
+        for side, backwards in (("previous", True), ("next", False)):
+            found = await self._admin.page(search, 1, place, backwards=backwards)
+            sides[side] = found[0].position if found else None
+        return sides
+
+    async def _described(self, name: str, runs: list[list[ItemInfo]], room: int) -> dict[str, Any]:
+        described = []
+        documents: dict[int, Document | str] = {}
+        if at_once := sum(item.size for steps in runs for item in steps) <= _OPEN_BYTES:
+            documents = await open_items(self._admin, name, [item for steps in runs for item in steps])
+        for steps in runs:
+            documents, previous = documents if at_once else await open_items(self._admin, name, steps), None
+            for item in steps:
+                document = documents[item.position]
+                described.append(
+                    await asyncio.to_thread(describe, item, document, self._tokenizer, room, previous)
+                )
+                previous = document
+        return {
+            "items": described,
+            "tokenizer": self._tokenizer is not None,
+            "id": await self._admin.buffer_id(name),
+        }
+
+    async def _item(self, question: Question) -> dict[str, Any]:
+        item = await self._find(question)
+        described = await self._described(question.name, [[item]], _ITEM_ROOM)
+        return described | {"positions": [item.position], "digest": _digest([item])}
+
+    async def _group(self, question: Question) -> dict[str, Any]:
+        name, asked = question.name, question.given
+        members = await self._admin.page(Search(name, {"group": asked.position}), MAX_PAGE_ITEMS)
+        if not members:
+            raise await self._missing(name, asked.position, "such group")
+        runs = runs_of(members)
+        mean, differences = compare(runs)
+        shown = list(zip(runs, differences, strict=True))[asked.start : asked.start + PAGE_RUNS]
+        steps = [run.steps[asked.step : asked.step + PAGE_STEPS] for run, _ in shown]
+        return await self._described(name, steps, _GROUP_ROOM) | {
+            "runs": [
+                vars(run)
+                | {"steps": len(run.steps), "difference": difference, "shown": [one.position for one in some]}
+                for (run, difference), some in zip(shown, steps, strict=True)
+            ],
+            "task_id": members[0].task_id,
+            "source": members[0].source,
+            "versions": sorted({one.model_version for one in members}),
+            "size": len(members),
+            "run_count": len(runs),
+            "page_size": PAGE_RUNS,
+            "page_steps": PAGE_STEPS,
+            "mean_reward": mean,
+            "caveat": await self._caveat(name, members),
+            "positions": [one.position for one in members],
+            "digest": _digest(members),
+        }
+
+    async def _caveat(self, name: str, members: Sequence[ItemInfo]) -> str | None:
+        """Why these may not be the whole group. Its id is the position of its first member."""
+        group, stats = members[0].group, await self._admin.stats(name)
+        if len(members) == MAX_PAGE_ITEMS:
+            return f"Only the first {MAX_PAGE_ITEMS:,} members of a group are shown and compared."
+        if members[0].position != group:
+            return "Retention has deleted part of this group. The mean is of what is left."
+        last = min(members[-1].position + 1, stats.written)
+        around = Search(name, {"position_min": group, "position_max": last})
+        if stats.deleted and await self._admin.count_matches(around) <= last - group:
+            return "Retention has deleted items next to this group, which may have been part of it."
+        return None
+
+    async def _tokens(self, question: Question) -> dict[str, Any]:
+        item, asked = await self._find(question), question.given
+        document = (await open_items(self._admin, question.name, [item]))[item.position]
         if isinstance(document, str):
             raise InvalidInput(document)
-        part, start = request.match_info["part"], _place(request).start
-        return await asyncio.to_thread(tokens.window, document, part, start, self._tokenizer)
+        return await asyncio.to_thread(tokens.window, document, asked.part, asked.start, self._tokenizer)

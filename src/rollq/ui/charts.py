@@ -5,16 +5,16 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rollq.admin.admin import AsyncAdmin
-from rollq.admin.reports import ItemInfo
+from rollq.admin.browsing import LISTED_AT_ONCE, Browser, Search
+from rollq.admin.reports import ItemInfo, Stats
 from rollq.core.filters import State
-from rollq.core.limits import MAX_PAGE_ITEMS
 
-SAMPLE = MAX_PAGE_ITEMS
+SAMPLE = 5000
 _BARS = 30
 _POINTS = 80
 _UNREAD: tuple[State, ...] = ("ready", "in_flight", "held", "stale")
@@ -25,19 +25,33 @@ def spread(first: int, last: int, count: int) -> list[int]:
     span = last - first + 1
     count = min(count, span)
     edges = [first + span * index // count for index in range(count + 1)]
-    draw = random.Random(0)
+    draw = random.Random(first)
     return [draw.randrange(low, high) for low, high in itertools.pairwise(edges)]
 
 
-async def _sample(admin: AsyncAdmin, name: str, total: int, state: State | None = None) -> list[ItemInfo]:
+async def _sample(admin: Browser, search: Search, stats: Stats) -> list[ItemInfo]:
+    """About `SAMPLE` items. Every position has the same chance, whatever has been deleted around it."""
+    total = stats.written - stats.deleted
     if total <= SAMPLE:
-        return await admin.list_items(name, limit=SAMPLE, state=state)
-    first = await admin.list_items(name, limit=1, state=state)
-    last = await admin.list_items(name, limit=1, state=state, newest_first=True)
-    if not (first and last) or last[0].position < first[0].position:
-        return []
-    positions = spread(first[0].position, last[0].position, SAMPLE)
-    return await admin.list_items(name, limit=SAMPLE, state=state, positions=positions)
+        return await admin.page(Search(search.buffer, {"position_max": stats.written}), SAMPLE)
+    found: list[ItemInfo] = []
+    last = covered = drawn = 0
+    # Each window of positions starts at a stored item, so that a deleted stretch costs nothing.
+    while start := await admin.list_items(
+        search.buffer, limit=1, position_min=last + 1, position_max=stats.written
+    ):
+        if drawn >= SAMPLE + LISTED_AT_ONCE:
+            await search.progress(min(len(found) / SAMPLE, 1))
+        first = start[0].position
+        last = min(first + total * LISTED_AT_ONCE // SAMPLE - 1, stats.written)
+        covered += last - first + 1
+        if count := covered * SAMPLE // total - drawn:
+            async with admin.turn():
+                found += await admin.list_items(
+                    search.buffer, limit=count, positions=spread(first, last, count)
+                )
+            drawn += count
+    return found
 
 
 def _round_width(low: int, high: int, most: int) -> int:
@@ -46,23 +60,27 @@ def _round_width(low: int, high: int, most: int) -> int:
     return next(int(width) for width in widths if high // width - low // width < most)
 
 
-def histogram(series: Mapping[str, Sequence[int]], totals: Mapping[str, int]) -> list[dict[str, Any]]:
-    """Bars with inclusive bounds. Each series is scaled from its sample to its total."""
-    values = sorted(itertools.chain(*series.values()))
-    if not values:
+def histogram(series: Mapping[str, Mapping[int, int]], scale: float = 1) -> list[dict[str, Any]]:
+    """Bars with inclusive bounds, from how often each value occurs. `scale` turns a sample into its whole."""
+    occurrences = sorted(pair for one in series.values() for pair in one.items())
+    if not occurrences:
         return []
-    low, high, usual = values[0], values[-1], values[(len(values) - 1) * 99 // 100]
+    values, ranks = [value for value, _ in occurrences], np.cumsum([count for _, count in occurrences])
+    low, high, usual = values[0], values[-1], values[np.searchsorted(ranks, (ranks[-1] - 1) * 99 // 100 + 1)]
     # One giant would squeeze all the others into a single bar, so a far tail shares the last one.
     tail = high - low > max(3 * (usual - low), _BARS)
     width = _round_width(low, usual if tail else high, _BARS)
     last = usual // width + 1 if tail else high // width
-    counts = {key: Counter(min(value // width, last) for value in one) for key, one in series.items() if one}
+    counts: dict[str, Counter[int]] = defaultdict(Counter)
+    for key, one in series.items():
+        for value, count in one.items():
+            counts[key][min(value // width, last)] += count
     return [
         {
             "low": index * width,
             "high": high if tail and index == last else (index + 1) * width - 1,
             "tail": tail and index == last,
-            "counts": {key: round(n[index] * totals[key] / len(series[key])) for key, n in counts.items()},
+            "counts": {key: round(one[index] * scale) for key, one in counts.items()},
         }
         for index in range(low // width, last + 1)
     ]
@@ -90,41 +108,44 @@ def reward_curve(items: Sequence[ItemInfo]) -> list[dict[str, Any]]:
         ]
 
 
-async def stored_charts(admin: AsyncAdmin, name: str) -> dict[str, Any]:
+async def stored_charts(admin: Browser, search: Search) -> dict[str, Any]:
     """Rewards and lengths of experiences, or sizes and uses of tasks."""
-    stats = await admin.stats(name)
+    stats = await admin.stats(search.buffer)
+    items = await _sample(admin, search, stats)
     total = stats.written - stats.deleted
-    items = await _sample(admin, name, total)
     total = total if total > SAMPLE else len(items)
+    scale = total / max(len(items), 1)
 
     def bars(field: str) -> list[dict[str, Any]]:
-        return histogram({"all": [getattr(item, field) for item in items]}, {"all": total})
+        return histogram({"all": Counter(getattr(item, field) for item in items)}, scale)
 
     result = {"total": total, "sampled": len(items)}
     if stats.config.kind == "task":
         return result | {"size": bars("size"), "uses": bars("uses")}
     curve = reward_curve(items)
-    unrewarded = len(items) - sum(point["count"] for point in curve)
+    unrewarded = round((len(items) - sum(point["count"] for point in curve)) * scale)
     return result | {"reward": curve, "unrewarded": unrewarded, "tokens": bars("tokens")}
 
 
-async def staleness_chart(admin: AsyncAdmin, name: str) -> dict[str, Any]:
+async def staleness_chart(admin: Browser, search: Search) -> dict[str, Any]:
     """How many model versions the unconsumed experiences are behind the newest, by state.
 
-    Each state has its own sample, because a long run's few unread items would vanish among all the rest.
+    These are counted in full, because a long run's few unread items would vanish in a sample.
     """
-    stats = await admin.stats(name)
-    newest = stats.newest_model_version or 0
-    ages: dict[str, list[int]] = {}
-    totals: dict[str, int] = {}
-    for state in _UNREAD:
-        if total := getattr(stats, state):
-            items = await _sample(admin, name, total, state)
-            ages[state] = [max(newest - item.model_version, 0) for item in items]
-            totals[state] = total if total > SAMPLE else len(items)
-    return {
-        "total": sum(totals.values()),
-        "sampled": sum(map(len, ages.values())),
-        "newest": newest,
-        "staleness": histogram(ages, totals),
+    stats = await admin.stats(search.buffer)
+    states = [state for state in _UNREAD if getattr(stats, state)]
+    versions: dict[str, Counter[int]] = {}
+
+    async def progress(share: float) -> None:
+        await search.progress((len(versions) + share) / len(states))
+
+    for state in states:
+        versions[state] = await admin.count_versions(
+            replace(search, filters={"state": state}, progress=progress)
+        )
+    newest = max([stats.newest_model_version or 0, *itertools.chain(*versions.values())])
+    ages = {
+        state: {newest - version: count for version, count in one.items()} for state, one in versions.items()
     }
+    total = sum(one.total() for one in versions.values())
+    return {"total": total, "sampled": total, "newest": newest, "staleness": histogram(ages)}

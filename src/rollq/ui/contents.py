@@ -53,14 +53,12 @@ def _outline(value: Any) -> Any:
     return value
 
 
-def split_message(message: Any) -> tuple[str, str]:
-    """A chat message's role and text. Tool calls and other keys follow the content."""
+def message_text(message: Any) -> str:
+    """A chat message's content, or if it has none, whatever else it has."""
     if not isinstance(message, dict):
-        return "", as_text(message)
-    rest = {key: value for key, value in message.items() if value is not None}
-    role, content = rest.pop("role", ""), rest.pop("content", "")
-    lines = as_text(content), as_text(rest or "", indent=None)
-    return as_text(role)[:40], "\n".join(filter(None, lines))
+        return as_text(message, indent=None)
+    rest = {key: value for key, value in message.items() if key != "role" and value is not None}
+    return as_text(rest.pop("content", ""), indent=None) or as_text(rest or "", indent=None)
 
 
 def _preview(document: Document | str) -> str:
@@ -69,7 +67,7 @@ def _preview(document: Document | str) -> str:
     if "task" in document:
         return as_text(document["task"], indent=None)
     if messages := document.get("messages") or document.get("chosen_messages"):
-        return document.get("response_text") or split_message(messages[-1])[1]
+        return document.get("response_text") or message_text(messages[-1])
     return document.get("response_text") or document.get("prompt_text") or ""
 
 

@@ -1,19 +1,21 @@
 """The viewer's web server. It lends the user's credentials to one page on loopback, and to no other."""
 
+import contextlib
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rollq.admin.admin import AsyncAdmin
+from rollq.admin.browsing import Browser
 from rollq.core.errors import InvalidInput, RollqError
-from rollq.ui.api import Api
+from rollq.ui.api import Api, Route
 from rollq.ui.plain import to_json
+from rollq.ui.question import Question
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -33,6 +35,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+_LINES = "application/x-ndjson"
 _STATUS = {"invalid_input": 400, "not_authorized": 403, "unknown_buffer": 404, "unavailable": 503}
 
 
@@ -50,13 +53,30 @@ async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
 
 
-def _as_json(route: Callable[[web.Request], Awaitable[Any]]) -> Handler:
-    async def handle(request: web.Request) -> web.Response:
+def _as_json(route: Route) -> Handler:
+    """Answers with JSON. If that takes a scan, a client that accepts lines is told the progress first."""
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        stream = web.StreamResponse(headers={"Content-Type": _LINES})
+
+        async def send(**line: Any) -> None:
+            # A page that has gone away cancels this handler in a moment.
+            with contextlib.suppress(ConnectionError):
+                await stream.prepare(request)
+                await stream.write(f"{to_json(line)}\n".encode())
+
+        async def progress(share: float) -> None:
+            if _LINES in request.headers.get("Accept", ""):
+                await send(scanned=share)
+
         try:
-            return web.json_response(await route(request), dumps=to_json)
+            answer, status = await route(Question({**request.query, **request.match_info}, progress)), 200
         except RollqError as error:
-            failure = {"code": error.code, "message": error.message}
-            return web.json_response(failure, status=_STATUS.get(error.code, 500))
+            answer, status = {"code": error.code, "message": error.message}, _STATUS.get(error.code, 500)
+        if not stream.prepared:
+            return web.json_response(answer, status=status, dumps=to_json)
+        await send(answer=answer, status=status)
+        return stream
 
     return handle
 
@@ -65,7 +85,7 @@ async def _index(_: web.Request) -> web.FileResponse:
     return web.FileResponse(_STATIC / "index.html")
 
 
-def run_viewer(admin: AsyncAdmin, port: int, tokenizer: "Tokenizer | None") -> None:
+def run_viewer(admin: Browser, port: int, tokenizer: "Tokenizer | None") -> None:
     """Serve until SIGINT or SIGTERM."""
     try:
         listener = socket.create_server(("127.0.0.1", port))

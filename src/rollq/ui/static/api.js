@@ -2,6 +2,8 @@
 
 import { failure, fill, h, refill } from "./dom.js";
 
+const LINES = "application/x-ndjson";
+
 function address(steps, parameters) {
   const given = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
   const path = steps.map((step) => `/${encodeURIComponent(step)}`).join("");
@@ -11,42 +13,85 @@ function address(steps, parameters) {
 /** The address of a page. Everything that the page shows is in it, so it can be bookmarked. */
 export const link = (steps, parameters = {}) => `#${address(steps, parameters)}`;
 
-export async function get(steps, parameters, signal) {
-  let response;
+/** The answer of a route. While the server scans the buffer for it, `scanning` is told the share that is done. */
+export async function get(steps, parameters, signal, scanning) {
+  let status, answer;
   try {
-    response = await fetch(`/api/buffers${address(steps, parameters)}`, { signal });
+    const headers = scanning ? { Accept: LINES } : {};
+    const response = await fetch(`/api/buffers${address(steps, parameters)}`, { signal, headers });
+    status = response.status;
+    if (response.headers.get("Content-Type") === LINES)
+      ({ status, answer } = await follow(response, scanning));
+    else answer = await response.json().catch(() => ({ message: response.statusText }));
   } catch {
     throw new Error("The viewer does not answer. Is rollq ui still running?");
   }
-  if (response.ok) return response.json();
-  const problem = await response.json().catch(() => ({ message: response.statusText }));
-  throw new Error(problem.message);
+  signal.throwIfAborted();
+  if (status === 200) return answer;
+  throw new Error(answer.message);
 }
 
-/** Fill an element with what `render` makes of an answer, or with the reason why there is none. */
-export async function load(element, answer, signal, render) {
+/** Pass on the lines of progress, and return the last line. */
+async function follow(response, scanning) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let chunk; !(chunk = await reader.read()).done;) {
+    const lines = (rest + chunk.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.map((text) => JSON.parse(text))) {
+      if ("answer" in line) return line;
+      scanning(line.scanned);
+    }
+  }
+  throw new Error("The answer was cut short");
+}
+
+export const scanningText = (share) => `scanning, ${Math.floor(100 * share)}%`;
+
+const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+/** Ask until there is an answer. Meanwhile `element` says why there is none. Gives nothing once aborted. */
+export async function insist(element, signal, ask) {
+  while (!signal.aborted) {
+    try {
+      return await ask();
+    } catch (error) {
+      if (signal.aborted) break;
+      element.removeAttribute("aria-busy");
+      refill(element, failure(error));
+    }
+    do await sleep(1000);
+    while (document.hidden);
+  }
+}
+
+/** Fill an element with what `render` makes of the answer. The old content stays until then, dimmed. */
+export async function load(element, signal, ask, render) {
   element.setAttribute("aria-busy", "true");
-  const content = await answer.then(render).catch(failure);
+  const answer = await insist(element, signal, ask);
   if (signal.aborted) return;
   element.removeAttribute("aria-busy");
-  fill(element, content);
+  fill(element, render(answer));
 }
 
-/** Run `step` now and then again, while the tab is visible. Returns an element that shows its failures. */
+/** Run `step` now and then again. Returns an element that shows its failures; off the page, it pauses. */
 export function poll(milliseconds, signal, step) {
   const trouble = h("div.trouble");
-  async function run() {
-    const start = performance.now();
-    try {
-      if (!document.hidden) await step();
-      refill(trouble);
-    } catch (error) {
-      refill(trouble, failure({ message: `Still trying: ${error.message}` }));
+  (async () => {
+    while (!signal.aborted) {
+      let pause = milliseconds;
+      const start = performance.now();
+      try {
+        await step();
+        refill(trouble);
+        // A slow question is asked less often, so that an open tab never keeps a worker busy.
+        pause = Math.max(pause, 5 * (performance.now() - start));
+      } catch (error) {
+        if (!signal.aborted) refill(trouble, failure({ message: `Still trying: ${error.message}` }));
+      }
+      await sleep(Math.min(pause, 30 * milliseconds));
+      while (!signal.aborted && (document.hidden || !trouble.isConnected)) await sleep(200);
     }
-    // A slow question is asked less often, so that an open tab never keeps a worker busy.
-    const pause = Math.max(milliseconds, Math.min(5 * (performance.now() - start), 5 * milliseconds));
-    setTimeout(() => signal.aborted || run(), document.hidden ? 500 : pause);
-  }
-  run();
+  })();
   return trouble;
 }

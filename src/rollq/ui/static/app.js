@@ -1,9 +1,10 @@
-// Chooses the page from the address.
+// Chooses the page from the address, and keeps the reader's place across Back and Forward.
 
 import { link } from "./api.js";
 import { bufferPage } from "./buffer.js";
 import { detailPage } from "./detail.js";
 import { empty, fill, h } from "./dom.js";
+import { searchOf } from "./filters.js";
 import { overviewPage } from "./overview.js";
 
 const DETAILS = new Map([
@@ -11,38 +12,67 @@ const DETAILS = new Map([
   ["groups", "group"],
 ]);
 const main = document.querySelector("main");
+// How far each address was scrolled when it was left.
+const scrolls = new Map();
 let current = null;
+// A buffer's page is kept while its items are looked at, so that the way back leads to the very same rows.
+let kept = null;
 
 /** A page has its `content`, and `update` to show the address's parameters. */
-function open([name, section, position], signal) {
-  if (!name) return overviewPage(signal);
-  if (!section) return bufferPage(name, signal);
-  if (DETAILS.has(section) && position) return detailPage(name, section, position);
-  return { content: empty("There is no such page") };
+function open(path) {
+  const [name, section, position] = path.split("/");
+  const leave = new AbortController();
+  let page = { content: empty("There is no such page") };
+  if (!name) page = overviewPage(leave.signal);
+  else if (!section) page = bufferPage(name, leave.signal);
+  else if (DETAILS.has(section) && position) page = detailPage(name, section, position);
+  return { path, page, leave };
+}
+
+function close(view) {
+  view?.leave.abort();
+  view?.asking.abort();
+}
+
+function showTrail([name, section, position], parameters) {
+  const detail = DETAILS.has(section) && `${DETAILS.get(section)} ${position}`;
+  const href = link([name], kept?.parameters ?? searchOf(parameters));
+  fill(document.querySelector("#trail"), name && h("a", { href }, name), detail && h("span", detail));
+  document.title = [detail, name, "rollq"].filter(Boolean).join(" · ");
+}
+
+function scrollBack(top) {
+  // The room is there at once, though the content may still be loading.
+  main.style.minHeight = top ? `${top + innerHeight - main.offsetTop}px` : "";
+  scrollTo(0, top);
 }
 
 function navigate() {
   const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)/);
-  if (current?.path !== path) {
-    current?.leave.abort();
-    const steps = path.split("/");
-    const [name, section, position] = steps;
-    const detail = DETAILS.has(section) && `${DETAILS.get(section)} ${position}`;
-    const leave = new AbortController();
-    current = { path, leave, page: open(steps, leave.signal) };
+  const parameters = Object.fromEntries(new URLSearchParams(query));
+  const [steps, address] = [path.split("/"), link(path.split("/"), parameters)];
+  const moved = current?.path !== path;
+  if (current) scrolls.set(current.address, scrollY);
+  if (moved) {
+    if (current !== kept) close(current);
+    if (kept && kept.path !== steps[0]) kept = void close(kept);
+    current = kept?.path === path ? kept : open(path);
+    if (steps.length === 1 && path) kept = current;
     fill(main, current.page.content);
-    fill(
-      document.querySelector("#trail"),
-      name && h("a", { href: link([name]) }, name),
-      detail && h("span", detail),
-    );
-    document.title = [detail, name, "rollq"].filter(Boolean).join(" · ");
-    scrollTo(0, 0);
   }
-  current.asking?.abort();
-  current.asking = new AbortController();
-  current.page.update?.(Object.fromEntries(new URLSearchParams(query)), current.asking.signal);
+  const returned = moved && current.address === address;
+  // Only an entry of the history that has been shown before has a state.
+  if (returned || history.state) scrollBack(scrolls.get(address) ?? 0);
+  else if (moved) scrollBack(0);
+  history.replaceState("shown", "");
+  if (!returned) {
+    current.asking?.abort();
+    Object.assign(current, { address, parameters, asking: new AbortController() });
+    current.page.update?.(parameters, current.asking.signal);
+  }
+  showTrail(steps, parameters);
 }
 
+history.scrollRestoration = "manual";
 addEventListener("hashchange", navigate);
 navigate();

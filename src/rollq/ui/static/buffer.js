@@ -1,20 +1,27 @@
-// One buffer: its states and rates, its charts, and its items.
+// One buffer: its states and rates, who reads and writes it, its charts, and its items.
 
 import { get, link, poll } from "./api.js";
 import { chartRow } from "./charts.js";
 import { fill, h, refill } from "./dom.js";
 import { ago, bytes, compact, count, moment } from "./format.js";
 import { itemList } from "./list.js";
-import { STATES, badges, figure, noteList, stateBar, stateLabel } from "./states.js";
+import { panelRow } from "./panels.js";
+import { STATES, badges, figure, noteList, stateBar, stateLabel, wasted } from "./states.js";
 
 function figures({ stats, rates }) {
   return [
     figure("written/s", compact(rates?.written)),
     figure("served/s", compact(rates?.served)),
+    wasted(stats),
     figure("stored", bytes(stats.bytes)),
+    stats.deleted > 0 &&
+      figure("deleted", count(stats.deleted), "By retention. The states below still count them"),
     figure("last write", ago(stats.seconds_since_write)),
     stats.config.kind === "experience" && figure("model version", count(stats.newest_model_version)),
-    figure("writers", count(stats.writers)),
+    stats.trainer_version != null && figure("trainer at", count(stats.trainer_version)),
+    stats.explorers > 0
+      ? figure("explorers", count(stats.explorers))
+      : figure("writers", count(stats.writers)),
     figure("consumers", count(stats.consumers)),
   ];
 }
@@ -38,11 +45,22 @@ export function bufferPage(name, signal) {
     bar,
   );
   const body = h("div.stack");
-  let list, stats, asked;
+  let list, panels, stats, asked, incarnation;
+
+  /** A buffer that was deleted and declared again has nothing in common with the old one but its name. */
+  function startAfresh() {
+    incarnation?.abort();
+    incarnation = new AbortController();
+    const alive = AbortSignal.any([signal, incarnation.signal]);
+    list = itemList(name, () => stats, alive);
+    panels = panelRow(name, () => stats, alive);
+    fill(body, notes, summary, panels.content, chartRow(name, stats.config.kind, alive), list.content);
+    list.update(...asked);
+  }
 
   const trouble = poll(1000, signal, async () => {
     const buffer = await get([name], {}, signal);
-    const kindChanged = stats?.config.kind !== buffer.stats.config.kind;
+    const isNew = stats?.id !== buffer.stats.id || stats.config.kind !== buffer.stats.config.kind;
     stats = buffer.stats;
     refill(heading, h("h1", name), badges(stats));
     refill(flow, figures(buffer));
@@ -51,18 +69,8 @@ export function bufferPage(name, signal) {
     for (const [state, tile] of tiles) {
       refill(tile, stateLabel(state), h("strong", { "data-zero": !stats[state] }, count(stats[state])));
     }
-    if (kindChanged) {
-      list = itemList(name, () => stats);
-      fill(
-        body,
-        notes,
-        summary,
-        chartRow(name, () => stats, signal),
-        list.content,
-      );
-      list.update(...asked);
-    }
-    list.notice();
+    if (isNew) startAfresh();
+    panels.show();
   });
 
   return {

@@ -1,13 +1,14 @@
-// The row of charts. They load beside the rest of the page, and again when the buffer has changed.
+// The row of charts. They load beside the rest of the page, and again every few seconds.
 
-import { get, link, poll } from "./api.js";
+import { get, link, poll, scanningText } from "./api.js";
 import { empty, fill, h } from "./dom.js";
-import { count, plural, real, words } from "./format.js";
+import { about, count, plural, words } from "./format.js";
 import { barPlot, linePlot, total } from "./plots.js";
-import { STATES, stateLabel } from "./states.js";
+import { stateLabel } from "./states.js";
 
 const range = ({ low, high }) => (low === high ? count(low) : `${count(low)}–${count(high)}`);
 const isSampled = (data) => data.sampled < data.total;
+const estimate = (data, number) => (isSampled(data) ? about(number) : count(number));
 
 function basis(data, noun) {
   if (!data.total) return "";
@@ -27,9 +28,14 @@ function chart(title, draw) {
     h("div.drawing", { "aria-busy": "true" }),
     h("figcaption"),
   ];
+  const progress = h("span.scanning");
+  let shown;
   return {
-    content: h("figure.card.chart", h("div.heading", h("h2", title), legend), body, caption),
+    content: h("figure.card.chart", h("div.heading", h("h2", title), progress, legend), body, caption),
+    scanning: (share) => fill(progress, scanningText(share)),
     show(data) {
+      fill(progress);
+      if (shown === (shown = JSON.stringify(data))) return;
       const drawn = draw(data, (text) => fill(caption, text ? h("strong", text) : drawn.caption));
       body.removeAttribute("aria-busy");
       fill(body, drawn.plot);
@@ -42,11 +48,12 @@ function chart(title, draw) {
 function rewardChart(name) {
   return chart("Reward by model version", (data, show) => {
     const points = data.reward.filter((point) => Math.abs(point.mean) < 1e300);
-    const describe = (point) => ({
-      text: `Version ${range(point)}: mean ${real(point.mean)} of ${plural(point.count, "reward")}`,
+    const noun = isSampled(data) ? "sampled reward" : "reward";
+    const describe = (point, mean) => ({
+      text: `Version ${range(point)}: mean ${mean} of ${plural(point.count, noun)}`,
       href: versions(name, point.low, point.high),
     });
-    const unrewarded = data.unrewarded ? ` · ${count(data.unrewarded)} without a finite reward` : "";
+    const unrewarded = data.unrewarded ? ` · ${estimate(data, data.unrewarded)} without a finite reward` : "";
     return {
       plot: points.length ? linePlot(points, describe, show) : empty("No rewards"),
       legend: points.length > 0 && "mean ± 2 s.e.",
@@ -58,7 +65,7 @@ function rewardChart(name) {
 function distribution(title, field, unit, noun) {
   return chart(title, (data, show) => {
     const describe = (bar) => ({
-      text: `${range(bar)} ${unit}: ${isSampled(data) ? "about " : ""}${plural(total(bar), noun)}`,
+      text: `${range(bar)} ${unit}: ${estimate(data, total(bar))} ${noun}${total(bar) === 1 ? "" : "s"}`,
     });
     return {
       plot: data[field].length ? barPlot(data[field], describe, show) : empty("Nothing stored"),
@@ -75,7 +82,7 @@ function stalenessChart(name) {
       const present = Object.entries(bar.counts).filter(([, number]) => number);
       const counts = present.map(([state, number]) => `${count(number)} ${words(state)}`).join(", ");
       return {
-        text: `${range(bar)} behind: ${isSampled(data) ? "about " : ""}${counts || "none"}`,
+        text: `${range(bar)} behind: ${counts || "none"}`,
         href: versions(name, data.newest - bar.high, data.newest - bar.low),
       };
     };
@@ -83,14 +90,17 @@ function stalenessChart(name) {
     return {
       plot: barPlot(bars, describe, show),
       legend: Object.keys(bars[0].counts).map((state) => stateLabel(state)),
-      caption: `${basis(data, "unconsumed item")}, by versions behind ${count(data.newest)}`,
+      caption: [
+        `${basis(data, "unconsumed item")}, by versions behind ${count(data.newest)}`,
+        "stale" in bars[0].counts && ". Read by groups, a group is as stale as its oldest member",
+      ],
     };
   });
 }
 
-export function chartRow(name, currentStats, signal) {
+export function chartRow(name, kind, signal) {
   const sources =
-    currentStats().config.kind === "task"
+    kind === "task"
       ? {
           charts: [
             distribution("Size", "size", "bytes", "task"),
@@ -101,19 +111,15 @@ export function chartRow(name, currentStats, signal) {
           charts: [rewardChart(name), distribution("Length", "tokens", "tokens", "experience")],
           staleness: [stalenessChart(name)],
         };
-  const troubles = Object.entries(sources).map(([source, charts]) => {
-    let drawn;
-    return poll(5000, signal, async () => {
-      const stats = currentStats();
-      const counters = ["written", "deleted", "served", ...Object.keys(STATES)]
-        .map((key) => stats[key])
-        .join();
-      if (counters === drawn) return;
-      const data = await get([name, source], {}, signal);
+  // A late reward changes no count, so even a buffer that looks idle is asked again.
+  const troubles = Object.entries(sources).map(([source, charts]) =>
+    poll(5000, signal, async () => {
+      const data = await get([name, source], {}, signal, (share) =>
+        charts.forEach((one) => one.scanning(share)),
+      );
       charts.forEach((one) => one.show(data));
-      drawn = counters;
-    });
-  });
+    }),
+  );
   return [
     h(
       "div.charts",

@@ -1,35 +1,15 @@
-// One item, or the members of a group side by side.
+// One item, or the runs of a group side by side.
 
-import { get, link, load } from "./api.js";
-import { button, failure, h } from "./dom.js";
-import { bytes, count, plural, real, words } from "./format.js";
-import { reward } from "./list.js";
-import { stateLabel } from "./states.js";
-import { tokenLegend, tokenView } from "./tokens.js";
+import { get, link, load, poll, scanningText } from "./api.js";
+import { runCard, section, standing, textView } from "./cards.js";
+import { button, fill, h, oneLine, point, refill } from "./dom.js";
+import { searchOf } from "./filters.js";
+import { count, plural, real, versionRange } from "./format.js";
+import { colouring, tokenLegend } from "./tokens.js";
 
 const OPENINGS = ["prompt", "messages"];
-const PAIR = ["chosen", "rejected"];
 
-function textView({ blocks, cut }, whole) {
-  const block = ({ label, text }) =>
-    h("div.block", { "data-label": label }, label && h("span.label", label), h("div.text", text));
-  const notice = ["Cut short here. ", whole];
-  return [h("div.blocks", blocks.map(block)), cut && h("p.faint", notice)];
-}
-
-function section(title, length, ...content) {
-  const heading = h("h3", title, length != null && h("span.faint", plural(length, "token")));
-  return h("section.part", { "data-part": title }, heading, content);
-}
-
-/** A section that is folded away, and whose content is not made before it is opened. */
-function folded(title, make) {
-  const ontoggle = () => details.children.length === 1 && details.append(h("div", make()));
-  const details = h("details", { ontoggle }, h("summary", title));
-  return details;
-}
-
-/** Take the prompt and the first messages that all members share out of each, to show them once. */
+/** Take the prompt and the first messages that all these items share out of each, to show them once. */
 function takeShared(items) {
   const shared = {};
   for (const part of OPENINGS) {
@@ -48,148 +28,114 @@ function takeShared(items) {
   return shared;
 }
 
-function cardHeader(name, item, mean) {
-  const difference = Number.isFinite(item.reward) && Number.isFinite(mean) ? item.reward - mean : null;
-  const experience = "prompt" in item.lengths;
-  const facts = [
-    experience && item.run != null && `run ${item.run}`,
-    experience && item.step && `step ${item.step}`,
-    experience && `version ${item.model_version}`,
-    plural(item.uses, "use"),
-    item.reward_was_late && "late reward",
+/** Each per-token field's range over all the items, so that a colour means the same on every card. */
+function ranges(items) {
+  const found = new Map();
+  for (const [field, { low, high }] of items.flatMap((item) => Object.entries(item.per_token))) {
+    const known = found.get(field) ?? { low, high };
+    found.set(field, { low: Math.min(low, known.low), high: Math.max(high, known.high) });
+  }
+  return found;
+}
+
+function groupHeading(steps, parameters, group) {
+  function pager(noun, key, size, total) {
+    const start = Number(parameters[key] ?? 0);
+    const go = (label, to) =>
+      button(label, to >= 0 && to < total && link(steps, { ...parameters, [key]: to || null }));
+    const shown = `${start + 1}–${Math.min(start + size, total)} of ${count(total)}`;
+    return (
+      total > size && [go(`‹ Earlier ${noun}`, start - size), shown, go(`Later ${noun} ›`, start + size)]
+    );
+  }
+  const badges = [
+    group.source,
+    plural(group.run_count, "run"),
+    group.size > group.run_count && plural(group.size, "step"),
+    versionRange(group.versions) + (group.versions.length > 1 ? ": as stale as its oldest member" : ""),
+    group.mean_reward != null && `mean reward ${real(group.mean_reward)}`,
   ];
-  return h(
-    "header",
-    h(
-      "div",
-      h(
-        "div.heading",
-        h("a", { href: link([name, "items", item.position]) }, `#${item.position}`),
-        stateLabel(item.state, item.drop_reason),
-      ),
-      h("span.faint", facts.filter(Boolean).join(" · ")),
-      item.truncate_status && h("span.badge", item.truncate_status),
-    ),
-    item.reward != null &&
-      h(
-        "div.score",
-        reward(item.reward),
-        difference === null
-          ? h("span.faint", "reward")
-          : h(
-              "span.faint",
-              { "data-sign": Math.sign(difference) },
-              `${difference > 0 ? "+" : ""}${real(difference)} vs mean`,
-            ),
-      ),
-  );
-}
-
-function record(item) {
-  const facts = {
-    uid: item.parts.task ? "" : item.uid,
-    priority: real(item.priority),
-    attempts: count(item.attempts),
-    size: `${bytes(item.size)}, stored in ${bytes(item.stored)}`,
-    written: new Date(item.written_at * 1000).toLocaleString(),
-  };
-  return h(
-    "dl",
-    Object.entries(facts).map(([term, value]) => value !== "" && [h("dt", term), h("dd", value)]),
-  );
-}
-
-function card(name, item, { asTokens, mean, whole, promptIsShared, signal }) {
-  const tokens = (part) => tokenView(name, item.position, part, signal);
-  // A prompt has no colours, so its tokens are folded away if its text is on the page.
-  const promptIsText = promptIsShared || "prompt" in item.parts;
-  const show = (part) => {
-    const [text, length] = [item.parts[part], item.lengths[part]];
-    if (asTokens && length && !(part === "prompt" && promptIsText))
-      return section(part, length, tokens(part));
-    return text?.blocks.length > 0 && section(part, length, textView(text, whole));
-  };
-  const conversation = item.parts.messages;
-  return h(
-    "article.card.member",
-    cardHeader(name, item, mean),
-    item.error && failure({ message: item.error }),
-    show("task"),
-    show("prompt"),
-    !asTokens && show("messages"),
-    show("response"),
-    PAIR.some((part) => item.parts[part] || item.lengths[part]) && h("div.pair", PAIR.map(show)),
-    h(
-      "footer",
-      asTokens && promptIsText && folded(plural(item.lengths.prompt, "prompt token"), () => tokens("prompt")),
-      asTokens && conversation?.blocks.length > 0 && folded("messages", () => textView(conversation, whole)),
-      Object.entries(item.extras).map(([title, text]) => folded(words(title), () => textView(text, whole))),
-      folded("record", () => record(item)),
-    ),
-  );
-}
-
-function groupHeading(steps, parameters, { items, size, page_size, mean_reward }) {
-  const start = Number(parameters.start ?? 0);
-  const go = (label, to) =>
-    button(label, to >= 0 && to < size && link(steps, { ...parameters, start: to || null }));
   return [
-    h("h1", items[0].task_id ? `Task ${items[0].task_id}` : `Group ${items[0].group}`),
-    h("span.badge", plural(size, "experience")),
-    mean_reward != null && h("span.badge", `mean reward ${real(mean_reward)}`),
-    size > page_size && [
-      go("‹ Previous", start - page_size),
-      `${start + 1}–${start + items.length}`,
-      go("Next ›", start + page_size),
-    ],
+    h("h1", group.task_id ? `Task ${group.task_id}` : `Group ${steps[2]}`),
+    badges.filter(Boolean).map((text) => h("span.badge", text)),
+    pager("runs", "start", group.page_size, group.run_count),
+    pager("steps", "step", group.page_steps, Math.max(...group.runs.map((run) => run.steps))),
   ];
 }
 
-function itemHeading(name, { view }, item) {
-  const go = (label, to) => button(label, to >= 1 && link([name, "items", to], { view }));
+/** Previous and Next go through the items that the list's filters match, in its order if it is sorted. */
+function neighbours(steps, carried, signal) {
+  const buttons = { previous: button("‹ Previous"), next: button("Next ›") };
+  const progress = h("span.scanning");
+  const trouble = poll(2000, signal, async () => {
+    const scanning = (share) => fill(progress, scanningText(share));
+    const found = await get([...steps, "neighbours"], searchOf(carried), signal, scanning).finally(() =>
+      fill(progress),
+    );
+    for (const [side, position] of Object.entries(found)) {
+      point(buttons[side], position && link([steps[0], "items", position], carried));
+    }
+  });
+  trouble.hidden = true;
+  return [Object.values(buttons), progress, trouble];
+}
+
+function itemHeading(steps, carried, item, signal) {
+  const group = button("Its group", link([steps[0], "groups", item.group], carried));
   return [
     h("h1", `${item.parts.task ? "Task" : "Item"} ${item.position}`),
-    go("‹ Previous", item.position - 1),
-    go("Next ›", item.position + 1),
-    !item.parts.task &&
-      button(
-        item.task_id ? `Group of task ${item.task_id}` : "Its group",
-        link([name, "groups", item.group], { view }),
-      ),
+    neighbours(steps, carried, signal),
+    !item.parts.task && [group, item.task_id && h("span.badge", oneLine(`task ${item.task_id}`))],
+    item.source && h("span.badge", oneLine(`source ${item.source}`)),
   ];
 }
 
-function render(steps, parameters, data, signal) {
+function render(steps, parameters, data, carried, signal) {
   const [name, kind] = steps;
   const { items, tokenizer } = data;
+  const parts = items.flatMap((item) => Object.values(item.parts));
   const hasTokens = items.some((item) => "prompt" in item.lengths);
-  const hasText = items.some((item) => Object.keys(item.parts).length);
-  const asTokens = hasTokens && (parameters.view ? parameters.view === "tokens" : tokenizer || !hasText);
+  const hasCalls = parts.some((part) => part.blocks.some((block) => block.call));
+  const usual = (tokenizer && !hasCalls) || !parts.length ? "tokens" : "text";
+  const asTokens = hasTokens && (parameters.view ?? usual) === "tokens";
+  const fields = ranges(items);
+  const field = [parameters.colour, "logprobs", ...fields.keys()].find((one) => fields.has(one));
+  const colours = field && colouring(field, fields.get(field));
+
+  const runs = data.runs ?? [{ steps: 1, reward: items[0].reward, shown: [items[0].position] }];
+  const stepsOf = (run) => run.shown.map((position) => items.find((item) => item.position === position));
+  const shared = Object.entries(takeShared(runs.flatMap((run) => stepsOf(run).slice(0, 1))));
   const whole = kind === "groups" ? "An item's own page shows more." : "rollq query --full prints the rest.";
-  const shared = Object.entries(takeShared(items));
+  const colourBy = (colour) => link(steps, { ...parameters, view: "tokens", colour });
+  const layout = {
+    asTokens,
+    promptIsShared: shared.length > 0,
+    singleSteps: runs.every((run) => run.steps === 1),
+  };
+  const options = { ...layout, name, carried, colours, colourBy, whole, signal };
   const choice = (label, view) =>
     button(label, link(steps, { ...parameters, view }), {
       "aria-current": asTokens === (view === "tokens") && "true",
     });
-  return [
-    h(
+  const choose = (colour) => (location.hash = colourBy(colour));
+  return {
+    title: h(
       "div.title",
       h(
         "div.heading",
-        kind === "groups" ? groupHeading(steps, parameters, data) : itemHeading(name, parameters, items[0]),
+        data.runs ? groupHeading(steps, parameters, data) : itemHeading(steps, carried, items[0], signal),
       ),
       hasTokens &&
         h(
           "div.heading",
-          asTokens && tokenLegend(),
+          asTokens && tokenLegend(colours, [...fields.keys()], choose),
           h("nav.switch", choice("Text", "text"), choice("Tokens", "tokens")),
         ),
     ),
-    h(
-      "div.stack",
+    body: [
       hasTokens &&
         !tokenizer &&
-        (asTokens || !hasText) &&
+        (asTokens || !parts.length) &&
         h("div.note", "Start the viewer with ", h("code", "--tokenizer"), " to read token ids as text."),
       shared.length > 0 &&
         h(
@@ -198,28 +144,61 @@ function render(steps, parameters, data, signal) {
         ),
       h(
         "div.members",
-        items.map((item) =>
-          card(name, item, {
-            asTokens,
-            mean: data.mean_reward,
-            whole,
-            promptIsShared: shared.length > 0,
-            signal,
-          }),
-        ),
+        runs.map((run) => runCard(run, stepsOf(run), options)),
       ),
-    ),
-  ];
+    ],
+  };
+}
+
+/** Says what has been deleted since the page was made. Its content stays, since someone may be reading it. */
+function loss(data, found) {
+  if (found.id !== data.id) return "This buffer has been deleted, and its name now belongs to another.";
+  const stored = new Set(found.items.map((item) => item.position));
+  const gone = data.positions.filter((position) => !stored.has(position)).length;
+  if (!gone) return null;
+  const what = data.runs ? `${count(gone)} of this group's ${plural(data.size, "experience")}` : "this item";
+  return `Retention has deleted ${what}. The page shows what it had loaded before.`;
+}
+
+function follow([name, kind, position], data, content, notes, reload, signal) {
+  return poll(1000, signal, async () => {
+    const found = await get(
+      [name, "states"],
+      kind === "groups" ? { group: position } : { rows: position },
+      signal,
+    );
+    const lost = loss(data, found);
+    if (!lost && found.digest !== data.digest) return reload();
+    const note = lost ?? data.caveat;
+    refill(notes, note && h("div.note", { role: "status", "data-topic": "retention" }, note));
+    for (const item of data.items) {
+      const now = found.id === data.id && found.items.find((one) => one.position === item.position);
+      const place = content.querySelector(`.standing[data-position="${item.position}"]`);
+      refill(place, standing(now || { ...item, state: "deleted", drop_reason: null }));
+    }
+  });
 }
 
 export function detailPage(...steps) {
-  const content = h("div");
-  return {
-    content,
-    update(parameters, signal) {
-      load(content, get(steps, { start: parameters.start }, signal), signal, (data) =>
-        render(steps, parameters, data, signal),
-      );
-    },
-  };
+  const content = h("div.detail");
+  function update(parameters, asking) {
+    const again = new AbortController();
+    const signal = AbortSignal.any([asking, again.signal]);
+    const reload = () => {
+      again.abort();
+      update(parameters, asking);
+    };
+    const { start, step, view, colour } = parameters;
+    const carried = { ...searchOf(parameters), view, colour };
+    load(
+      content,
+      signal,
+      () => get(steps, { start, step }, signal),
+      (data) => {
+        const [notes, { title, body }] = [h("div.notes"), render(steps, parameters, data, carried, signal)];
+        return [follow(steps, data, content, notes, reload, signal), title, h("div.stack", notes, body)];
+      },
+    );
+  }
+  return { content, update };
 }

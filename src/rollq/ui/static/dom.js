@@ -7,11 +7,23 @@ function spellOut(character) {
   return `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
 }
 
+// The `data-focus` of a control that was replaced while it had the focus. Its successor takes that over.
+let orphanedFocus = null;
+for (const event of ["focusin", "pointerdown"]) addEventListener(event, () => (orphanedFocus = null));
+
+function replaceChildren(element, children) {
+  if (element.contains(document.activeElement)) orphanedFocus = document.activeElement.dataset.focus;
+  element.replaceChildren(...children);
+  if (!orphanedFocus || !element.isConnected) return;
+  element.querySelector(`[data-focus="${CSS.escape(orphanedFocus)}"]`)?.focus({ preventScroll: true });
+}
+
 /** Replace an element's children. Lists are flattened; null, undefined and false are left out. */
 export function fill(element, ...children) {
   const present = children.flat(Infinity).filter((child) => child != null && child !== false);
-  element.replaceChildren(
-    ...present.map((child) => (child instanceof Node ? child : String(child).replace(HIDDEN, spellOut))),
+  replaceChildren(
+    element,
+    present.map((child) => (child instanceof Node ? child : String(child).replace(HIDDEN, spellOut))),
   );
   return element;
 }
@@ -39,10 +51,18 @@ export function svg(selector, ...children) {
   return build((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag), selector, children);
 }
 
-/** Like `fill`, but leaves the element alone if nothing changed, so that polling keeps a selection or focus. */
+/** Give `element` the children of `fresh`, replacing only what differs. */
+function patch(element, fresh) {
+  const [old, wanted] = [[...element.childNodes], [...fresh.childNodes]];
+  const alike = (node, index) => node.cloneNode().isEqualNode(wanted[index].cloneNode());
+  if (old.length === wanted.length && old.every(alike))
+    old.forEach((node, index) => patch(node, wanted[index]));
+  else replaceChildren(element, wanted);
+}
+
+/** Like `fill`, but what has not changed stays, so that polling loses no selection, and no click under way. */
 export function refill(element, ...children) {
-  const fresh = fill(element.cloneNode(), children);
-  if (!fresh.isEqualNode(element)) element.replaceChildren(...fresh.childNodes);
+  patch(element, fill(element.cloneNode(), children));
 }
 
 export function empty(title, ...hint) {
@@ -53,7 +73,18 @@ export function failure(error) {
   return h("div.note.error", { role: "alert" }, error.message);
 }
 
+/** Give a link an address, or disable it. It stays focusable, for whoever has pressed Enter to the last page. */
+export function point(anchor, href) {
+  if (href) anchor.setAttribute("href", href);
+  else anchor.removeAttribute("href");
+  anchor.ariaDisabled = href ? null : "true";
+  return anchor;
+}
+
 /** A link that looks like a button, and is disabled without an address. */
 export function button(label, href, attributes = {}) {
-  return h("a.button", { href: href || null, "aria-disabled": !href && "true", ...attributes }, label);
+  return point(h("a.button", { role: "link", tabindex: 0, "data-focus": label, ...attributes }, label), href);
 }
+
+/** The beginning of a text, on one line. Cutting it at the edge would lose the beginning of Arabic or Hebrew. */
+export const oneLine = (text) => h("span.one-line", { dir: "auto" }, text);

@@ -2,8 +2,10 @@
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const PERCENT = new Intl.NumberFormat("en", { style: "percent", maximumFractionDigits: 1 });
 
 export const count = (number) => (number == null ? "–" : WHOLE.format(number));
+export const percent = (share) => (share == null ? "–" : PERCENT.format(share));
 export const compact = (number) => (number == null ? "–" : COMPACT.format(number));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
@@ -17,18 +19,28 @@ export function real(value) {
   return String(Number(number.toFixed(size >= 100 ? 1 : 3)));
 }
 
+export const signed = (value) => `${value > 0 ? "+" : ""}${real(value)}`;
+
+/** A count that was scaled up from a sample, with no more digits than that supports. */
+export const about = (number) => `about ${count(Number(number.toPrecision(2)))}`;
+
+/** The lowest and the highest of sorted model versions. */
+export const versionRange = (all) =>
+  all.length > 1 ? `versions ${all[0]}–${all.at(-1)}` : `version ${all[0]}`;
+
 export function bytes(number) {
   if (number == null) return "–";
   const power = Math.min(Math.floor(Math.log10(Math.max(number, 1)) / 3), 4);
   return `${Number((number / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-export function ago(seconds) {
-  if (seconds == null) return "never";
+export function duration(seconds) {
   const units = Object.entries({ days: 86400, h: 3600, min: 60 });
   const [unit, length] = units.find(([, length]) => seconds >= 2 * length) ?? ["s", 1];
-  return `${Math.round(Math.max(seconds, 0) / length)} ${unit} ago`;
+  return `${Math.round(Math.max(seconds, 0) / length)} ${unit}`;
 }
+
+export const ago = (seconds) => (seconds == null ? "never" : `${duration(seconds)} ago`);
 
 /** The time of day, or the date if that is not today. Unlike an age, it stays true on a page left open. */
 export function moment(timestamp) {

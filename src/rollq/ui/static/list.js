@@ -1,157 +1,143 @@
-// The filterable, paged list of a buffer's items.
+// The filterable, paged list of a buffer's items. Its rows stay where they are, but what they say is current.
 
-import { get, link, load } from "./api.js";
-import { button, empty, fill, h, refill } from "./dom.js";
-import { bytes, count, plural, real, moment, words } from "./format.js";
-import { STATES, stateLabel } from "./states.js";
+import { get, link, load, poll, scanningText } from "./api.js";
+import { batchBanner } from "./batch.js";
+import { button, empty, fill, h, point, refill } from "./dom.js";
+import { filterForm, searchOf } from "./filters.js";
+import { count, plural } from "./format.js";
+import { table } from "./rows.js";
 
-export function reward(value) {
-  const odd = value != null && !Number.isFinite(value);
-  return h("span.reward", { "data-odd": odd }, real(value));
-}
+const PAGES = ["Newest", "‹ Newer", "Older ›", "Oldest"];
+const SORTED_PAGES = ["First", "‹ Previous", "Next ›", "Last"];
 
-/** Each column's header, class and cell. */
-function columns(name, kind) {
-  const position = (item) => h("a", { href: link([name, "items", item.position]) }, item.position);
-  const group = (item) =>
-    h(
-      "a",
-      { href: link([name, "groups", item.group]), title: "Open its group" },
-      item.task_id || `#${item.group}`,
-    );
-  const middle =
-    kind === "task"
-      ? [
-          ["Priority", "number", (item) => real(item.priority)],
-          ["Size", "number", (item) => bytes(item.size)],
-        ]
-      : [
-          ["Task", "task", group],
-          ["Version", "number", (item) => item.model_version],
-          ["Reward", "number", (item) => reward(item.reward)],
-          ["Tokens", "number", (item) => count(item.tokens)],
-        ];
-  return [
-    ["Position", "number", position],
-    ["State", "plain", (item) => stateLabel(item.state, item.drop_reason)],
-    ...middle,
-    ["Uses", "number", (item) => count(item.uses)],
-    [kind === "task" ? "Task" : "Text", "preview", (item) => item.preview],
-    ["Written", "number", (item) => h("span.faint", moment(item.written_at))],
-  ];
-}
-
-function table(name, kind, items) {
-  const layout = columns(name, kind);
-  const row = (item, index) => {
-    const onclick = (event) => {
-      if (!event.target.closest("a") && getSelection().isCollapsed)
-        location.hash = link([name, "items", item.position]);
-    };
-    const cells = layout.map(([, style, cell]) => h(`td.${style}`, cell(item)));
-    return h("tr", { onclick, "data-same-group": item.group === items[index - 1]?.group }, cells);
-  };
-  const headers = layout.map(([label, style]) => h(`th.${style}`, label));
-  return h("table.items", h("thead", h("tr", headers)), h("tbody", items.map(row)));
-}
-
-function filterForm(name, kind) {
-  const input = (field, label, placeholder, step) =>
-    h("input", { name: field, "aria-label": label, placeholder, type: step ? "number" : "text", step });
-  const bounds = (label, field, step) =>
-    h(
-      "span.field",
-      label,
-      input(`${field}_min`, `${label} from`, "min", step),
-      input(`${field}_max`, `${label} to`, "max", step),
-    );
-  const states = Object.keys(STATES).map((state) => h("option", { value: state }, words(state)));
-  const apply = (event) => {
-    event.preventDefault();
-    location.hash = link([name], Object.fromEntries(new FormData(form)));
-  };
-  const form = h(
-    "form.filters",
-    { onchange: apply, onsubmit: apply },
-    h("select", { name: "state", "aria-label": "State" }, h("option", { value: "" }, "any state"), states),
-    kind === "experience" && [
-      bounds("Reward", "reward", "any"),
-      bounds("Version", "model_version", 1),
-      h("span.field", "Task", input("task_id", "Task", "id")),
-    ],
-    bounds("Position", "position", 1),
-  );
-  return form;
-}
-
-function pager(name, filters, { items, older, newer }) {
-  const go = (label, possible, place) => button(label, possible && link([name], { ...filters, ...place }));
-  return [
-    go("Newest", newer, {}),
-    go("‹ Newer", newer && items.length, { after: items[0]?.position }),
-    go("Older ›", older && items.length, { before: items.at(-1)?.position }),
-    go("Oldest", older, { after: 0 }),
-  ];
-}
-
-export function itemList(name, currentStats) {
+export function itemList(name, currentStats, alive) {
   const { kind } = currentStats().config;
-  const form = filterForm(name, kind);
-  const [matches, clear, news, pages, rows] = ["span.matches", "span", "span", "nav.pager", "div.rows"].map(
-    (one) => h(one),
+  const [matches, clear, progress, banner, rows, troubles] = [
+    ...["span.matches", "span", "span.scanning"],
+    ...["div", "div.rows", "div"],
+  ].map((one) => h(one));
+  let search = {};
+  let places = [];
+  let reload;
+
+  const address = (changes) => link([name], { ...search, ...form.read(), ...changes });
+  const form = filterForm(kind, () => (location.hash = address()));
+  // A click on a link also ends the typing of a filter, so its address is settled only then.
+  const change = (changes) => ({
+    href: address(changes),
+    onclick: (event) => (event.currentTarget.href = address(changes)),
+  });
+  const pager = PAGES.map((label, index) =>
+    button(label, null, { onclick: () => places[index] && point(pager[index], address(places[index])) }),
   );
-  let listed, counted, reload, typingIn;
-  // Leaving one field applies it, which must not wipe what is already being typed into the next.
-  form.addEventListener("input", (event) => (typingIn = event.target));
-  form.addEventListener("change", () => (typingIn = null));
+  const offer = h("button.news", { hidden: true, onclick: () => reload() });
 
-  function countMatches(filters, signal) {
-    const { written, deleted } = currentStats();
-    const key = JSON.stringify([filters, written]);
-    if (key === counted) return;
-    counted = null;
-    if (!Object.keys(filters).length) return fill(matches, `${count(written - deleted)} stored`);
-    // Counting scans the buffer, so the rows never wait for it, and turning a page does not repeat it.
-    fill(matches, "counting…");
-    get([name, "count"], filters, signal).then(
-      (number) => {
-        counted = key;
-        fill(matches, `${count(number)} matching`);
-      },
-      () => signal.aborted || fill(matches),
-    );
-  }
-
-  function update(parameters, signal) {
-    const { before, after, ...filters } = parameters;
-    const filtered = Object.keys(filters).length > 0;
-    for (const field of form.elements) {
-      if (field !== typingIn) field.value = filters[field.name] ?? "";
-    }
-    fill(clear, filtered && h("a", { href: link([name]) }, "Clear filters"));
-    listed = currentStats().written;
-    reload = before || after ? null : () => update(parameters, signal);
-    notice();
-    load(rows, get([name, "items"], parameters, signal), signal, (page) => {
-      fill(pages, pager(name, filters, page));
-      if (page.items.length) return table(name, kind, page.items);
-      if (filtered) return empty("Nothing matches these filters");
-      return empty(listed ? "Nothing is stored here" : "Nothing has been written yet");
+  function showPager() {
+    (search.sort ? SORTED_PAGES : PAGES).forEach((label, index) => {
+      refill(pager[index], label);
+      point(pager[index], places[index] && link([name], { ...search, ...places[index] }));
     });
-    countMatches(filters, signal);
   }
 
-  // Rows that moved by themselves could not be read, so new items are only offered.
-  const offer = h("button.news", { onclick: () => reload() });
-  function notice() {
-    const fresh = currentStats().written - listed;
-    if (fresh > 0 && reload && !listed) return reload();
-    refill(offer, `Show ${plural(fresh, "new item")}`);
-    if (fresh <= 0 || !reload) offer.remove();
-    else if (!offer.isConnected) news.append(offer);
+  function showRows(items, filtered) {
+    form.suggest(
+      [
+        ...new Set([...currentStats().sources.map((one) => one.name), ...items.map((one) => one.source)]),
+      ].filter(Boolean),
+    );
+    if (items.length) return table(name, kind, items, search, change);
+    if (filtered) return empty("Nothing matches these filters");
+    return empty(currentStats().written ? "Nothing is stored here" : "Nothing has been written yet");
+  }
+
+  /** Counting may scan the buffer, so the rows never wait for it. */
+  function countMatches(filters, signal) {
+    if (!Object.keys(filters).length) {
+      return poll(200, signal, () =>
+        refill(matches, `${count(currentStats().written - currentStats().deleted)} stored`),
+      );
+    }
+    fill(matches, "counting…");
+    return poll(1000, signal, async () => {
+      let scanned = false;
+      const scanning = (share) => {
+        scanned = true;
+        refill(matches, `counting: ${scanningText(share)}`);
+      };
+      const number = await get([name, "count"], filters, signal, scanning).catch(() => null);
+      if (signal.aborted) return;
+      // A scan is repeated only now and then, so it says how old it is.
+      const time = scanned ? ` at ${new Date().toLocaleTimeString()}` : "";
+      refill(matches, number != null && `${count(number)} matching${time}`);
+    });
+  }
+
+  /** Bring the rows' cells up to date, and offer new rows. Rows that moved by themselves could not be read. */
+  function watch(items, filters, newFrom, signal) {
+    const filtered = Object.keys(filters).length > 0;
+    async function countNew() {
+      if (newFrom == null || currentStats().written < newFrom) return 0;
+      if (!filtered && items.length)
+        return currentStats().written - Math.max(newFrom - 1, currentStats().deleted);
+      const position_min = Math.max(newFrom, filters.position_min ?? 0);
+      return get([name, "count"], { ...filters, position_min }, signal);
+    }
+    let [fresh, outdated] = [0, false];
+    function showOffer() {
+      refill(offer, fresh > 0 ? `Show ${plural(fresh, "new item")}` : "Refresh the list");
+      offer.hidden = !(fresh > 0 || outdated);
+    }
+    const news = poll(1000, signal, async () => {
+      fresh = await countNew();
+      if (fresh > 0 && !items.length) reload();
+      else showOffer();
+    });
+    if (!items.length) return news;
+    const states = poll(1000, signal, async () => {
+      const found = await get([name, "states"], { rows: items.map((one) => one.position).join() }, signal);
+      const stored = new Map(found.items.map((one) => [one.position, one]));
+      const gone = { state: "deleted", drop_reason: null };
+      const now = items.map((one) => ({ ...one, ...(stored.get(one.position) ?? gone) }));
+      outdated = now.some((one) => one.state === "deleted" || one.state !== (filters.state ?? one.state));
+      showOffer();
+      refill(rows, showRows(now, filtered));
+    });
+    return [news, states];
+  }
+
+  function update(parameters, asking) {
+    const again = new AbortController();
+    const signal = AbortSignal.any([alive, asking, again.signal]);
+    reload = () => {
+      again.abort();
+      update(parameters, asking);
+    };
+    search = searchOf(parameters);
+    const { sort, ...filters } = search;
+    const filtered = Object.keys(filters).length > 0;
+    form.write(filters);
+    offer.hidden = true;
+    fill(progress);
+    fill(clear, filtered && h("a", { href: link([name], { sort }) }, "Clear filters"));
+    fill(banner, filters.batch && batchBanner(name, filters, change, signal));
+    fill(troubles, countMatches(filters, signal));
+    const { written } = currentStats();
+    const ask = () =>
+      get([name, "items"], parameters, signal, (share) => fill(progress, scanningText(share)));
+    load(rows, signal, ask, ({ items, pages }) => {
+      fill(progress);
+      places = pages;
+      showPager();
+      // New items would come at the top of the first page, or under a sort anywhere.
+      const newFrom = 1 + (items.length && sort ? written : (items[0]?.position ?? 0));
+      troubles.append(...[watch(items, filters, pages[0] ? null : newFrom, signal)].flat());
+      return showRows(items, filtered);
+    });
   }
 
   const title = h("h2", kind === "task" ? "Tasks" : "Experiences");
-  const content = h("section.card.list", h("div.heading", title, matches, clear, news, pages), form, rows);
-  return { content, update, notice };
+  const heading = h("div.heading", title, matches, clear, offer, progress, h("nav.pager", pager));
+  // The rows say why they are missing, and the page says when the service is, so these need not as well.
+  troubles.hidden = true;
+  return { content: h("section.card.list", heading, form.content, banner, rows, troubles), update };
 }

@@ -3,7 +3,7 @@
 import { get, link, poll } from "./api.js";
 import { empty, h, refill } from "./dom.js";
 import { ago, bytes, compact, count } from "./format.js";
-import { STATES, badges, figure, noteList, stateBar, stateLabel } from "./states.js";
+import { STATES, badges, figure, noteList, stateBar, stateLabel, wasted } from "./states.js";
 
 function summary({ stats, rates, notes }) {
   const tally = (state) => h("div", { "data-zero": !stats[state] }, stateLabel(state), count(stats[state]));
@@ -15,6 +15,7 @@ function summary({ stats, rates, notes }) {
       "div.figures",
       figure("written/s", compact(rates?.written)),
       figure("served/s", compact(rates?.served)),
+      wasted(stats),
       figure("stored", bytes(stats.bytes)),
       figure("last write", ago(stats.seconds_since_write)),
     ),

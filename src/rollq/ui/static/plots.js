@@ -1,7 +1,7 @@
 // A line and a bar plot in SVG. Each column can be pointed at, and may be a link.
 
 import { svg } from "./dom.js";
-import { compact, real } from "./format.js";
+import { compact } from "./format.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [420, 150, 40, 408, 8, 130];
 
@@ -20,23 +20,35 @@ function multiples(step, [low, high]) {
   return Array.from({ length }, (_, index) => (first + index) * step);
 }
 
+/** Labels with as many digits as it takes to tell multiples of `step` apart. */
+function digitsFor(step, [low, high]) {
+  const power = (number) => Math.floor(Math.log10(number) + 1e-9);
+  const digits = Math.min(Math.max(power(Math.max(-low, high, step)) - power(step) + 1, 1), 17);
+  return (value) => String(Number(value.toPrecision(digits)));
+}
+
 /** Scales for both directions, and the axes that show them. The x values are whole numbers. */
 function frame(xRange, [low, high], { yLabel, leastStep = 0, lastTick = Infinity }) {
   const step = Math.max(roundStep(high - low, 5), leastStep);
   const yRange = [Math.floor(low / step) * step, Math.ceil(high / step) * step];
-  const [x, y] = [scale(xRange, [LEFT, RIGHT]), scale(yRange, [BOTTOM, TOP])];
+  const label = yLabel ?? digitsFor(step, yRange);
+  const left = Math.max(
+    LEFT,
+    8 + 6.5 * Math.max(...multiples(step, yRange).map((tick) => label(tick).length)),
+  );
+  const [x, y] = [scale(xRange, [left, RIGHT]), scale(yRange, [BOTTOM, TOP])];
   const xLabel = xRange[1] < 10_000 || xRange[1] > 100 * (xRange[1] - xRange[0]) ? String : compact;
   const xTicks = multiples(Math.max(roundStep(xRange[1] - xRange[0], 7), 1), xRange);
   const axes = [
     multiples(step, yRange).map((tick) => [
-      svg("line.grid", { x1: LEFT, x2: RIGHT, y1: y(tick), y2: y(tick) }),
-      svg("text", { x: LEFT - 6, y: y(tick) + 3.5, "text-anchor": "end" }, yLabel(tick)),
+      svg("line.grid", { x1: left, x2: RIGHT, y1: y(tick), y2: y(tick) }),
+      svg("text.y", { x: left - 6, y: y(tick) + 3.5, "text-anchor": "end" }, label(tick)),
     ]),
     xTicks
       .filter((tick) => tick <= lastTick)
       .map((tick) => svg("text", { x: x(tick), y: HEIGHT - 4, "text-anchor": "middle" }, xLabel(tick))),
   ];
-  return { x, y, axes };
+  return { x, y, axes, precisely: digitsFor(step / 100, yRange) };
 }
 
 function column(from, to, { text, href }, show) {
@@ -49,23 +61,26 @@ const canvas = (...parts) => svg("svg.plot", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`
 
 /** Means with a band of twice their standard error. `describe` gives a point's text and link. */
 export function linePlot(points, describe, show) {
-  const means = points.map((point) => point.mean);
-  const [low, high] = [Math.min(...means), Math.max(...means)];
+  const edge = ({ mean, error }, sign) => mean + sign * 2 * (error < 1e300 ? error : 0);
+  const low = Math.min(...points.map((point) => edge(point, -1)));
+  const high = Math.max(...points.map((point) => edge(point, 1)));
   const margin = high - low > Math.abs(high) * 1e-9 ? 0 : Math.abs(high) / 2 || 1;
   const xRange = [points[0].low - 0.5, points.at(-1).high + 0.5];
-  const { x, y, axes } = frame(xRange, [low - margin, high + margin], { yLabel: real });
+  const { x, y, axes, precisely } = frame(xRange, [low - margin, high + margin], {});
   const middle = (point) => x((point.low + point.high) / 2);
-  // The means set the scale and the band is cut at its edges, or one thin version would flatten the line.
-  const band = ({ mean, error }, sign) => y(mean + sign * 2 * (Number.isFinite(error) ? error : 0));
+  // A point alone has no neighbour to reach to, so its band gets a width of its own.
+  const offsets = points.length === 1 ? [-30, 30] : [0];
   const trace = (sign) =>
-    points.map((point) => `${middle(point)},${Math.min(Math.max(band(point, sign), TOP), BOTTOM)}`);
+    points.flatMap((point) => offsets.map((offset) => `${middle(point) + offset},${y(edge(point, sign))}`));
   return canvas(
     axes,
     svg("polygon.band", { points: [...trace(1), ...trace(-1).reverse()].join(" ") }),
     svg("polyline.line", { points: trace(0).join(" ") }),
     points.length <= 24 &&
       points.map((one) => svg("circle.dot", { cx: middle(one), cy: y(one.mean), r: 2.5 })),
-    points.map((one) => column(x(one.low - 0.5), x(one.high + 0.5), describe(one), show)),
+    points.map((one) =>
+      column(x(one.low - 0.5), x(one.high + 0.5), describe(one, precisely(one.mean)), show),
+    ),
   );
 }
 

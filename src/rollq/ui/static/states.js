@@ -1,13 +1,13 @@
 // The six states, and the notes that say what a buffer waits for.
 
 import { h } from "./dom.js";
-import { count, words } from "./format.js";
+import { count, percent, real, words } from "./format.js";
 
 export const STATES = {
   ready: "Can be read now",
   in_flight: "In a batch that is not acknowledged yet",
-  held: "Waits for the rest of its group, or for a reward",
-  stale: "Below the model version that the consumers ask for",
+  held: "Waits for the rest of its group, or for a reward or another field",
+  stale: "Below the model version that the consumers ask for. A group is as stale as its oldest member",
   consumed: "Served as often as the buffer allows",
   dropped: "Will never be served",
 };
@@ -36,6 +36,8 @@ export function badges({ config, ended }) {
     config.order,
     uses,
     config.group_size && `groups of ${config.group_size}`,
+    config.pace &&
+      `${config.pace.groups_per_version} groups a version, ${config.pace.max_staleness} behind at most`,
     config.capacity && `capacity ${count(config.capacity)}`,
     ended && "ended",
   ];
@@ -48,6 +50,16 @@ export function noteList(notes) {
     .map((note) => h("div.note", { "data-topic": note.topic }, note.text));
 }
 
-export function figure(label, value) {
-  return h("div.figure", h("span.label", label), h("strong", value));
+export function figure(label, value, title) {
+  return h("div.figure", { title }, h("span.label", label), h("strong", value));
+}
+
+export function wasted(stats) {
+  const meaning = `${count(stats.wasted)} of ${count(stats.written)} are stale or dropped, and were never used`;
+  return figure("wasted", percent(stats.written ? stats.wasted / stats.written : null), meaning);
+}
+
+export function reward(value) {
+  const odd = value != null && !Number.isFinite(value);
+  return h("span.reward", { "data-odd": odd, title: value }, real(value));
 }
