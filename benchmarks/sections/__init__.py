@@ -18,6 +18,7 @@ from benchmarks.sections import (
     stage,
     steady,
     throughput,
+    viewer,
     wakeup,
 )
 
@@ -42,5 +43,6 @@ SECTIONS = {
         steady,
         advantages,
         stage,
+        viewer,
     )
 }
