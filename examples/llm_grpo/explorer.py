@@ -52,7 +52,7 @@ def roll_out(model, tokenizer, task):
         text = tokenizer.decode(response[:length], skip_special_tokens=True)
         group.append(
             Experience(
-                eid=EID(batch=task.epoch, task=task.position, run=run),
+                eid=EID(batch=task.key, task=task.position, run=run),
                 tokens=tokens[: start + length],
                 prompt_length=start,
                 logprobs=logprobs[run, :length],
