@@ -68,6 +68,20 @@ jobs:
       - name: Fill small disks, which takes root to mount
         run: sudo --preserve-env=PATH scripts/test-systems .venv disks
 
+  integrations:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install torch without CUDA
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
+      - run: make test-integrations
+
   image:
     runs-on: ubuntu-24.04
     timeout-minutes: 15
