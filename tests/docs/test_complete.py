@@ -33,6 +33,16 @@ def links(path):
         yield (path.parent / target).resolve() if target else path, anchor
 
 
+def test_every_link_leads_somewhere():
+    broken = [
+        f"{page.name}: {target.name}#{anchor}"
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken, "\n".join(broken)
+
+
 def test_the_readme_links_to_every_page():
     assert set(ROOT.glob("docs/*.md")) - {target for target, _ in links(ROOT / "README.md")} == set()
 
