@@ -55,7 +55,7 @@ def page(browser):
     problems = []
     with browser.new_context() as context:
         page = context.new_page()
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda one: one.url.startswith("http://127.0.0.1:") or problems.append(one.url))
         page.on("console", lambda one: "Failed to load resource" in one.text or problems.append(one.text))
         page.problems = problems

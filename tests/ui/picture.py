@@ -1,6 +1,7 @@
 """Draws docs/viewer.png from a made-up run: python -m tests.ui.picture."""
 
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -19,20 +20,23 @@ ANSWERS = {
     "code": "def area(width={0}, height={1}): return width * height  # The test expects {2}.",
     "agent": "I will look up order {2} first, and then check whether the {0} items can ship within {1} days.",
 }
+OPENINGS = ["", "", "Let me think. ", "Step by step: "]
 TOKENS = {"math": 300, "code": 520, "agent": 800}
 draw = random.Random(1)
 
 
 def group(source, version):
     task, a, b = f"{source}-{draw.randrange(10_000)}", draw.randint(11, 40), draw.randint(3, 19)
+    solved = [draw.random() < 0.85 - 0.65 * 0.93**version for _ in range(RUNS)]
     return [
         Experience(
             tokens=[1] * int(TOKENS[source] * draw.lognormvariate(0, 0.25)),
             eid=EID(batch=version, task=task, run=run),
-            response_text=ANSWERS[source].format(a, b, a * b),
-            reward=float(draw.random() < 0.85 - 0.65 * 0.93**version),
+            response_text=draw.choice(OPENINGS)
+            + ANSWERS[source].format(a, b, a * b + (0 if right else run + 1)),
+            reward=float(right),
         )
-        for run in range(RUNS)
+        for run, right in enumerate(solved)
     ]
 
 
@@ -48,11 +52,9 @@ def play(rq):
     def explore(version, share=1.0):
         for source in draw.sample([one for one, weight in MIX.items() for _ in range(2 * weight)], 20):
             slot = explorers[source].reserve(model_version=version)
-            slots.append(slot)
             if draw.random() < share:
                 slot.write(group(source, version))
 
-    slots = []
     for version in range(STEPS):
         explore(version)
         batch = teacher.read()
@@ -62,7 +64,6 @@ def play(rq):
             trainer.read(model_version=version)
     explore(STEPS - 1, share=0.8)
     explore(STEPS, share=0.3)
-    return slots
 
 
 def main():
@@ -76,12 +77,12 @@ def main():
     ):
         page = launch(playwright).new_page(viewport={"width": 1360, "height": 900})
         page.goto(viewer.url)
-        slots = play(rq)
+        play(rq)
         page.goto(f"{viewer.url}/#/{NAME}")
         expect(page.locator(".plot")).to_have_count(3, timeout=60_000)
         expect(page.locator("tbody .preview")).to_have_count(25, timeout=60_000)
+        expect(page.locator(".figure", has_text="written/s")).to_contain_text(re.compile("[1-9]"))
         page.screenshot(path=ROOT / "docs/viewer.png")
-        del slots
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def test_rollout_text_stays_text(rq, viewer, page, rollout):
 
     # Should a later change try to, the browser will not let it.
     assert not page.problems
-    with pytest.raises(Error, match="TrustedHTML"):
+    with pytest.raises(Error, match=r"TrustedHTML|Sink type mismatch"):
         page.evaluate("document.body.innerHTML = '<b>'")
     page.close()
     page.problems.clear()
@@ -177,6 +177,9 @@ def test_runs_are_compared_by_their_last_steps_as_in_the_pipeline(rq, viewer, pa
     expect(members.nth(2)).to_contain_text("advantage -0.26")
     expect(members.nth(2).locator("[data-sign='-1']")).to_have_text("-0.125 vs mean")
     assert len({member.bounding_box()["y"] for member in members.all()}) == 1
+    rq.consumer(name, name="trainer", groups=1).read()
+    page.goto(f"{viewer.url}/#/{name}?consumer=trainer&batch=1")
+    expect(page.locator(".batch")).to_contain_text("mean reward 0.625")
 
     rq.producer(name).write([experience(task="u", reward=reward) for reward in (0.1, 0.1, 0.1, 9)])
     page.goto(f"{viewer.url}/#/{name}/groups/13")

@@ -43,7 +43,7 @@ def test_outages_end_by_themselves(page, tmp_path):
 
             page.get_by_role("link", name="1", exact=True).click()
             expect(page.locator(".tokens .token")).to_have_text(["0", "1", "2", "3"])
-            expect(page.locator(".note")).to_contain_text("--tokenizer")
+            expect(page.get_by_text("--tokenizer")).to_be_visible()
 
 
 def test_what_retention_deletes_is_said_to_be_deleted(rq, viewer, page):

@@ -1,9 +1,7 @@
 """What the page asks for. Every route only reads."""
 
 import asyncio
-import math
-import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -83,12 +81,14 @@ class Api:
             raise InvalidInput("say which batch, with consumer and batch")
         record = await self._admin.batch_record(question.name, batch)
         items = await self._admin.page(Search(question.name, batch=batch), MAX_BATCH_ITEMS)
-        rewards = [one.reward for one in items if one.reward is not None and math.isfinite(one.reward)]
+        groups: dict[int, list[ItemInfo]] = defaultdict(list)
+        for item in items:
+            groups[item.group].append(item)
         return record | {
             "deleted": record["items"] - len(items),
-            "groups": len({one.group for one in items}),
+            "groups": len(groups),
             "tokens": sum(one.tokens for one in items),
-            "mean_reward": statistics.mean(rewards) if rewards else None,
+            "mean_reward": compare([run for members in groups.values() for run in runs_of(members)])[0],
             "versions": sorted({one.model_version for one in items}),
             "sources": Counter(one.source for one in items if one.source).most_common(),
         }

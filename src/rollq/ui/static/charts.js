@@ -56,7 +56,7 @@ function rewardChart(name) {
     const unrewarded = data.unrewarded ? ` · ${estimate(data, data.unrewarded)} without a finite reward` : "";
     return {
       plot: points.length ? linePlot(points, describe, show) : empty("No rewards"),
-      legend: points.length > 0 && "mean ± 2 s.e.",
+      legend: points.length > 0 && "per experience, ± 2 s.e.",
       caption: basis(data, "experience") + unrewarded,
     };
   });

@@ -48,6 +48,8 @@ export function filterForm(kind, apply) {
       h("span.field", "Task", input("task_id", "Task", { placeholder: "id" })),
     ],
     bounds("Position", "position", 1),
+    // Without this, Enter does not submit a form of several fields.
+    h("button", { type: "submit", hidden: true }),
   );
   source.hidden = true;
   return {
