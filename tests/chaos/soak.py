@@ -53,7 +53,7 @@ def peaks(values):
 def levels_off(name, values):
     """Whether the last third stays near the middle one. Steady growth from nothing would add a half."""
     _, middle, last = peaks(values)
-    return last <= (middle * 1.01 if name == MEMORY else middle * 1.2 + 5)
+    return last <= (middle * 1.01 if name == MEMORY else middle * 1.1 + 5)
 
 
 def report(sites):
@@ -100,7 +100,8 @@ def main():
             for site in sites:
                 site.load.step()
             steps += 1
-            time.sleep(max(start + steps * options.step_seconds - time.monotonic(), 0))
+            # A late step is not made up for, since a burst would fill the tables for a while.
+            time.sleep(max(start + elapsed + options.step_seconds - time.monotonic(), 0))
         sound = report(sites)
         print(
             f"\n{steps} steps in {options.minutes:g} minutes, and on each database {sites[0].load.totals()}."

@@ -44,7 +44,6 @@ class Load(contextlib.ExitStack):
         for config in BUFFERS:
             self._admin.create_buffer(config)
         self._open(rollq.Producer, "prompts").write([{"prompt": n} for n in range(100)])
-        self._tasks = self._open(rollq.Consumer, "prompts", batch_size=_GROUPS, wait=True)
         self._explorers = {source: self._open(rollq.Producer, "rollouts", source=source) for source in _MIX}
         self._judge = self._open(rollq.Consumer, "rollouts", reader="judge", groups=_GROUPS)
         self._teacher = self._open(
@@ -94,7 +93,10 @@ class Load(contextlib.ExitStack):
         self._version += 1
 
     def _explore(self):
-        tasks = self._tasks.read()
+        # An unnamed consumer's batch records last for seven days, unless it leaves or the items are deleted.
+        with rollq.Consumer("prompts", batch_size=_GROUPS, wait=True, **self._connection) as prompts:
+            tasks = prompts.read()
+            prompts.update_priorities({task.position: self._draw.uniform(0.1, 1) for task in tasks})
         sources = [source for source, share in _MIX.items() for _ in range(share)]
         if self._every(7):
             self._explorers["math"].reserve(self._version).close()
@@ -102,7 +104,6 @@ class Load(contextlib.ExitStack):
             group = [self._rollout(task.position, run, fields={"seed": run}) for run in range(_RUNS)]
             with self._explorers[source].reserve(lambda: self._version) as slot:
                 (slot.publish if source == "code" else slot.write)(group)
-        self._tasks.update_priorities({task.position: self._draw.uniform(0.1, 1) for task in tasks})
 
     def _annotate(self):
         # Either may get a short batch, since the trainer's prefetch is waiting.
