@@ -61,6 +61,33 @@ def test_the_reward_of_a_rollout_that_timed_out_goes_to_no_other(clocked):
     assert clocked.counts(buffer) == {"dropped": 1, "held": 1}
 
 
+@pytest.mark.parametrize("order", ["write discard reward", "discard write reward", "discard reward write"])
+def test_the_reward_of_a_discarded_rollout_goes_to_no_other(rq, order):
+    buffer = rq.buffer(require_reward=True)
+    producer = rq.producer(buffer)
+    slot = producer.reserve(0)
+    steps = {
+        "write": lambda: slot.write(rollout()),
+        "discard": lambda: rq.admin.discard(buffer, model_version_min=0),
+        "reward": lambda: producer.set_rewards({"0/t/0": 1.0}),
+    }
+    for step in order.split():
+        steps[step]()
+    producer.write(rollout())
+    assert rq.counts(buffer) == {"dropped": 1, "held": 1}
+
+
+def test_what_is_left_of_a_rollout_shares_no_reward_with_the_next(rq):
+    buffer = rq.buffer(require_reward=True)
+    producer = rq.producer(buffer)
+    producer.write(rollout(0, 1))
+    rq.admin.discard(buffer, positions=[1])
+    producer.write(rollout(0, 1))
+    for reward in (1.0, 0.5):
+        producer.set_rewards({"0/t/0": reward})
+    assert rewards(rq.consumer(buffer).read(3)) == [1.0, 0.5, 0.5]
+
+
 def test_rewards_tell_sources_apart(rq):
     buffer = rq.buffer(require_reward=True)
     for source in ("math", "code"):

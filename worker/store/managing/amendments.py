@@ -12,7 +12,7 @@ from rollq.worker.store.managing.matching import matching
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import DROPPED_FOR_ALL, Item
 from rollq.worker.store.model.ledger import STEP, Ledger
-from rollq.worker.store.writing import groups, late_fields, slots
+from rollq.worker.store.writing import groups, late_fields, rewards, slots
 
 _items = schema.items.c
 _IN_SPAN = _items.position > bindparam("after"), _items.position <= bindparam("until")
@@ -45,7 +45,9 @@ def _with_their_groups(ledger: Ledger, found: Iterable[Item]) -> list[Item]:
 
 def _withdraw(ledger: Ledger, found: Sequence[Item], reason: str) -> int:
     """Drop items for every reader, also from recorded batches. Returns how many were not dropped before."""
-    count = sum(item.drop_reason is None for item in found)
+    live = [item for item in found if item.drop_reason is None]
+    if "reward" in ledger.config.required:
+        rewards.give_up(ledger, live)
     for item in found:
         # One that the main reader has dropped may still be in a recorded batch, or ahead of another reader.
         if item.drop_reason not in DROPPED_FOR_ALL:
@@ -53,7 +55,7 @@ def _withdraw(ledger: Ledger, found: Sequence[Item], reason: str) -> int:
     ledger.buffer.discards += bool(found)
     groups.review(ledger, found)
     ledger.wake = True
-    return count
+    return len(live)
 
 
 def discard(ledger: Ledger, request: messages.Discard) -> dict[str, Any]:

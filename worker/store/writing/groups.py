@@ -127,7 +127,7 @@ def _stop_waiting(ledger: Ledger, groups: Iterable[Sequence[Item]], *, for_field
             item.drop_reason = "partial_group"
         item.hold = Hold.NONE
     if "reward" in ledger.config.required:
-        rewards.give_up(ledger, [item for item in live if item.drop_reason and not item.has("reward")])
+        rewards.give_up(ledger, (item for item in live if item.drop_reason))
     release_if_ready(ledger, groups)
     ledger.wake = True
 

@@ -109,14 +109,18 @@ def hand_out(ledger: Ledger, arrived: Sequence[Item]) -> None:
 def _rollouts(held: Iterable[Item]) -> list[list[Item]]:
     """Tell apart the rollouts among items with the same id. They come oldest first."""
     found: list[list[Item]] = []
-    latest: dict[str, tuple[list[Item], dict[int, int]]] = {}
+    latest: dict[str, tuple[list[Item], set[int]]] = {}
+    # The steps of one write belong together, even if only some of them repeat what is still held.
+    writes: dict[tuple[int, str], list[Item]] = {}
     for item in sorted(held, key=attrgetter("position")):
-        rollout, writes = latest.get(item.source, ([], {}))
-        if not rollout or writes.get(_step(item), item.write_start) != item.write_start:
-            rollout, writes = latest[item.source] = [], {}
+        writes.setdefault((item.write_start, item.source), []).append(item)
+    for (_, source), written in writes.items():
+        rollout, steps = latest.get(source, ([], set()))
+        if not rollout or not steps.isdisjoint(map(_step, written)):
+            rollout, steps = latest[source] = [], set()
             found.append(rollout)
-        rollout.append(item)
-        writes[_step(item)] = item.write_start
+        rollout += written
+        steps.update(map(_step, written))
     return found
 
 
@@ -150,9 +154,9 @@ def _reward_held(key: _Key, rollouts: list[list[Item]], reward: float, now: floa
         key.follow(rollout, reward, now)
 
 
-def give_up(ledger: Ledger, unrewarded: Sequence[Item]) -> None:
-    """Note that these items' rewards are overdue, so that one which still comes goes to no other rollout."""
-    named = [(item, item.rid) for item in unrewarded if item.rid]
+def give_up(ledger: Ledger, dropped: Iterable[Item]) -> None:
+    """Note that these items are dropped, so that a reward which still comes goes to no other rollout."""
+    named = [(item, item.rid) for item in dropped if item.rid and not item.has("reward")]
     with _keys(ledger, (name for _, name in named)) as keys:
         for item, name in named:
             keys[name].follow([item], None, ledger.now)

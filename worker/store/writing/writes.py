@@ -13,7 +13,16 @@ from rollq.worker.store.db.statements import Conflict, Transaction
 from rollq.worker.store.model.entities import Hold, Item, Reward, for_sql
 from rollq.worker.store.model.formats import Arrival
 from rollq.worker.store.model.ledger import STEP, Ledger
-from rollq.worker.store.writing import capacity, groups, late_fields, objects, payloads, slots, staging
+from rollq.worker.store.writing import (
+    capacity,
+    groups,
+    late_fields,
+    objects,
+    payloads,
+    rewards,
+    slots,
+    staging,
+)
 from rollq.worker.store.writing.staging import Part
 
 # A receipt; an empty dict for a part that was staged; or why the part was refused.
@@ -221,7 +230,7 @@ def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
         if row.task and not cancelled:
             tasks.setdefault(row.group_key, {}).setdefault(row.run, []).append(item)
         else:
-            item.rid = f"{row.batch}//{row.run}" if rewarded_by_id and not cancelled else None
+            item.rid = f"{row.batch}/{row.task}/{row.run}" if rewarded_by_id else None
             loners.append(item)
         piece += piece_count(stored)
         buffer.bytes += stored
@@ -229,6 +238,10 @@ def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
     buffer.written += len(rows)
     buffer.written_at = now
     if cancelled:
+        if rewarded_by_id:
+            # Their rewards, early or late, must not go to the rollouts that are generated in their stead.
+            rewards.hand_out(ledger, loners)
+            rewards.give_up(ledger, loners)
         for item in loners:
             item.drop_reason, item.group_id = "discarded", start
         ledger.items.add(loners)
