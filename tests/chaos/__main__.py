@@ -18,14 +18,14 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=108, help="on each layout (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--layout", choices=LAYOUTS, help="default: both")
+    parser.add_argument("--layout", choices=LAYOUTS, help="default: all, two at a time")
     options = parser.parse_args()
     layouts = [options.layout] if options.layout else list(LAYOUTS)
     folder, start = Path(tempfile.mkdtemp(prefix="rollq-chaos-")), time.monotonic()
 
     say(f"journals and logs are in {folder}, and stay there if the run fails")
     attempt = partial(run_and_count, faults=options.faults, seed=options.seed, folder=folder)
-    with ProcessPoolExecutor(len(layouts), multiprocessing.get_context("spawn")) as processes:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
         columns = dict(zip(map(LAYOUTS.get, layouts), processes.map(attempt, layouts), strict=True))
     print(f"{table(columns)}\n\nSeed {options.seed}, {(time.monotonic() - start) / 60:.1f} minutes.")
     if any(column["violations"] for column in columns.values()):

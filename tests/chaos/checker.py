@@ -47,6 +47,8 @@ class Evidence:
     elections: list[float] = field(default_factory=list)
     ended: float = math.inf
     """When the buffers were ended."""
+    surplus: dict[str, int] = field(default_factory=dict)
+    """For each buffer, the bytes in the payload store beyond those that its items need."""
     resume_seconds: float = RESUME_SECONDS
 
     def of(self, event, buffer=None):
@@ -234,6 +236,12 @@ def the_counts_add_up(evidence):
         yield from (f"{i.uid} is not consumed" for i in items if i.state != "consumed" and i.uid not in left)
 
 
+def no_orphan_remains(evidence):
+    for buffer, size in evidence.surplus.items():
+        if size:
+            yield f"the payload store has {size:+} bytes for {buffer}, beyond what its items need"
+
+
 def delays(events, ended, clients):
     """How long after `ended` each client was back at work, going only by writes begun after that.
 
@@ -290,6 +298,7 @@ PROPERTIES = (
     batches_follow_the_mix,
     only_replaced_launches_are_fenced,
     the_counts_add_up,
+    no_orphan_remains,
     work_resumes_in_time,
     nothing_fails,
 )

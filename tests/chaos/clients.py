@@ -14,6 +14,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 import rollq
+from tests.chaos import payloads
 from tests.chaos.checker import GROUP_SIZE, RANKS
 from tests.chaos.journal import Journal, Journals
 
@@ -24,6 +25,8 @@ BUFFERS = [
 ]
 _LARGE_EVERY = 31
 _LARGE_TOKENS = 400_000
+# With a payload store, every other write is large enough to go there.
+_PLACED_TOKENS = 40_000
 _REPEAT_EVERY = 5
 # How many writes a producer gets ahead of the consumers. Unchecked, publishers would swamp a slow machine.
 _LEAD = 9
@@ -41,8 +44,8 @@ def digest(experience, buffer):
     return xxh3_64_hexdigest(tensors + repr(None if buffer == "paced" else experience.reward).encode())
 
 
-def rollout(draw, eid, *, large, **fields):
-    length = _LARGE_TOKENS if large else draw.integers(2, 500)
+def rollout(draw, eid, *, large, least=0, **fields):
+    length = _LARGE_TOKENS if large else least + draw.integers(2, 500)
     return rollq.Experience(
         eid=eid,
         tokens=draw.integers(2**31, size=length, dtype=np.int32),
@@ -66,7 +69,7 @@ def contents(batch, buffer, *, name=None, reader=None, dp_rank=0, **_):
     }
 
 
-def _rollouts(client, number):
+def _rollouts(client, number, placed):
     """A write's content, the same in every life: one run each of four tasks, in one or two steps."""
     draw = np.random.default_rng(xxh3_64_intdigest(f"{client}/{number}".encode()))
     round_, run = divmod(number, GROUP_SIZE)
@@ -76,7 +79,11 @@ def _rollouts(client, number):
         for step in range(draw.integers(1, 3))
     ]
     large = draw.integers(len(eids)) if number % _LARGE_EVERY == 0 else None
-    return [rollout(draw, eid, large=n == large, reward=float(draw.random())) for n, eid in enumerate(eids)]
+    least = _PLACED_TOKENS // len(eids) if placed and number % 2 else 0
+    return [
+        rollout(draw, eid, large=n == large, least=least, reward=float(draw.random()))
+        for n, eid in enumerate(eids)
+    ]
 
 
 def first_contact(call):
@@ -106,6 +113,8 @@ class Client:
 
 class Producer(Client):
     def work(self, url, folder, journal):
+        if placed := self.options["verb"] == "write" and (folder / "has-store").exists():
+            payloads.stall_before_commits(folder / f"{self.name}.stalls", journal)
         with rollq.Producer(self.buffer, url=url) as producer:
             journals, stop = Journals(folder, self.buffer), folder / "stop"
             send, start = getattr(producer, self.options["verb"]), self._first_number(journals.read())
@@ -115,7 +124,7 @@ class Producer(Client):
                     time.sleep(0.2)
                 if number % GROUP_SIZE == 0 and stop.exists():
                     return
-                write_id, items = f"{self.name}/{number}", _rollouts(self.name, number)
+                write_id, items = f"{self.name}/{number}", _rollouts(self.name, number, placed)
                 digests = [[one.eid.uid, digest(one, self.buffer)] for one in items]
                 journal.add("sent", write_id=write_id, number=number, items=digests)
 

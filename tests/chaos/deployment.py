@@ -9,10 +9,17 @@ from dataclasses import dataclass, field
 from rollq.transport.connection import Connection
 from rollq.transport.protocol import Transient
 from rollq.transport.settings import ConnectionSettings
+from tests.chaos import payloads
 from tests.support.processes import Nats, Postgres, Worker, free_port
 from tests.support.proxy import Proxy
 
-LAYOUTS = {"sqlite": "SQLite, 1 worker, 1 NATS server", "postgres": "PostgreSQL, 3 workers, 3 NATS nodes"}
+LAYOUTS = {
+    "sqlite": "SQLite, 1 worker, 1 NATS server",
+    "postgres": "PostgreSQL, 3 workers, 3 NATS nodes",
+    "s3": "SQLite and S3",
+    "folder": "PostgreSQL, 2 workers and a folder",
+}
+WITH_STORE = ("s3", "folder")
 
 
 @dataclass
@@ -20,6 +27,7 @@ class Deployment:
     nodes: list[Nats]
     workers: list[Worker] = field(default_factory=list)
     postgres: Postgres | None = None
+    store: payloads.Folder | payloads.Bucket | None = None
     proxies: dict[str, list[Proxy]] = field(default_factory=dict)
     """By whose connections they carry."""
     clients: list = field(default_factory=list)
@@ -93,13 +101,18 @@ def deploy(layout, folder, seed, worker=Worker):
         site = Deployment([launch(f"nats-{n}", node) for n, node in enumerate(nodes)])
         site.proxies = {side: [proxy(node) for node in nodes] for side in ("clients", "workers")}
         database = f"sqlite:///{folder / 'rollq.db'}"
-        if layout == "postgres":
+        if layout in ("postgres", "folder"):
             site.postgres = stack.enter_context(Postgres())
             site.proxies["database"] = [proxy(site.postgres)]
             database = f"postgresql://rollq@127.0.0.1:{site.proxies['database'][0].port}/postgres"
+        if layout == "s3":
+            site.store = launch("s3", payloads.Bucket(folder))
+        elif layout == "folder":
+            site.store = payloads.Folder(folder)
+        settings = {"stream_replicas": len(nodes), **(site.store.settings if site.store else {})}
         site.workers = [
-            launch(f"worker-{n}", worker(site.url("workers"), database, stream_replicas=len(nodes)))
-            for n in range(len(nodes))
+            launch(f"worker-{n}", worker(site.url("workers"), database, **settings))
+            for n in range(2 if layout == "folder" else len(nodes))
         ]
         for server in site.nodes + site.workers:
             server.wait_for(server.ready)

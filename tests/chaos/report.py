@@ -36,6 +36,9 @@ def figures(evidence, violations):
         "confirmed writes and publishes": len({event["write_id"] for event in evidence.of("confirmed")}),
         "items stored": sum(map(len, evidence.store.values())),
         "MB stored": round(sum(stats["bytes"] for stats in evidence.stats.values()) / 1e6),
+        "of those, in the payload store": round(
+            sum(one["store_bytes"] for one in evidence.stats.values()) / 1e6
+        ),
         "batches and shares read": shares,
         "of those, read again after a kill or a restore": deliveries - shares,
         "slots granted": len(evidence.of("reserved")),

@@ -6,7 +6,7 @@ import math
 import time
 
 import rollq
-from tests.chaos import checker, clients, paced, schedule
+from tests.chaos import checker, clients, paced, payloads, schedule
 from tests.chaos.deployment import deploy
 from tests.chaos.journal import Journals
 from tests.support.processes import Worker
@@ -25,6 +25,8 @@ def run(layout, outages, folder, *, seed=0, buffers=tuple(BUFFERS), worker=Worke
         rollq.Admin(url=site.direct_url, timeout=_PATIENCE) as admin,
         contextlib.ExitStack() as stack,
     ):
+        if site.store:
+            (folder / "has-store").touch()
         for name in buffers:
             admin.create_buffer(BUFFERS[name])
         for client in clients.CLIENTS + paced.CLIENTS:
@@ -54,8 +56,12 @@ def run(layout, outages, folder, *, seed=0, buffers=tuple(BUFFERS), worker=Worke
             if not process.running or "Traceback" in process.output:
                 mishaps.append(f"a worker failed: {process.output.partition('Traceback')[2][:1500]}")
         stats = {name: dataclasses.asdict(admin.stats(name)) for name in buffers}
+        # Before the download, which so shows that collection has taken nothing that is needed.
+        surplus = payloads.surplus(site.store, stats) if site.store else {}
         store = {name: list(_download(admin, name)) for name in buffers}
-        return checker.Evidence(journals.read(), store, stats, survived, mishaps, site.elections, ended)
+        return checker.Evidence(
+            journals.read(), store, stats, survived, mishaps, site.elections, ended, surplus
+        )
 
 
 def _await_work(site, journals, since):

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from tests.chaos import payloads
 from tests.chaos.checker import MIX, ZOMBIE
+from tests.chaos.deployment import LAYOUTS, WITH_STORE
 from tests.support.service import eventually
 
 # Long enough for NATS to drop a silent peer, for a lease to run out, and for PostgreSQL to end an idle lock.
@@ -50,6 +52,10 @@ def _kill_node(site, fault):
 
 def _crash_postgres(site, fault):
     _down([site.postgres], "crash", fault)
+
+
+def _kill_store(site, fault):
+    _down([site.store], "kill", fault)
 
 
 def _kill_clients(site, fault):
@@ -92,22 +98,24 @@ class Kind(NamedTuple):
     strike: Callable
     target: str
     """Faults with the same target take turns."""
-    layouts: tuple[str, ...] = ("sqlite", "postgres")
+    layouts: tuple[str, ...] = tuple(LAYOUTS)
 
 
 KINDS = {
     "kill a worker": Kind(_kill_worker, "workers"),
     "freeze a worker": Kind(_freeze_worker, "workers"),
     "restart NATS": Kind(_restart_nats, "nats"),
-    "kill NATS": Kind(_kill_node, "nats", ("sqlite",)),
+    "kill NATS": Kind(_kill_node, "nats", ("sqlite", *WITH_STORE)),
     "kill a NATS node": Kind(_kill_node, "nats", ("postgres",)),
-    "crash PostgreSQL": Kind(_crash_postgres, "postgres", ("postgres",)),
+    "crash PostgreSQL": Kind(_crash_postgres, "postgres", ("postgres", "folder")),
     "kill clients": Kind(_kill_clients, "clients"),
     "kill an explorer that holds a slot": Kind(_kill_slot_holder, "clients"),
     ZOMBIE: Kind(_make_zombie, "clients"),
     "cut clients from NATS": Kind(partial(_cut, "clients"), "client links"),
     "cut workers from NATS": Kind(partial(_cut, "workers"), "worker links"),
-    "cut workers from PostgreSQL": Kind(partial(_cut, "database"), "database links", ("postgres",)),
+    "cut workers from PostgreSQL": Kind(partial(_cut, "database"), "database links", ("postgres", "folder")),
+    "kill the payload store": Kind(_kill_store, "store", WITH_STORE),
+    "kill a client between put and commit": Kind(payloads.kill_before_commit, "clients", WITH_STORE),
 }
 
 

@@ -177,6 +177,7 @@ SPOILERS = {
         "1 as set_aside": lambda e: e.stats["named"].update(set_aside=1),
         "not consumed": lambda e: amend(e, state="ready"),
     },
+    checker.no_orphan_remains: {"+1 bytes for named": lambda e: e.surplus.update(named=1)},
     checker.work_resumes_in_time: {
         "resumed 10.5 s after a fault": lambda e: delay(e, "batch", 110.5),
         "named-writer resumed 11.0 s": lambda e: delay(e, "confirmed", 111),

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.chaos import checker, report, schedule
-from tests.chaos.deployment import LAYOUTS
+from tests.chaos.deployment import LAYOUTS, WITH_STORE
 from tests.chaos.run import run
 from tests.support.processes import Worker
 
@@ -17,7 +17,7 @@ def violations(evidence):
 
 
 @pytest.mark.timeout(480)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["sqlite", "postgres"])
 def test_every_guarantee_holds_through_each_kind_of_fault(layout, tmp_path):
     kinds = schedule.kinds_for(layout)
     one_outage = schedule.plan(layout, len(kinds), seed=1, at_once=[len(kinds)], long_share=0)
@@ -31,6 +31,16 @@ def test_every_guarantee_holds_through_each_kind_of_fault(layout, tmp_path):
     assert [figures[f"- {kind}"] for kind in kinds] == [1] * len(kinds)
     for stats in evidence.stats.values():
         assert stats["bytes"] > 4e6, "writes in several parts are missing"
+
+
+def test_a_killed_store_and_a_client_killed_before_its_commit_lose_and_leave_nothing(tmp_path):
+    kinds = [name for name, kind in schedule.KINDS.items() if kind.layouts == WITH_STORE]
+    outage = [schedule.Fault(kind, after=0, seconds=0.5, seed=1) for kind in kinds]
+    evidence = run("s3", [outage], tmp_path, buffers=["named"])
+    assert violations(evidence) == {}
+    assert evidence.of("stalled")
+    assert evidence.stats["named"]["store_bytes"]
+    assert evidence.surplus == {"named": 0}
 
 
 def test_the_checker_fails_without_deduplication(tmp_path):

@@ -16,13 +16,14 @@ from msgspec import Struct
 from rollq.core.packing import Chunks
 from rollq.items.places import Extent
 from rollq.transport import folder
-from rollq.transport.flow_control import Deadline, Window
+from rollq.transport.flow_control import Deadline, Window, backoff
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_DETOUR_SECONDS = 300.0
+# The first may be down to a store that came and went. Trying again costs seconds if a firewall drops packets.
+_FIRST_DETOUR, _LONGEST_DETOUR = 5.0, 300.0
 _FILES_AT_ONCE = 3
 # How long a request to S3 may be silent.
 _LEAST_PATIENCE, _MOST_PATIENCE = 2.0, 30.0
@@ -102,13 +103,15 @@ class Detour:
 
     def __init__(self) -> None:
         self._until = 0.0
+        self._lengths = backoff(_FIRST_DETOUR, _LONGEST_DETOUR)
         self._warned = False
 
     def __bool__(self) -> bool:
         return time.monotonic() < self._until
 
     def begin(self, label: str, cause: str) -> None:
-        self._until = time.monotonic() + _DETOUR_SECONDS
+        if not self:
+            self._until = time.monotonic() + next(self._lengths)
         if not self._warned:
             self._warned = True
             log.warning(
