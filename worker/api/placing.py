@@ -52,12 +52,12 @@ async def locate(call: Call, request: messages.Fetch) -> Reply:
     listed: list[bytes | None] = []
     keys: set[int] = set()
     for place in map(found.get, request.locate):
-        new = {extent.key for extent in places.parse(place).extents} - keys if place else set()
+        new = [key for key, _, _ in places.parse(place).extents if key not in keys] if place else ()
         room -= 5 + len(place or b"") + _URL_BYTES * len(new)
         if room < 0 and listed:
             break
         listed.append(place)
-        keys |= new
+        keys.update(new)
     addresses = await keeper.addresses("GET", call.buffer, list(keys))
     return {"store": keeper.describe(), "places": listed, "addresses": addresses}
 

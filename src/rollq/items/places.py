@@ -4,10 +4,10 @@ The store holds *objects*, which are runs of bytes with no structure of their ow
 of them, joined: usually one, and more if it shares a tensor with another record of its write.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_EXTENTS, MAX_INT, MAX_WRITE_BYTES
@@ -43,16 +43,13 @@ class Place(Struct, array_like=True, gc=False):
 
 
 _unpack = unpacker(Place, "place")
-
-
-def parse(place: bytes) -> Place:
-    parsed: Place = _unpack(place)
-    return parsed
+parse: Callable[[bytes], Place] = msgpack.Decoder(Place).decode
+"""For a place that has passed `check`."""
 
 
 def check(place: bytes, stored: int) -> Place:
     """Parse a place from anywhere, which must hold a record of `stored` bytes."""
-    parsed = parse(place)
+    parsed: Place = _unpack(place)
     lengths = [stop - start for _, start, stop in parsed.extents]
     if sum(lengths) != stored or min(lengths) <= 0:
         raise InvalidInput("invalid place: its extents do not add up to its record")

@@ -7,7 +7,7 @@ buffer's lock, so a commit and a collection cannot both have their way.
 
 import re
 import secrets
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from sqlalchemy import bindparam, literal_column, select
@@ -71,15 +71,12 @@ def release(ledger: Ledger, keys: Iterable[int]) -> None:
 
 def _tally(buffer: str, placed: Iterable[Arrival | Item]) -> dict[str, tuple[int, int]]:
     """For each object that these lie in: how far into it they reach, and how many of them need it."""
-    ends: dict[int, int] = {}
-    counts: Counter[int] = Counter()
-    for one in placed:
-        if one.place is not None:
-            extents = places.parse(one.place).extents
-            counts.update({key for key, _, _ in extents})
-            for key, _, stop in extents:
-                ends[key] = max(stop, ends.get(key, 0))
-    return {name_of(buffer, key): (end, counts[key]) for key, end in ends.items()}
+    reach: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for index, place in enumerate(places.parse(one.place) for one in placed if one.place):
+        for key, _, stop in place.extents:
+            if stop > reach[key].get(index, 0):
+                reach[key][index] = stop
+    return {name_of(buffer, key): (max(stops.values()), len(stops)) for key, stops in reach.items()}
 
 
 def sizes(buffer: str, rows: Iterable[Arrival]) -> dict[str, int]:
