@@ -52,7 +52,7 @@ class Buffer(ABC):
         return map(as_sample, batch)
 
 
-OpenBuffer = Callable[[], AbstractAsyncContextManager[Buffer]]
+OpenBuffer = Callable[..., AbstractAsyncContextManager[Buffer]]
 
 
 def settle() -> None:
@@ -94,6 +94,23 @@ async def throughput(open_buffer: OpenBuffer, cases: list[dict[str, Any]]) -> li
     # A server that has just started is slow until its memory and files have grown to their working size.
     await run(max(cases, key=lambda case: case["count"] * SHAPES[case["shape"]].mean_bytes))
     return [await run(case) for case in cases]
+
+
+async def vary(
+    open_buffer: OpenBuffer, counts: dict[str, int], methods: dict[str, dict[str, Any]]
+) -> dict[str, dict[str, float]]:
+    """Experiences a second by shape: on cold servers, on warm ones, and with the settings of each method."""
+    samples = {shape: generate(shape, count) for shape, count in counts.items()}
+    rates: dict[str, dict[str, float]] = {shape: {} for shape in counts}
+    for method, settings in {"cold": {}, "usual": {}, **methods}.items():
+        for name, data in samples.items():
+            shape = SHAPES[name]
+            async with open_buffer(**settings) as buffer:
+                await write_then_read(
+                    buffer, data[: shape.read_size if method == "cold" else shape.write_size], shape
+                )
+                rates[name][method] = len(data) / sum((await write_then_read(buffer, data, shape)).values())
+    return rates
 
 
 async def wake_up(open_buffer: OpenBuffer, repeats: int) -> list[float]:

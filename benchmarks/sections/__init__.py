@@ -4,6 +4,7 @@ from benchmarks.sections import (
     advantages,
     concurrent,
     costs,
+    fairness,
     history,
     idle,
     limits,
@@ -27,6 +28,7 @@ SECTIONS = {
     for module in (
         limits,
         throughput,
+        fairness,
         s3,
         concurrent,
         costs,
