@@ -51,7 +51,10 @@ class Collector:
             found = 0
             async for page in keeper.store.names():
                 listed = list(filter(objects.NAME.fullmatch, page))
-                if strays := await database.read(partial(objects.strays, listed=listed)):
+                unknown = await database.read(partial(objects.strays, listed=listed))
+                # One that was collected since it was listed has no row either.
+                sizes = await keeper.store.sizes(unknown)
+                if strays := [name for name, size in zip(unknown, sizes, strict=True) if size is not None]:
                     await database.write(partial(objects.adopt, names=strays, delay=keeper.grace / 4))
                     found += len(strays)
             if found:
