@@ -59,6 +59,16 @@ def test_a_group_stores_its_image_once_and_each_member_reads_alone(placed):
         assert one.multi_modal_inputs["token_types"].tolist() == numbers([one]) * 5
 
 
+@pytest.mark.parametrize("tensors", ["numpy", "torch"])
+def test_changing_a_tensor_that_was_read_changes_no_other(placed, tensors):
+    buffer = placed.buffer()
+    placed.producer(buffer).write([rollout(0), rollout(1), rollout(1), rollout(2)])
+    first, second, its_twin, last = placed.consumer(buffer, batch_size=4, tensors=tensors).read()
+    second.routed_experts[:] = 0
+    assert not second.routed_experts.any()
+    assert numbers([first, its_twin, last]) == [0, 1, 2]
+
+
 _tensors = st.builds(noise, st.integers(0, 2), st.sampled_from([10, SHARED_BYTES - 5, SHARED_BYTES, 900_000]))
 _values = st.recursive(
     _tensors | st.just("x" * SHARED_BYTES),

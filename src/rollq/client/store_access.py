@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from rollq.core.packing import Chunks
+from rollq.core.packing import Bytes, Chunks
 from rollq.items.places import Extent
 from rollq.transport import folder
 from rollq.transport.flow_control import Deadline, Window, backoff
@@ -81,13 +81,19 @@ class Access(Struct, frozen=True):
         await _in_thread(put)
 
     async def get(
-        self, addresses: Mapping[int, str], extents: Sequence[Extent], deadline: Deadline
-    ) -> list[bytes]:
-        """As much of each extent as there is, or an `OSError`."""
+        self,
+        addresses: Mapping[int, str],
+        extents: Sequence[Extent],
+        allocate: Callable[[int], Bytes],
+        deadline: Deadline,
+    ) -> list[Bytes]:
+        """As much of each extent as there is, or an `OSError`. Files are read into what `allocate` gives."""
 
-        def get() -> list[bytes]:
+        def get() -> list[Bytes]:
             if root := self._checked_folder():
-                return [folder.read(root / addresses[key], start, stop) for key, start, stop in extents]
+                return [
+                    folder.read(root / addresses[key], start, stop, allocate) for key, start, stop in extents
+                ]
             from rollq.client import signed_urls
 
             return [

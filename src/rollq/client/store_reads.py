@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
+import numpy as np
+
 from rollq.client.session import Description, Session
 from rollq.client.store_access import Access
 from rollq.core.limits import KIB, MAX_INT, MAX_PAGE_ITEMS, OBJECT_BYTES
 from rollq.core.packing import Bytes
 from rollq.items import places
+from rollq.items.arrays import Spare
 from rollq.items.places import Extent, Place
 from rollq.transport.flow_control import Deadline
 from rollq.transport.protocol import ByteRange, reply_unpacker
@@ -19,6 +22,8 @@ from rollq.transport.protocol import ByteRange, reply_unpacker
 _GAP_BYTES = 4 * KIB
 # Requests to S3 take long whatever their size, so scattered records are spread over more threads.
 _REQUESTS_PER_JOB = 4
+# A tensor that stays where it was read keeps its neighbours' bytes in memory too, so they must be few.
+_WORTH_STAYING = 256 * KIB
 
 
 class Route(enum.Enum):
@@ -96,6 +101,10 @@ class _Job:
         return merged
 
 
+def _unzeroed(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
 def _jobs(found: Located, ranges: Iterable[ByteRange]) -> Iterator[_Job]:
     job, remote = _Job(), found.store and found.store.folder is None
     for where in ranges:
@@ -126,7 +135,9 @@ async def read(
     async def run(job: _Job) -> None:
         nonlocal progress
         stretches = job.stretches()
-        data = [memoryview(one) for one in await store.get(found.addresses, stretches, deadline)]
+        large = all(where.stop - where.start >= _WORTH_STAYING for where, _ in job.ranges)
+        chunks = await store.get(found.addresses, stretches, Spare.of if large else _unzeroed, deadline)
+        data = [memoryview(one) for one in chunks]
         progress = True
         deadline.restart()
 

@@ -31,7 +31,7 @@ class Wire(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 # The unpacked elements of a tensor, in writable memory of their own.
-Elements = bytearray | Array
+Elements = bytearray | memoryview | Array
 # Turns them into what the caller wants, such as a torch tensor.
 Wrap = Callable[[Elements, Wire], Any]
 
@@ -55,6 +55,18 @@ _UNSIGNED = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 # Below these numbers of elements, packing costs more time than the bytes do: with numpy, and without.
 _WORTH_PACKING = 1024
 _WORTH_ONE_RUN = 64
+
+
+class Spare(np.ndarray[Any, Any]):
+    """Memory that large records were read into, and that nothing else will use.
+
+    A tensor that is most of its record stays there, which spares routing data a copy. Wider elements than
+    bytes would be misaligned.
+    """
+
+    @classmethod
+    def of(cls, size: int) -> memoryview:
+        return cls(size, np.uint8).data
 
 
 class ArrayWriter:
@@ -159,6 +171,7 @@ class ArrayReader:
     def __init__(self, wrap: Wrap, budget: int) -> None:
         self._wrap = wrap
         self._budget = budget
+        self._most = 0.8 * budget
 
     def read(self, wire: Wire, wrap: Wrap | None = None) -> Any:
         dtype = _DTYPES.get(wire.dtype)
@@ -171,7 +184,8 @@ class ArrayReader:
             if wire.runs is None and wire.high is None:
                 if len(wire.data) != size:
                     raise ValueError
-                elements: Elements = bytearray(wire.data)
+                stays = size == count >= self._most and isinstance(wire.data.obj, Spare)
+                elements: Elements = wire.data if stays else bytearray(wire.data)
             elif self._budget < 0:
                 raise InvalidInput("unpacks to more than the size that its item declares")
             elif wire.runs is not None:

@@ -3,10 +3,10 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rollq.core.packing import Chunks
+from rollq.core.packing import Bytes, Chunks
 
 MARKER = "rollq-store"
 """The file, or object, that says whose store this is."""
@@ -76,19 +76,16 @@ def size(path: Path) -> int | None:
     return found.st_size if stat.S_ISREG(found.st_mode) else None
 
 
-def read(path: Path, start: int, stop: int) -> bytes:
+def read(path: Path, start: int, stop: int, allocate: Callable[[int], Bytes] = bytearray) -> memoryview:
     """As much of a range as there is: nothing, if the file is missing."""
-    if size(path) is None:
-        return b""
-    with contextlib.suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as descriptor:
-        chunks = []
-        while start < stop and (chunk := os.pread(descriptor, stop - start, start)):
-            chunks.append(chunk)
-            start += len(chunk)
-        return b"".join(chunks)
-    return b""
+    data, filled = memoryview(allocate(max(min(stop, size(path) or 0) - start, 0))), 0
+    if data:
+        with contextlib.suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as descriptor:
+            while filled < len(data) and (count := os.preadv(descriptor, [data[filled:]], start + filled)):
+                filled += count
+    return data[:filled]
 
 
 def marker(folder: Path) -> str:
     """Empty if there is none."""
-    return read(folder / MARKER, 0, _MARKER_BYTES).decode(errors="replace").strip()
+    return bytes(read(folder / MARKER, 0, _MARKER_BYTES)).decode(errors="replace").strip()
