@@ -29,7 +29,7 @@ _WORTH_WAITING = {
     errno.ENOSPC: "is full",
     errno.EDQUOT: "is full",
     errno.EFBIG: "is full",
-    errno.EBUSY: "is busy",
+    errno.EBUSY: "is busy, failing or full",
 }
 
 

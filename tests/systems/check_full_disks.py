@@ -15,7 +15,10 @@ from rollq.transport.protocol import Transient
 from rollq.worker.store.db.urls import database_for
 from tests.deploy.pods import Cluster
 from tests.deploy.support import login, make_passwords, render
+from tests.payloads.support import BucketStore, FolderStore, Inside, numbers, rollouts
 from tests.support.processes import Postgres, Worker
+from tests.support.proxy import Proxy
+from tests.support.s3 import S3
 from tests.support.service import Service, eventually
 
 
@@ -56,6 +59,27 @@ def publish_until(refusal, producers, confirmed):
 def stored(rq, buffers):
     eventually(lambda: all(rq.admin.stats(buffer).publish_backlog == 0 for buffer in buffers), 90)
     return [task.raw_task["key"] for buffer in buffers for task in rq.admin.query(buffer, limit=1000)]
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_a_full_payload_store_is_named_and_takes_the_write_once_there_is_room(
+    small_disk, nats, tmp_path, kind
+):
+    disk = small_disk(300)
+    with contextlib.ExitStack() as stack:
+        store = FolderStore(disk / "payloads")
+        if kind == "s3":
+            server = stack.enter_context(S3(disk))
+            store = BucketStore(server, stack.enter_context(Proxy(server.port)))
+        stack.enter_context(Inside(store, url=nats.url, db=f"sqlite:///{tmp_path}/db", prefix=kind))
+        rq = stack.enter_context(Service(url=nats.url, prefix=kind))
+        producer, filler = rq.producer(buffer := rq.buffer()), fill(disk)
+        with pytest.raises(Unavailable, match=r"the payload .* is .*full") as failure:
+            producer.write(rollouts(4, 2_000_000), timeout=1)
+        filler.unlink()
+        producer.write(rollouts(4, 2_000_000), write_id=failure.value.write_id)
+        assert numbers(rq.admin.query(buffer)) == [0, 1, 2, 3]
+        assert rq.admin.stats(buffer).store_bytes == sum(store.objects().values()) > 8_000_000
 
 
 def test_serve_names_a_full_disk_and_goes_on_when_there_is_room(small_disk):

@@ -58,7 +58,9 @@ class Folder(ObjectStore):
         return await self._run(lambda: [folder.size(self._root / name) for name in names])
 
     async def read(self, ranges: Sequence[tuple[str, int, int]]) -> list[Bytes]:
-        return await self._run(lambda: [folder.read(self._root / name, *ends) for name, *ends in ranges])
+        return await self._run(
+            lambda: [folder.read(self._root / name, start, stop) for name, start, stop in ranges]
+        )
 
     async def delete(self, names: Sequence[str]) -> None:
         def delete() -> None:
