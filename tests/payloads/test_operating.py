@@ -10,7 +10,7 @@ from rollq import BufferConfig, InvalidInput, Unavailable
 from rollq.transport.folder import MARKER
 from tests.payloads.support import FolderStore, Inside, numbers, retire, rollout, rollouts, swept
 from tests.support.processes import Worker
-from tests.support.service import Service, unique
+from tests.support.service import Service, eventually, unique
 from tests.upgrade.release import Release
 
 
@@ -150,3 +150,20 @@ def test_a_store_that_is_lost_can_be_replaced_by_an_empty_one(start, new_store):
     with start(empty) as rq:
         rq.producer(rq.buffer()).write([rollout(0)])
     assert empty.objects()
+
+
+def test_moving_a_store_to_s3_and_then_turning_it_off(start, new_store, tmp_path):
+    folder, bucket = new_store("folder"), new_store("s3")
+    with start(folder) as rq:
+        rq.producer(buffer := rq.buffer()).write([rollout(0)])
+    for name in (MARKER, *folder.objects()):
+        bucket.put(name, folder.get(name))
+    with start(bucket) as rq:
+        assert numbers(rq.admin.query(buffer)) == [0]
+        rq.admin.delete_buffer(buffer)
+        eventually(lambda: not bucket.objects())
+    with contextlib.closing(sqlite3.connect(tmp_path / "rollq.db")) as database, database:
+        database.execute("DELETE FROM rollq_payload_store")
+    with start(None) as rq:
+        rq.producer(buffer := rq.buffer()).write([rollout(1)])
+        assert numbers(rq.admin.query(buffer)) == [1]
