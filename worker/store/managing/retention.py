@@ -146,16 +146,28 @@ def _delete(ledger: Ledger, doomed: Sequence[Item], readers: Sequence[Ledger]) -
 def _miss(reader: Ledger, copies: Sequence[Item]) -> None:
     """Count what a reader will never get now, with the rest of those groups."""
     floor = floor_of(reader)
-    unread = {
-        one.group_id
-        for one in copies
-        if one.lane == Lane.HELD or (one.lane == Lane.QUEUE and floor.admits(one))
-    }
-    for members in reader.groups(unread).values():
-        for copy in members:
-            if copy.lane <= Lane.HELD:
-                copy.drop_reason = "missed"
-                reader.buffer.missed += not copy.uses
+    unread = {one.position: one for one in copies if one.lane <= Lane.HELD}
+
+    def is_wanted(copy: Item) -> bool:
+        return copy.lane == Lane.HELD or floor.admits(copy)
+
+    for members in reader.groups({one.group_id for one in unread.values()}).values():
+        waiting = [one for one in members if one.lane <= Lane.HELD]
+        rest = [one for one in waiting if one.position not in unread]
+        if any(is_wanted(one) for one in waiting if one.position in unread):
+            missed = waiting
+        elif any(map(is_wanted, rest)):
+            # It reads single items and still wants some of these, so one of them stands for the group now.
+            for copy in waiting:
+                copy.lead = 0.0
+            cells.elect(rest, weighted=False)
+            continue
+        else:
+            # They are all stale, but a lower floor must not be served the rest alone.
+            missed = rest
+        for copy in missed:
+            copy.drop_reason = "missed"
+            reader.buffer.missed += not copy.uses
     reader.flush()
 
 
