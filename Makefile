@@ -57,6 +57,11 @@ bench: setup $(VENV)/.dev
 chaos: dev
 	$(if $(filter current,$(NATS)),PATH="$$(scripts/get-systems nats)/bin:$$PATH" && )$(BIN)/python -m tests.chaos $(ARGS)
 
+# The model test with many more seeds. ARGS=--help lists the flags.
+.PHONY: model
+model: dev
+	$(BIN)/python -m tests.model $(ARGS)
+
 # Half an hour of light load, and whether the worker's memory and the tables level off.
 .PHONY: soak
 soak: dev
