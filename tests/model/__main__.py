@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import itertools
 import logging
+import math
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from collections import defaultdict
 from pathlib import Path
@@ -61,9 +64,13 @@ def work(options):
     logging.disable(logging.WARNING)
     with Driver(options.nats, options.db) as driver:
         if not options.known_faults:
-            found = explore(driver, seeds, options.steps)
+            deadline, rest = time.monotonic() + options.minutes * 60, iter(seeds)
+            in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, rest)
+            found = explore(driver, in_time, options.steps)
+            # `takewhile` has taken one seed more than it gave, unless they ran out.
+            runs = next(rest, seeds.stop + 1) - 1 - seeds.start
             report(found, options.lines)
-            print(f"{sum(map(len, found.values()))} of {len(seeds)} runs broke a rule.")
+            print(f"{sum(map(len, found.values()))} of {runs} runs broke a rule.")
             return not found
         missed = []
         for fault, (features, rule) in FAULTS.items():
@@ -79,6 +86,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.model", description=__doc__)
     parser.add_argument("--seed", type=int, default=1000, help="the first (default: %(default)s)")
     parser.add_argument("--runs", type=int, default=200, help="default: %(default)s")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="begin no run after this long")
     parser.add_argument("--steps", type=int, default=120, help="in each run (default: %(default)s)")
     parser.add_argument(
         "--lines", type=int, default=20, help="of a failed run to show (default: %(default)s)"

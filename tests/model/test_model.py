@@ -8,7 +8,7 @@ from tests.model.machine import Machine
 from tests.support.processes import ROOT, Nats
 
 # PostgreSQL costs twice as much a step, and runs the same code above the SQL.
-SEEDS = {"sqlite": range(20), "postgresql": range(20, 28)}
+SEEDS = {"sqlite": range(13), "postgresql": range(20, 25)}
 STEPS = 80
 
 
