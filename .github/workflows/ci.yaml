@@ -64,7 +64,7 @@ jobs:
           .venv/bin/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
       - name: Trust Debian's archive, which has the current nats-server
         run: sudo apt-get update && sudo apt-get install --yes debian-archive-keyring
-      - run: make test-systems ARGS="lowest nats postgres sqlite"
+      - run: make test-systems ARGS="lowest nats postgres pgbouncer sqlite"
       - name: Fill small disks, which takes root to mount
         run: sudo --preserve-env=PATH scripts/test-systems .venv disks
 

@@ -50,7 +50,8 @@ def unpacker(schema: Any, what: str) -> Callable[[Bytes], Any]:
             raise InvalidInput(f"invalid {what}: {str(error)[:300]}") from None
         except RecursionError:
             raise InvalidInput("not valid msgpack: it nests too deeply") from None
-        except (msgspec.DecodeError, ValueError) as error:
+        # msgspec 0.21 raises TypeError for a map that is used as a key.
+        except (msgspec.DecodeError, ValueError, TypeError) as error:
             raise InvalidInput(f"not valid msgpack: {error}") from None
 
     return unpack
