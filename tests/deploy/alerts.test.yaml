@@ -22,7 +22,7 @@ tests:
       - {series: 'rollq_wasted_items{instance="b",buffer="t"}', values: _x11 911+1x19}
       - {series: 'rollq_source_share_ratio{buffer="t",source="math"}', values: 0 0.45+0x29}
       - {series: 'rollq_source_target_ratio{buffer="t",source="math"}', values: 0.5+0x30}
-      - {series: 'rollq_reader_holds_retention{buffer="t",reader="judge"}', values: 1+0x12 0 1+0x16}
+      - {series: 'rollq_reader_holds_retention{buffer="t",reader="judge"}', values: 1+0x12 0+0x17}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 25m, exp_samples: []}
 
