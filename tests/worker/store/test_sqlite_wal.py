@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,6 +73,22 @@ def test_commits_that_never_pause_do_not_grow_the_log(log, tmp_path, monkeypatch
             checkpointer.run_once()
     assert (tmp_path / "test.db-wal").stat().st_size < 8 * BLOB
     assert spare.execute("SELECT count(*) FROM t").fetchall() == [(80,)]
+
+
+def test_a_stop_just_before_a_checkpoint_is_not_lost(log, monkeypatch):
+    *_, checkpointer = log
+    due, clear = checkpointer._due, checkpointer._due.clear
+    stopping = threading.Thread(target=checkpointer.stop, daemon=True)
+
+    def clear_after_the_stop():
+        clear()
+        stopping.start()
+        due.wait()
+        clear()
+
+    monkeypatch.setattr(due, "clear", clear_after_the_stop)
+    checkpointer.note_commit()
+    eventually(lambda: stopping.ident and not stopping.is_alive(), 10)
 
 
 async def test_commits_reach_the_file_while_the_worker_runs(tmp_path):

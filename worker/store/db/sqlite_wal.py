@@ -45,7 +45,8 @@ class Checkpointer:
             self._due.set()
 
     def _run(self) -> None:
-        while self._due.wait() and not self._stopping.wait(_PAUSE):
+        # The first look is for a stop that came just before `clear`, which wipes out its wake-up.
+        while not self._stopping.is_set() and self._due.wait() and not self._stopping.wait(_PAUSE):
             self._due.clear()
             try:
                 self.run_once()
