@@ -100,14 +100,14 @@ class Machine:
 
     def _steps(self, key):
         """A new rollout's, or the next of one that takes several writes."""
-        earlier, held = self.reference.rewards.latest(key), set(self.reference.main.held())
-        # With `group_size` a run has one write. And a write that waited for room could come out of turn.
-        if earlier is None or "assembly" in self.features or "late copies" in self.features:
-            return range(self.draw.choice([1, 1, 2]))
-        waiting = {item for item in held if (item.source, item.task, item.run) == key}
-        sound = waiting <= set(earlier.steps) and not any(map(self.reference.main.is_dropped, earlier.steps))
-        if sound and "retention" not in self.features and self.chance(0.3):
-            return [earlier.steps[-1].step + 1]
+        earlier, main = self.reference.rewards.latest(key), self.reference.main
+        waiting = {item for item in main.held() if (item.source, item.task, item.run) == key}
+        # With `group_size` a run has one write. A write that waited for room could come out of turn, and
+        # retention forgets the reward with the first steps.
+        if earlier and not self.features & {"assembly", "late copies", "retention"}:
+            sound = waiting <= set(earlier.steps) and not any(map(main.is_dropped, earlier.steps))
+            if sound and self.chance(0.3):
+                return [earlier.steps[-1].step + 1]
         # Only a step that comes again tells a new rollout from what is still held of the last.
         return range(max([self.draw.choice([1, 1, 2]), *(item.step + 1 for item in waiting)]))
 
