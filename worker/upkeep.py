@@ -131,9 +131,11 @@ class Upkeep:
         if await self._run(where, partial(chores.has_overdue, listening=self._listening_for()), lock=False):
             with self._by_itself(f"upkeep of {buffer!r}"):
                 # What they wait for may have been published in time, and still be in the stream.
-                delay = await self._worker.streams.backlog_age(buffer)
+                since = time.monotonic() - await self._worker.streams.backlog_age(buffer)
+                # Both are taken under the lock, since an outage may come before it.
                 return await self._run(
-                    where, partial(chores.end_waits, listening=self._listening_for(), delay=delay)
+                    where,
+                    lambda ledger: chores.end_waits(ledger, self._listening_for(), time.monotonic() - since),
                 )
         return False
 

@@ -49,6 +49,7 @@ class Evidence:
     """When the buffers were ended."""
     surplus: dict[str, int] = field(default_factory=dict)
     """For each buffer, the bytes in the payload store beyond those that its items need."""
+    expired_slots: list[str] = field(default_factory=list)
     resume_seconds: float = RESUME_SECONDS
 
     def of(self, event, buffer=None):
@@ -78,13 +79,19 @@ class Evidence:
         return {uid: sent for sent in self.of("sent", "paced") for uid, _ in sent["items"]}
 
     def left_over(self, buffer):
-        """The uids of a last group that the ranks could not share, unless it was stale before that."""
-        unserved = [item.uid for item, times in _times_served(self, buffer) if not times]
-        if buffer != "paced" or len(unserved) != GROUP_SIZE:
+        """The uids that may stay unserved: a last group that the ranks could not share, and a stale group
+        for each write that came after its slot's lease had run out, and so was one more than planned.
+        """
+        if buffer != "paced":
             return []
-        floor = max((share["version"] for share in self.shares(buffer)), default=0) - PACE.max_staleness
-        odd = len(self.store[buffer]) // GROUP_SIZE % RANKS
-        return unserved if odd and self.origins()[unserved[0]]["version"] >= floor else []
+        origins, shares = self.origins(), self.shares(buffer)
+        floor = max((share["version"] for share in shares), default=0) - PACE.max_staleness
+        unserved = [item.uid for item, times in _times_served(self, buffer) if not times]
+        stale = [uid for uid in unserved if origins[uid]["version"] < floor]
+        fresh = [uid for uid in unserved if uid not in stale]
+        late = sum(sent.get("slot") in self.expired_slots for sent in origins.values())
+        odd = (len(self.store[buffer]) - len(stale)) // GROUP_SIZE % RANKS
+        return stale * (len(stale) <= late) + fresh * (odd and len(fresh) == GROUP_SIZE)
 
 
 def confirmed_writes_are_stored_once_and_intact(evidence):

@@ -52,6 +52,7 @@ class Explorer(Client):
             "sent",
             write_id=write_id,
             items=[[one.eid.uid, digest(one, self.buffer)] for one in items],
+            slot=slot._id,
             version=slot.model_version,
             source=self.options["source"],
         )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 import time
 
 import rollq
@@ -59,8 +60,9 @@ def run(layout, outages, folder, *, seed=0, buffers=tuple(BUFFERS), worker=Worke
         # Before the download, which so shows that collection has taken nothing that is needed.
         surplus = payloads.surplus(site.store, stats) if site.store else {}
         store = {name: list(_download(admin, name)) for name in buffers}
+        expired = re.findall(r"the slot (\w+) of", "".join(process.output for process in site.workers))
         return checker.Evidence(
-            journals.read(), store, stats, survived, mishaps, site.elections, ended, surplus
+            journals.read(), store, stats, survived, mishaps, site.elections, ended, surplus, expired
         )
 
 

@@ -137,7 +137,7 @@ def test_a_slot_that_gives_no_group_is_free_again(clocked, lose):
     assert len(take_all(producer, 0)) == 1
 
 
-def test_a_slot_that_outlives_the_hold_timeout_is_lost_but_not_its_group(clocked):
+def test_a_slot_that_outlives_the_hold_timeout_is_lost_but_not_its_group(clocked, caplog):
     buffer = paced(clocked, 1, 1, hold_timeout=100)
     producer = clocked.producer(buffer)
     slot = producer.reserve(0, lease=3600)
@@ -145,6 +145,7 @@ def test_a_slot_that_outlives_the_hold_timeout_is_lost_but_not_its_group(clocked
     assert [(one.model_version, one.count) for one in clocked.admin.stats(buffer).slots] == [(0, 1)]
     clocked.advance(11)
     assert clocked.admin.stats(buffer).open_slots == 0
+    assert f"of explorer {producer.name!r} on {buffer!r} has expired" in caplog.text
     fill([slot])
     assert (clocked.counts(buffer), len(take_all(producer, 0))) == ({"ready": 2}, 1)
 

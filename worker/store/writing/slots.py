@@ -1,5 +1,6 @@
 """Slots: each is the leased right to generate one group."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from rollq.worker.store.db.statements import BUFFER, Lookup
 from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.store.model.schema import explorers, slots
 from rollq.worker.store.writing import pace
+
+log = logging.getLogger(__name__)
 
 _KEYS = "buffer_id", "id"
 # An explorer that has written within this time counts as alive.
@@ -147,10 +150,12 @@ def overdue(ledger: Ledger, listening: float, delay: float = 0) -> list[SlotReco
     ]
 
 
-def expire(ledger: Ledger, listening: float, delay: float = 0) -> int:
+def expire(ledger: Ledger, listening: float, delay: float = 0) -> None:
     found = overdue(ledger, listening, delay)
+    for slot in found:
+        # If its holder is alive after all, its group comes on top of the plan, and another may go stale.
+        log.warning("the slot %s of explorer %r on %r has expired", slot.id, slot.holder, ledger.config.name)
     _remove(ledger, found)
-    return len(found)
 
 
 def note_explorers(ledger: Ledger, names: set[str]) -> None:
