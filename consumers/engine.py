@@ -99,6 +99,7 @@ class ConsumerEngine:
                 buffer.require(feature, option)
         self._decoder = await decoder_for(buffer, options.fields, options.tensors)
         request: dict[str, Any] = {"name": options.name, "lease": options.lease, "start": self._cursor.next}
+        request["request_id"] = new_id()
         if isinstance(options.reader, ReaderConfig):
             request["reader_config"] = options.reader.model_dump()
         reply = await self._session.call(

@@ -150,6 +150,7 @@ class Join(Speaker, Rank):
     name: Id | None = None
     lease: _Lease = 60
     start: Annotated[int, Field(ge=1, le=2**53)] = 1
+    request_id: Id | None = None
     reader_config: Annotated[ReaderConfig, _TEXT_KEYS] | None = None
 
     @model_validator(mode="after")

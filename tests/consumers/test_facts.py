@@ -229,3 +229,14 @@ def test_an_array_that_could_not_be_read_is_not_written(rq_sqlite, array):
     with pytest.raises((TooLarge, InvalidInput)):
         rq_sqlite.producer(buffer).write([experience(info={"x": array})])
     assert rq_sqlite.counts(buffer) == {}
+
+
+def test_a_late_copy_of_a_join_does_not_part_the_ranks(rq, wire):
+    buffer, job = rq.filled(4), {"name": "trainer", "launch": "l", "dp_size": 2}
+    joins = [job | {"dp_rank": rank, "request_id": unique()} for rank in range(2)]
+    consumer, _ = (wire(buffer, "join", **join)["consumer"] for join in joins)
+    read = job | {"consumer": consumer, "number": 1, "size": 2}
+    assert wire(buffer, "read", **read)["status"] == "batch"
+    rq.admin.discard(buffer, positions=[1])
+    wire(buffer, "join", **joins[1])
+    assert wire(buffer, "read", **read, dp_rank=1)["status"] == "batch"

@@ -62,6 +62,7 @@ class Job:
         for index in range(self.size):
             body = {"name": self.name, "launch": self.launch, "reader": self.reader, "lease": LEASE}
             body |= {"reader_config": reader_config, "dp_rank": index, "dp_size": self.size}
+            body["request_id"] = f"j{len(self._session.sent)}"
             if "error" in (reply := self._session.send("join", body)):
                 self.running = False
                 return

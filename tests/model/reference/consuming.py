@@ -19,11 +19,12 @@ class Consuming:
             reader.consumers.append(consumer := Consumer(reply["consumer"], request.name, reader))
         if request.launch != consumer.launch:
             self._take_over(consumer, request.launch)
-        joined = with_rank(consumer.joined, request)
-        if len(joined) == 1 or joined == consumer.joined:
-            consumer.begin_life()
-            joined, consumer.left, consumer.restored = with_rank((), request), set(), set()
-        consumer.joined = joined
+        if request.dp_size == 1 or self._is_first(request.request_id):
+            joined = with_rank(consumer.joined, request)
+            if len(joined) == 1 or joined == consumer.joined:
+                consumer.begin_life()
+                joined, consumer.left, consumer.restored = with_rank((), request), set(), set()
+            consumer.joined = joined
         self._renew(consumer)
         waiting = [number for number in reply["unacknowledged"] if number not in consumer.numbers("end")]
         got = reply["consumer"], reply["next"], waiting

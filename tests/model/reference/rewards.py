@@ -8,10 +8,10 @@ class Rollout:
     steps: list = field(default_factory=list)
     reward: float | None = None
 
-    def give(self, reward):
+    def give(self, reward, waiting):
         self.reward = reward
         for item in self.steps:
-            if not item.dropped:
+            if item in waiting and not item.dropped:
                 item.late.setdefault("reward", reward)
 
 
@@ -33,7 +33,7 @@ class Rewards:
             self._rollouts.setdefault(key, []).append(rollout)
         rollout.steps.append(item)
         if rollout.reward is not None:
-            rollout.give(rollout.reward)
+            rollout.give(rollout.reward, [item])
 
     def give(self, key, reward, held):
         """To the oldest rollout that waits for one. A second is ignored, and any other kept for the next."""
@@ -41,6 +41,6 @@ class Rewards:
         # One that was dropped before its reward came still has that reward coming.
         owed = [one for one in waiting or [self.latest(key)] if one and one.reward is None]
         if owed:
-            owed[0].give(reward)
+            owed[0].give(reward, held)
         elif not waiting:
             self._early.setdefault(key, reward)

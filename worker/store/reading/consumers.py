@@ -60,11 +60,8 @@ def join(ledger: Ledger, request: messages.Join) -> dict[str, Any]:
         ledger.add_consumer(consumer)
     if request.launch != consumer.launch:
         _take_over(ledger, consumer, request.launch)
-    joined = Ranks.read(consumer.joined, request.dp_size)
-    if not joined.bits or joined.has(request.dp_rank):
-        begin_life(consumer)
-        joined, consumer.left, consumer.restored = Ranks(request.dp_size), "", ""
-    consumer.joined, consumer.lease = str(joined.plus([request.dp_rank])), request.lease
+    # A late copy must not pass for a restart, which would unsettle a batch that another rank has had.
+    ledger.once(request.request_id if request.dp_size > 1 else None, lambda: _enrol(consumer, request))
     _renew(ledger, consumer)
     # A rank that comes late has to meet the ends that the others have met.
     numbers = [batch.number for batch in batches.unacknowledged(ledger, consumer)]
@@ -77,6 +74,14 @@ def join(ledger: Ledger, request: messages.Join) -> dict[str, Any]:
         "acknowledged": consumer.acknowledged,
         "floor": given_floor(ledger, consumer.floor),
     }
+
+
+def _enrol(consumer: ConsumerRecord, request: messages.Join) -> None:
+    joined = Ranks.read(consumer.joined, request.dp_size)
+    if not joined.bits or joined.has(request.dp_rank):
+        begin_life(consumer)
+        joined, consumer.left, consumer.restored = Ranks(request.dp_size), "", ""
+    consumer.joined, consumer.lease = str(joined.plus([request.dp_rank])), request.lease
 
 
 def _take_over(ledger: Ledger, consumer: ConsumerRecord, launch: str | None) -> None:
