@@ -136,8 +136,9 @@ class Poll:
 
         choosing = self._choosing()
         units, full = choosing.choose(served, borrow=buffer.config.get("when_short") == "borrow")
-        # Suspended members come with their groups, but a read does not count on their tokens.
-        full &= request.unit != "tokens" or tokens(choosing.available + self.resting) >= request.size
+        # Suspended members come with their groups, but a read need not count on their tokens.
+        if request.unit == "tokens" and not served:
+            full &= tokens(choosing.available + self.resting) >= request.size
         hurried = not main and self._main_reader_needs_more()
         waits = self.pace and self.pace["stragglers"] == "wait"
         if (full or (hurried and units)) and not (
