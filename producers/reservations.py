@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from rollq.client.session import Session, new_id
-from rollq.core.cancellation import may_fail_unseen
+from rollq.core.cancellation import may_fail_unseen, stop
 from rollq.core.errors import BufferFull, RollqError, UnknownBuffer
 from rollq.core.limits import MAX_PAGE_ITEMS
 from rollq.transport import protocol
@@ -18,6 +18,7 @@ from rollq.transport.flow_control import Deadline
 log = logging.getLogger(__name__)
 
 _LONGEST_RENEWAL_INTERVAL = 15.0
+_USUAL_LEASE, _GIVE_BACK_WAIT = 60.0, 2.0
 # Explorers ask for their version at intervals that grow with their number. When new weights come, a few
 # notice at once, and the workers are not flooded by all the others.
 _ASK_EVERY, _PAUSE_PER_EXPLORER = 0.02, 0.005
@@ -33,12 +34,15 @@ class Leases:
         self._held: dict[str, float] = {}
         self._shorter = asyncio.Event()
         self._renewal: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def hold(self, slot: str, lease: float) -> None:
         if lease < min(self._held.values(), default=lease + 1):
             self._shorter.set()
         self._held[slot] = lease
-        self._renewal = self._renewal or asyncio.create_task(self._renew())
+        if self._renewal is None:
+            self._renewal = asyncio.create_task(self._renew())
+            self._tasks.add(self._renewal)
 
     def forget(self, slot: str) -> None:
         self._held.pop(slot, None)
@@ -69,14 +73,17 @@ class Leases:
             log.debug("cannot %s slots of %r: %r", what, self._buffer, error)
 
     async def give_back(self, *slots: str) -> None:
-        for slot in slots:
-            self.forget(slot)
-        await self._tell("give_back", list(slots), Deadline(0))
+        """During an outage this goes on in the background, or the trainer would wait out their leases."""
+        leases = [self._held.pop(slot, _USUAL_LEASE) for slot in slots]
+        if leases:
+            task = asyncio.create_task(self._tell("give_back", list(slots), Deadline(max(leases))))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            await asyncio.wait([task], timeout=_GIVE_BACK_WAIT)
 
     async def close(self) -> None:
-        if self._renewal is not None:
-            self._renewal.cancel()
         await self.give_back(*self._held)
+        await stop(*self._tasks)
 
 
 class Reservation:
