@@ -45,6 +45,7 @@ class ConsumerEngine:
         # Ends recorded before this number may belong to an earlier life of the consumer.
         self._joined_at = 1
         self._floor: int | None = None
+        self._stint = new_id()
         self._last_size = 0
         # The batch at the cursor, if it is known, and then the prefetched ones.
         self._deliveries: deque[Delivery] = deque()
@@ -171,6 +172,7 @@ class ConsumerEngine:
         options, tasks = self.options, self._description.config.kind == "task"
         request = {
             "number": number,
+            "stint": self._stint,
             "unit": demand.unit,
             "size": demand.size,
             "floor": self._floor,
@@ -315,7 +317,7 @@ class ConsumerEngine:
         if after is not None:
             cursor = self._trail.after(check_int(after, "after", 0, max(self._cursor.number - 1, 0)))
         if not self._closed:
-            await self._keep(member, cursor.number, deadline, restore=False)
+            await self._keep(member, cursor.number, deadline)
         return cursor.model_dump()
 
     async def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -348,7 +350,8 @@ class ConsumerEngine:
     async def _rewind(self, member: Membership, number: int, deadline: Deadline) -> Any:
         self._note_taken()
         self._forget_deliveries()
-        reply = await self._keep(member, number, deadline, restore=True)
+        ended, self._stint = self._stint, new_id()
+        reply = await self._keep(member, number, deadline, restore=True, ends_stint=ended)
         self._joined_at = reply["next"]
         member.returned.clear()
         member.given_back = 0
@@ -359,8 +362,8 @@ class ConsumerEngine:
         # Without a floor of its own, the read would inherit the one from after the checkpoint.
         self._floor = MIN_INT if cursor.floor is None else cursor.floor
 
-    async def _keep(self, member: Membership, number: int, deadline: Deadline, *, restore: bool) -> Any:
-        request = {"number": number, "keep": self.options.keep_checkpoints, "restore": restore}
+    async def _keep(self, member: Membership, number: int, deadline: Deadline, **restore: Any) -> Any:
+        request = {"number": number, "keep": self.options.keep_checkpoints, **restore}
         with self._rejoining_if_lost(), member.hearing_refusals():
             return await member.call("checkpoint", request | {"request_id": new_id()}, deadline)
 

@@ -193,6 +193,8 @@ class Read(Settle, Listing):
     assume_ended: bool = False
     accept_unfit: bool = False
     ahead: bool = False
+    stint: Id | None = None
+    """The same in all of a client's reads from one restore to the next."""
     wait: _Wait = 0
     since: Positive | None = None
     available: Count | None = None
@@ -212,6 +214,7 @@ class Checkpoint(Settle):
     number: Positive
     keep: Annotated[int, Field(ge=1, le=1000)] = 3
     restore: bool = False
+    ends_stint: Id | None = None
     request_id: Id | None = None
 
 

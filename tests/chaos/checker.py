@@ -82,7 +82,7 @@ class Evidence:
         """The uids that may stay unserved: a last group that the ranks could not share, and a stale group
         for each write that came after its slot's lease had run out, and so was one more than planned.
         """
-        if buffer != "paced":
+        if buffer != "paced" or buffer not in self.store:
             return []
         origins, shares = self.origins(), self.shares(buffer)
         floor = max((share["version"] for share in shares), default=0) - PACE.max_staleness

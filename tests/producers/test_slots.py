@@ -18,6 +18,7 @@ from rollq import (
     ReadTimeout,
     SampleStrategy,
 )
+from tests.support.proxy import proxied
 from tests.support.service import eventually, experience, group, tasks, unique, versions
 
 
@@ -157,6 +158,15 @@ def test_closing_a_producer_gives_its_slots_back(rq):
     assert len(take_all(rq.producer(buffer), 0)) == len(slots)
 
 
+def test_a_slot_that_is_given_back_during_an_outage_is_free_after_it(rq_sqlite):
+    buffer = paced(rq_sqlite, 1, 0)
+    with proxied(rq_sqlite.options["url"]) as (link, url), rq_sqlite.producer(buffer, url=url) as producer:
+        slot = producer.reserve(0, lease=3600)
+        with link.down():
+            slot.close()
+        assert rq_sqlite.producer(buffer).reserve(0, timeout=30).model_version == 0
+
+
 def test_a_group_counts_once_whether_published_or_written_run_by_run(rq):
     buffer = paced(rq, 1, 1, group_size=2)
     producer = rq.producer(buffer)
@@ -244,6 +254,19 @@ def test_a_restore_counts_the_batches_that_come_again(rq):
     assert take_all(producer, 2) == []
     assert len(take_all(producer, 3)) == 2
     assert [trainer.read(model_version=version).positions for version in (1, 2, 3)] == run[1:]
+
+
+def test_a_read_that_a_restore_has_overtaken_does_not_move_the_trainers_version(rq, wire):
+    buffer = paced(rq, 1, 2)
+    fill(take_all(rq.producer(buffer), 0))
+    me = {"consumer": wire(buffer, "join", name="t")["consumer"]}
+    for version in range(3):
+        read = me | {"number": version + 1, "size": 1, "unit": "groups", "version": version, "stint": "first"}
+        wire(buffer, "read", **read)
+    wire(buffer, "checkpoint", **me, number=1, restore=True, ends_stint="first")
+    with pytest.raises(InvalidInput, match="before its consumer went back"):
+        wire(buffer, "read", **read)
+    assert rq.admin.stats(buffer).trainer_version == 0
 
 
 def test_a_pace_can_be_changed_and_lifted_on_a_live_buffer(rq):

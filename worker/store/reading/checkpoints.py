@@ -53,6 +53,8 @@ def checkpoint(ledger: Ledger, request: messages.Checkpoint) -> dict[str, Any] |
 
 def _rewind(ledger: Ledger, consumer: ConsumerRecord, request: messages.Checkpoint) -> None:
     number = request.number
+    if request.ends_stint:
+        ledger.remember({f"t:{request.ends_stint}": None})
     # The model in the checkpoint has learned from these, whether or not that was ever reported.
     batches.acknowledge(
         ledger, consumer, [b for b in batches.unacknowledged(ledger, consumer) if b.number < number]
@@ -71,6 +73,14 @@ def _rewind(ledger: Ledger, consumer: ConsumerRecord, request: messages.Checkpoi
                 consumer.version = ledger.buffer.trainer_version = first.version
                 ledger.wake = True
     consumer.restored = str(restored.plus([request.dp_rank]))
+
+
+def check_stint(ledger: Ledger, request: messages.Read) -> None:
+    """Refuse a read that a restore has overtaken. Its number and version would undo that restore."""
+    # Once the job is past where it had been, such a read is known to be late by its number.
+    rewound = ledger.consumer(request.consumer, request.launch).rewound_to
+    if rewound and request.stint and ledger.results([f"t:{request.stint}"]):
+        raise InvalidInput("this read was sent before its consumer went back to a checkpoint")
 
 
 def _set_pinned(ledger: Ledger, chosen: list[batches.BatchRecord], pinned: bool) -> tuple[bool, int]:

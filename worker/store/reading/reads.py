@@ -10,7 +10,7 @@ from rollq.worker.store.db.statements import BUFFER
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import ConsumerRecord
 from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import batches, consumers, progress, recorded
+from rollq.worker.store.reading import batches, checkpoints, consumers, progress, recorded
 from rollq.worker.store.reading.recorded import Served, Verdict
 from rollq.worker.store.reading.selection import Choice, Selection, Want
 from rollq.worker.store.reading.shares import Shares
@@ -43,6 +43,7 @@ Outcome = Served | Waiting | Verdict
 
 def arrive(ledger: Ledger, request: messages.Read) -> str | None:
     """What a request does once, however often it is attempted. Returns a warning for its client, if any."""
+    checkpoints.check_stint(ledger, request)
     consumer = consumers.settle(ledger, request)
     consumers.check_number(consumer, request.number)
     progress.check(ledger, request)
