@@ -175,7 +175,8 @@ def test_tls_is_not_given_up_and_the_server_is_verified(tmp_path, nats):
 def test_a_server_that_starts_with_the_handshake(tmp_path):
     config, right, _ = certificate(tmp_path)
     with Nats(tmp_path, config, jetstream=False) as nats:
-        shown = failure(NotAuthorized, url=nats.url, tls_handshake_first=True, **right)
+        # The handshake fails or hangs, depending on whether the server's greeting comes before it.
+        shown = failure(RollqError, url=nats.url, tls_handshake_first=True, timeout=0, **right)
         assert "turn tls_handshake_first off" in shown
     if re.search(r"Version: +2\.9\.", nats.output):
         pytest.skip("NATS 2.9 has no handshake_first")

@@ -291,8 +291,12 @@ class Connection:
         if not isinstance(error, LOST):
             return InvalidInput(f"cannot log in to {where}: {type(error).__name__}; is it a NATS server?")
         hint = "is `rollq serve` running, and is the URL right?"
-        if self.settings.wants_tls(server) and not (handshake_first or isinstance(error, ConnectionError)):
-            # Such a server waits for the client to speak first, and so looks like a dead one.
-            hint = "if its TLS settings have handshake_first, set tls_handshake_first"
+        if self.settings.wants_tls(server) and not isinstance(error, ConnectionError):
+            # If the two disagree on who speaks first, each may wait for the other, which looks like death.
+            hint = (
+                "unless its TLS settings have handshake_first, turn tls_handshake_first off"
+                if handshake_first
+                else "if its TLS settings have handshake_first, set tls_handshake_first"
+            )
         cause = "timed out" if isinstance(error, TimeoutError) else error
         return Transient(f"cannot reach {where} ({cause}); {hint}")
