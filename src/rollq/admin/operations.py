@@ -107,6 +107,8 @@ class Operations:
 
     async def drop_consumer(self, name: str, consumer: str, *, reader: str | None = None) -> None:
         """Forget a consumer, by name or id, with its checkpoints. Its unacknowledged batches are voided."""
+        # This can take longer than a client waits for its first answer, so a quick request goes first.
+        await self._describe(name)
         reader = await self._of_reader(name, reader)
         await self._change(name, "drop_consumer", consumer=check_id(consumer, "consumer"), reader=reader)
 
