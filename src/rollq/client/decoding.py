@@ -66,7 +66,8 @@ class _Experiences(Decoder):
             codec.apply_late(experience, one, size, tensors=self.tensors, fields=self.fields)
         if entry.use_count:
             experience.info["use_count"] = entry.use_count
-        vars(experience).update(_overrides(entry))
+        for name, value in _overrides(entry).items():
+            setattr(experience, name, value)
         return experience
 
 

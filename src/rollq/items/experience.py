@@ -158,11 +158,13 @@ def _blank() -> Document:
 
 def assemble(document: Document, torch: Any, only: Collection[str] | None = None) -> Experience:
     """An experience of decoded fields, which were `only` those asked for. Arrays stay arrays."""
-    experience = Experience.__new__(Experience)
-    values = experience.__dict__ = _blank()
+    experience, values = Experience.__new__(Experience), _blank()
     values.update(document)
     values["_partial"] = only is not None
     _complete(values, torch, derive=only is None or ("tokens" in only and "action_mask" in only))
+    # Set one by one, they need no dict of their own, and a large batch makes less work for the collector.
+    for name, value in values.items():
+        setattr(experience, name, value)
     return experience
 
 
