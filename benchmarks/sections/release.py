@@ -28,8 +28,10 @@ def run(options: Options) -> dict[str, Any]:
     data: dict[str, Any] = {database: {"release": [], "today": []} for database in options.databases}
     with tempfile.TemporaryDirectory() as folder:
         environments = {"release": Release(folder).env, "today": {}}
-        for _, database, (name, env) in product(range(options.repeats), data, environments.items()):
-            data[database][name] += _trial(database, env, cases)
+        for round_, database in product(range(options.repeats), data):
+            # Whichever comes second follows the deletion of the other's files, so that alternates too.
+            for name in sorted(environments, reverse=bool(round_ % 2)):
+                data[database][name] += _trial(database, environments[name], cases)
     return data
 
 
