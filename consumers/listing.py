@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 from rollq.client.decoding import Decoder
 from rollq.client.download import download
 from rollq.client.session import Description, Session
+from rollq.client.store_reads import Directions
 from rollq.core.errors import CorruptItem
 from rollq.transport import protocol
 from rollq.transport.flow_control import Deadline
@@ -22,6 +23,7 @@ class Answer(TypedDict, total=False):
     tokens: int
     count: int
     items: list[Entry]
+    located: Directions | None
     records: list[memoryview]
     since: int
     available: int
@@ -49,8 +51,10 @@ async def fetch_items(
     session: Session, buffer: Description, decoder: Decoder, answer: Answer, deadline: Deadline
 ) -> list[Any]:
     deadline.restart()
-    entries = answer["items"]
-    items = await download(session, buffer, entries, decoder, deadline, in_hand=answer.pop("records"))
+    entries, located = answer["items"], answer.pop("located", None)
+    items = await download(
+        session, buffer, entries, decoder, deadline, in_hand=answer.pop("records"), located=located
+    )
     for position in (entry.position for entry in entries):
         if position not in items:
             raise CorruptItem(

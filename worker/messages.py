@@ -1,5 +1,6 @@
 """The requests of the wire protocol, as the worker checks them. Nothing reaches SQL unchecked."""
 
+from itertools import starmap
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -241,7 +242,7 @@ class Fetch(Request):
         start, stop = self.start * PIECE_BYTES, self.stop * PIECE_BYTES
         return [
             *(ByteRange(one, 0, start, stop) for one in self.positions),
-            *map(ByteRange._make, self.ranges),
+            *starmap(ByteRange, self.ranges),
         ]
 
 

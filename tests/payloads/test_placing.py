@@ -15,6 +15,7 @@ from rollq import BufferFull, Experience, InvalidInput
 from rollq.core.limits import SHARED_BYTES
 from rollq.items import codec, places
 from rollq.producers.bundling import Bundler
+from rollq.worker.api import placing
 from tests.deploy.support import login, make_passwords, nats_with_roles
 from tests.payloads.support import Inside, noise, numbers, rollout, rollouts
 from tests.support.service import eventually
@@ -44,6 +45,23 @@ def test_large_writes_pass_no_worker_and_share_a_buffer_with_the_others(placed):
     [line] = [one for one in metrics.splitlines() if one.startswith("rollq_payload_store_bytes")]
     assert float(line.split()[1]) == stats.store_bytes
     assert numbers(placed.admin.query(buffer, position_min=3, limit=2)) == [2, 3]
+
+
+def test_a_batch_comes_with_the_way_to_as_many_objects_as_fit_its_message(placed, monkeypatch):
+    buffer, asked, locate = placed.buffer(), [], placing.locate
+    monkeypatch.setattr(
+        placing, "locate", lambda call, request: asked.append(request.locate) or locate(call, request)
+    )
+    producer, consumer = placed.producer(buffer), placed.consumer(buffer, name="trainer", batch_size=4)
+    for one in rollouts(8):
+        producer.write([one])
+
+    assert numbers(consumer.read()) == [0, 1, 2, 3]
+    assert not asked
+    monkeypatch.setattr(placing, "_URL_BYTES", 400_000)
+    assert numbers(consumer.read()) == [4, 5, 6, 7]
+    assert asked == [[7, 8]]
+    assert not sent_by_workers(placed, buffer)
 
 
 def test_a_group_stores_its_image_once_and_each_member_reads_alone(placed):

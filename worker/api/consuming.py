@@ -128,7 +128,8 @@ async def read(call: Call) -> Reply:
             "available": waiting.available,
             "progress_ago": ago,
         }
-    return {"warning": poll.warning, **poll.reply} if poll.warning else poll.reply
+    reply = await _with_directions(call, poll.reply)
+    return {"warning": poll.warning, **reply} if poll.warning else reply
 
 
 async def _wait_to_retry(call: Call, changed: asyncio.Event, until: float, retry_in: float | None) -> bool:
@@ -141,20 +142,19 @@ async def _wait_to_retry(call: Call, changed: asyncio.Event, until: float, retry
     return not call.worker.wakeups.closing
 
 
-def _entry(line: Line, layout: bytes | None) -> Entry:
-    late = (
-        [(one.name, one.stored, one.size) for one in formats.LATE_FIELDS.read(line.late)] if line.late else ()
-    )
-    return Entry(
-        *(line.position, line.stored, line.size, line.use_count, line.group, line.late_reward, line.resets),
-        *(line.source, line.priority, line.probability, late, layout),
-    )
-
-
 def _released_entry(line: Line) -> Entry:
     return Entry(
         line.position, line.stored, line.size, line.use_count, line.group, line.late_reward, line.resets
     )
+
+
+def _entry(line: Line, layout: bytes | None) -> Entry:
+    entry = _released_entry(line)
+    entry.source, entry.priority, entry.probability = line.source, line.priority, line.probability
+    entry.layout = layout
+    if line.late:
+        entry.late = [(one.name, one.stored, one.size) for one in formats.LATE_FIELDS.read(line.late)]
+    return entry
 
 
 def _batch(call: Call, ledger: Ledger, served: Served, request: messages.Listing) -> Reply:
@@ -172,8 +172,13 @@ def _batch(call: Call, ledger: Ledger, served: Served, request: messages.Listing
     records: Sequence[Blob] = []
     # A batch that fits the reply comes with it, which saves a waiting trainer a round trip.
     wanted = request.records and not request.skip and not any(layouts.values()) and len(entries) == len(lines)
-    if wanted and size + sum(line.stored + 8 for line in lines) <= room:
+    if wanted and size + sum([line.stored + 8 for line in lines]) <= room:
         records = payloads.whole_records(ledger, [line.position for line in lines])
+    complete, located = len(records) == len(lines) and all(records), None
+    # Otherwise the way to its objects does.
+    if call.worker.keeper.present and request.records and request.skip == 0 and not complete:
+        stored = ledger.at(entry.position for entry in entries)
+        located = [(item := stored.get(entry.position)) and item.place for entry in entries]
     return {
         "status": "batch",
         "buffer_id": served.buffer_id,
@@ -182,12 +187,21 @@ def _batch(call: Call, ledger: Ledger, served: Served, request: messages.Listing
         "tokens": served.tokens,
         "count": len(served.share),
         "items": entries,
-        "records": records if len(records) == len(lines) and all(records) else [],
+        "located": located,
+        "records": records if complete else [],
     }
 
 
+async def _with_directions(call: Call, reply: Reply) -> Reply:
+    """Signing addresses may wait for the store's credentials, which no transaction should."""
+    if found := reply.get("located"):
+        room = call.worker.connection.message_bytes - len(pack(reply["items"]))
+        reply["located"] = await placing.directions(call, found, room)
+    return reply
+
+
 def _count_sent(call: Call, records: list[Blob]) -> None:
-    if size := sum(sum(map(len, one)) if isinstance(one, list) else len(one) for one in records if one):
+    if size := sum([sum(map(len, one)) if type(one) is list else len(one) for one in records if one]):
         call.worker.metrics.sent_bytes.labels(call.buffer).inc(size)
 
 
@@ -201,7 +215,7 @@ async def replay(call: Call) -> Reply:
 
     reply = await call.look(find)
     _count_sent(call, reply["records"])
-    return reply
+    return await _with_directions(call, reply)
 
 
 async def fetch(call: Call) -> Reply:

@@ -3,7 +3,7 @@
 They have no verbs of their own, so a role that may write or read a buffer may do so there too, and no other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from rollq.core.errors import CorruptItem
@@ -43,23 +43,27 @@ async def _places(call: Call, buffer_id: int, positions: Sequence[int]) -> dict[
     )
 
 
+async def directions(call: Call, found: Iterable[bytes | None], room: int, *, at_least: int = 0) -> Reply:
+    """As many of these places as fit the room, and the addresses of their objects."""
+    listed: list[bytes | None] = []
+    keys: set[int] = set()
+    for place in found:
+        new = [key for key, _, _ in places.parse(place).extents if key not in keys] if place else ()
+        room -= 5 + len(place or b"") + _URL_BYTES * len(new)
+        if room < 0 and len(listed) >= at_least:
+            break
+        listed.append(place)
+        keys.update(new)
+    addresses = await call.worker.keeper.addresses("GET", call.buffer, list(keys))
+    return {"store": call.worker.keeper.describe(), "places": listed, "addresses": addresses}
+
+
 async def locate(call: Call, request: messages.Fetch) -> Reply:
-    """The places of as many of these items as fit a message, and the addresses of their objects."""
     keeper, room = call.worker.keeper, call.worker.connection.message_bytes
     if request.probe:
         await keeper.probe()
     found = await _places(call, request.buffer_id, request.locate) if keeper.present else {}
-    listed: list[bytes | None] = []
-    keys: set[int] = set()
-    for place in map(found.get, request.locate):
-        new = [key for key, _, _ in places.parse(place).extents if key not in keys] if place else ()
-        room -= 5 + len(place or b"") + _URL_BYTES * len(new)
-        if room < 0 and listed:
-            break
-        listed.append(place)
-        keys.update(new)
-    addresses = await keeper.addresses("GET", call.buffer, list(keys))
-    return {"store": keeper.describe(), "places": listed, "addresses": addresses}
+    return await directions(call, map(found.get, request.locate), room, at_least=1)
 
 
 async def fill_in(call: Call, buffer_id: int, records: list[Blob | Outside]) -> list[Blob]:

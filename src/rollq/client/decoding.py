@@ -27,6 +27,8 @@ class Decoder:
 
     def ranges(self, entry: Entry) -> list[ByteRange]:
         """What has to be downloaded of an item."""
+        if entry.layout is None and not entry.late:
+            return [ByteRange(entry.position, 0, 0, entry.stored)]
         own = layout.ranges(entry.layout, entry.stored, self.fields)
         ranges = [ByteRange(entry.position, 0, start, stop) for start, stop in own]
         for record, (name, stored, _) in enumerate(entry.late, 1):

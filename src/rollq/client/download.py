@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from rollq.client import store_reads
 from rollq.client.decoding import Decoder
 from rollq.client.session import Description, Session
-from rollq.client.store_reads import Route
+from rollq.client.store_reads import Directions, Route
 from rollq.core.errors import CorruptItem, InvalidInput
 from rollq.core.limits import MAX_PAGE_ITEMS, PIECE_BYTES
 from rollq.core.packing import Bytes
@@ -28,12 +28,12 @@ _unpack_fetched = reply_unpacker(_Fetched)
 
 def _slices(needed: ByteRange, room: int) -> list[ByteRange]:
     """A range in lengths that fit a message. They are whole pieces, which the worker need not copy."""
-    position, record, start, stop = needed
+    start, stop = needed.start, needed.stop
     if stop - start + _RANGE_BYTES <= room:
         return [needed]
     step = room // PIECE_BYTES * PIECE_BYTES
     edges = [start, *range(start - start % PIECE_BYTES + step, stop, step), stop]
-    return [ByteRange(position, record, *pair) for pair in pairwise(edges)]
+    return [ByteRange(needed.position, needed.record, *pair) for pair in pairwise(edges)]
 
 
 def _messages(ranges: Sequence[Sequence[ByteRange]], room: int) -> Iterator[Sequence[ByteRange]]:
@@ -68,9 +68,12 @@ async def download(
     deadline: Deadline,
     *,
     in_hand: Sequence[Bytes] = (),
+    located: Directions | None = None,
     route: Route = Route.DIRECT,
 ) -> dict[int, Any]:
-    """Return items by position, less any that were deleted. `in_hand` has the first items' own records.
+    """Return items by position, less any that were deleted.
+
+    `in_hand` has the first items' own records, and `located` the way to the next.
 
     Each item is decoded as its last bytes arrive, so memory holds the items and one window of messages.
     """
@@ -106,7 +109,7 @@ async def download(
         accept(entry, own, [(b"".join(some), entry.late[record - 1][2]) for record, some in records.items()])
 
     absent = [entry.position for entry in entries[len(in_hand) :]]
-    found = await store_reads.locate(session, buffer, absent, route, deadline)
+    found = await store_reads.locate(session, buffer, absent, route, deadline, located)
     wanted: list[list[ByteRange]] = []
     direct: list[ByteRange] = []
     for index, entry in enumerate(entries):

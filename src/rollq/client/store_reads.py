@@ -33,13 +33,15 @@ class Route(enum.Enum):
     WORKERS = enum.auto()
 
 
-class _Reply(TypedDict):
+class Directions(TypedDict):
+    """The way to the first so many of some items."""
+
     store: Access | None
     places: list[bytes | None]
     addresses: dict[int, str]
 
 
-_unpack_reply = reply_unpacker(_Reply)
+_unpack_reply = reply_unpacker(Directions)
 
 
 @dataclass
@@ -52,14 +54,21 @@ class Located:
 
 
 async def locate(
-    session: Session, buffer: Description, positions: Sequence[int], route: Route, deadline: Deadline
+    session: Session,
+    buffer: Description,
+    positions: Sequence[int],
+    route: Route,
+    deadline: Deadline,
+    given: Directions | None,
 ) -> Located:
     found, probe = Located(), route is Route.RENEWED
     if "payloads" not in buffer.features or route is Route.WORKERS or session.detour:
         return found
     while positions:
         request = {"buffer_id": buffer.id, "locate": positions[:MAX_PAGE_ITEMS], "probe": probe}
-        reply: _Reply = await session.call(buffer.config.name, "fetch", request, deadline, _unpack_reply)
+        reply: Directions = given or await session.call(
+            buffer.config.name, "fetch", request, deadline, _unpack_reply
+        )
         found.store = reply["store"] or found.store
         found.places |= {
             position: places.parse(place)
@@ -67,7 +76,7 @@ async def locate(
             if place
         }
         found.addresses |= reply["addresses"]
-        positions = positions[len(reply["places"]) :]
+        positions, given = positions[len(reply["places"]) :], None
     return found
 
 

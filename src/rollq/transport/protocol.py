@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -50,7 +50,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     layout: bytes | None = None
 
 
-class ByteRange(NamedTuple):
+class ByteRange(Struct, array_like=True, frozen=True, order=True, gc=False):
     position: int
     record: int
     """0 for the item's own, and from 1 on its late fields."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from msgspec.structs import astuple
 from sqlalchemy import bindparam, select
 
 from rollq.core.errors import InvalidInput, TooLarge
@@ -78,9 +79,8 @@ def _read(transaction: Transaction, buffer_id: int, spans: Sequence[Span]) -> li
     """Each span's pieces, or none of them if any is gone."""
     wanted = [_keys(*span) for span in spans]
     rows = transaction.all(_PIECES, buffer=buffer_id, keys=chain.from_iterable(wanted))
-    found = {row[0]: row[1] for row in rows}
-    pieces = ([found.get(key) for key in keys] for keys in wanted)
-    return [[] if None in some else some for some in pieces]  # type: ignore[misc]
+    found: Any = dict(rows).get  # type: ignore[arg-type]
+    return [[] if None in (pieces := list(map(found, keys))) else pieces for keys in wanted]
 
 
 def _blob(pieces: list[Bytes]) -> Blob:
@@ -88,7 +88,7 @@ def _blob(pieces: list[Bytes]) -> Blob:
 
 
 def whole_records(ledger: Ledger, positions: Sequence[int]) -> list[Blob]:
-    """The records of those items that are still stored."""
+    """The records of those items that are still stored. One in the payload store is None."""
     spans = list(map(span_of, ledger.at(positions).values()))
     return list(map(_blob, _read(ledger.transaction, ledger.main.buffer.id, spans)))
 
@@ -125,7 +125,7 @@ def fetch(
     spans: list[Span] = []
     cuts: list[tuple[int, int]] = []
     outside: dict[int, Outside] = {}
-    for position, record, start, stop in ranges:
+    for position, record, start, stop in map(astuple, ranges):
         _, upload, first, stored, late, place = places.get(position) or (0, "", 0, 0, None, None)
         if record:
             field = (formats.LATE_FIELDS.read(late) if late else [])[record - 1 : record]
