@@ -1,6 +1,8 @@
 """The short cuts that large writes and batches take leave the same rows as the long way."""
 
 import asyncio
+from functools import partial
+from operator import attrgetter
 
 import pytest
 
@@ -37,6 +39,32 @@ def test_a_change_to_many_items_reaches_just_those(direct, positions):
     ]
     assert direct.change(buffer, lambda ledger: ledger.buffer.consumed) == len(positions)
     assert {item.state for item in items(direct, other)} == {"ready"}
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("max_uses", [1, 2])
+def test_acknowledging_items_unseen_ends_as_it_does_for_loaded_ones(direct, max_uses, pinned):
+    def fly(ledger):
+        for position, item in ledger.at(range(1, COUNT + 1)).items():
+            item.uses, item.flights, item.pins = 1, 1 + (position == 70), 1 + (position in (70, 120))
+            item.drop_reason = "discarded" if position == 3 else None
+
+    def land(ledger, *, loaded):
+        ledger.at(range(1, COUNT + 1) if loaded else ())
+        ledger.items.land(range(1, COUNT - 10), pinned=pinned)
+
+    ends = []
+    for loaded in (False, True):
+        buffer = direct.buffer(max_uses=max_uses)
+        direct.write(buffer, [{}] * COUNT)
+        direct.change(buffer, fly)
+        direct.change(buffer, partial(land, loaded=loaded))
+        counts = direct.change(
+            buffer, lambda ledger: attrgetter("in_flight", "consumed", "ready")(ledger.buffer)
+        )
+        ends.append((counts, [(one.state, one.lane, one.flights, one.pins) for one in items(direct, buffer)]))
+    assert ends[0] == ends[1]
+    assert ends[0][0][0] == 12
 
 
 def test_a_write_may_mix_held_items_with_ready_ones(direct):

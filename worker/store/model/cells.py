@@ -5,7 +5,7 @@ read learns from a few rows what it could have, and moving a floor changes no it
 """
 
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -65,10 +65,8 @@ _EMPTIED = delete(schema.cells).where(
     _c.held_groups == ZERO,
 )
 
-_standing = itemgetter(*map(FIELDS.index, ("state", "lane", "uses")))
-_cell = itemgetter(*map(FIELDS.index, ("version", "group_version", "source")))
-_amounts = itemgetter(*map(FIELDS.index, ("state", "uses", "tokens", "lead", "score")))
-_LANE, _LEAD = FIELDS.index("lane"), FIELDS.index("lead")
+_kind = itemgetter(*map(FIELDS.index, ("state", "lane", "uses", "version", "group_version", "source")))
+_tokens, _lead, _score = (itemgetter(FIELDS.index(name)) for name in ("tokens", "lead", "score"))
 
 
 class Tally:
@@ -77,40 +75,33 @@ class Tally:
     def __init__(self, buffer: Buffer, *, weighted: bool) -> None:
         self._buffer = buffer
         self._weighted = weighted
-        self._changes: dict[tuple[int, int, str], list[float]] = {}
+        self._changes: defaultdict[tuple[int, int, str], list[float]] = defaultdict(
+            lambda: list(Supply()[:-1])
+        )
 
-    def count(self, rows: Sequence[Values], sign: int) -> None:
-        buffer, standings = self._buffer, Counter(map(_standing, rows))
-        for (state, lane, uses), count in standings.items():
-            change = sign * count
-            setattr(buffer, state, getattr(buffer, state) + change)
-            buffer.readable += change * (lane == Lane.QUEUE)
-            buffer.suspended += change * (lane == Lane.SUSPENDED and state == "held")
-            buffer.wasted += change * (state == "dropped" and not uses)
-        if any(lane <= Lane.HELD for _, lane, _ in standings):
-            self._count_cells(rows, sign)
-
-    def _count_cells(self, rows: Iterable[Values], sign: int) -> None:
+    def count(self, rows: Iterable[Values], sign: int) -> None:
+        alike: defaultdict[Values, list[Values]] = defaultdict(list)
         for row in rows:
-            lane = row[_LANE]
-            if lane == Lane.QUEUE:
-                state, uses, tokens, lead, score = _amounts(row)
-                change = self._change(row)
-                change[0] += sign
-                change[1] += sign * (state == "ready")
-                change[2] += sign * (not uses)
-                change[3] += sign * tokens
-                if lead:
-                    change[4] += sign
-                if self._weighted:
-                    change[6] += sign * score
-                    change[7] += sign * lead
-            elif lane == Lane.HELD and row[_LEAD]:
-                self._change(row)[5] += sign
+            alike[_kind(row)].append(row)
+        buffer = self._buffer
+        for (state, lane, uses, version, group_version, source), some in alike.items():
+            count = sign * len(some)
+            setattr(buffer, state, getattr(buffer, state) + count)
+            buffer.readable += count * (lane == Lane.QUEUE)
+            buffer.suspended += count * (lane == Lane.SUSPENDED and state == "held")
+            buffer.wasted += count * (state == "dropped" and not uses)
+            if lane <= Lane.HELD:
+                change = self._changes[version, group_version, source]
+                for index, amount in enumerate(self._supply(some, state, lane, uses)[:-1]):
+                    change[index] += sign * amount
 
-    def _change(self, row: Values) -> list[float]:
-        key = _cell(row)
-        return self._changes.get(key) or self._changes.setdefault(key, [0, 0, 0, 0, 0, 0, 0.0, 0.0])
+    def _supply(self, rows: Sequence[Values], state: str, lane: int, uses: int) -> Supply:
+        count, leads = len(rows), list(filter(None, map(_lead, rows)))
+        if lane == Lane.HELD:
+            return Supply(held_groups=len(leads))
+        weights = (sum(map(_score, rows)), sum(leads)) if self._weighted else (0.0, 0.0)
+        idle, unread = count * (state == "ready"), count * (not uses)
+        return Supply(count, idle, unread, sum(map(_tokens, rows)), len(leads), 0, *weights)
 
     def save(self, transaction: Transaction) -> None:
         changes = {key: change for key, change in self._changes.items() if any(change)}

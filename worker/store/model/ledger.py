@@ -88,7 +88,8 @@ class Ledger:
         self.transaction = transaction
         self.now = now
         self.locked = locked
-        self.main = main or self
+        # A ledger that referred to itself would keep its items in memory until the garbage collector ran.
+        self._main = main
         self.before, self.buffer = Buffer(*row), Buffer(*row)
         self.reader: ReaderConfig | None = None
         if main is None:
@@ -96,7 +97,7 @@ class Ledger:
         else:
             self.config = config_for_reader(main.buffer.config_json, self.buffer.config_json)
             self.reader = parse_reader(self.buffer.config_json)
-        self.items = WorkingSet(transaction, self.buffer, self.clock_of)
+        self.items = WorkingSet(transaction, self.buffer)
         self.wake = False
         """Whether a read or write that is waiting should look again."""
         self._consumers: dict[str, tuple[ConsumerRecord, tuple[Any, ...] | None]] = {}
@@ -115,6 +116,10 @@ class Ledger:
             # Its clients ask again, and reach a worker that knows the new schema.
             raise Transient(f"a newer worker has moved the database to schema {version}; stop this one")
         return cls(transaction, values, now, None, locked=lock)
+
+    @property
+    def main(self) -> "Ledger":
+        return self._main or self
 
     def row_name(self, reader: str) -> str:
         """No buffer's name has a slash, so a reader's row cannot be opened as one."""
@@ -161,7 +166,7 @@ class Ledger:
         if self.locked:
             tables = _tables_in(statement)
             if schema.items in tables or schema.cells in tables:
-                self.items.flush(self.config)
+                self._flush_items()
             if schema.consumers in tables:
                 self._flush_consumers()
         return self.transaction.all(statement, buffer=self.buffer.id, **parameters)
@@ -180,7 +185,7 @@ class Ledger:
     def groups(self, ids: Iterable[int]) -> dict[int, list[Item]]:
         """Each group's stored members by position, whatever their state."""
         if (ids := list(ids)) and self.locked:
-            self.items.flush(self.config)
+            self._flush_items()
         return self.items.groups(ids)
 
     def supply(self, floor: Floor) -> dict[str, Supply]:
@@ -252,8 +257,11 @@ class Ledger:
     def flush(self) -> None:
         """Write changed items and consumers, and bring the counts up to date."""
         if self.locked:
-            self.items.flush(self.config)
+            self._flush_items()
             self._flush_consumers()
+
+    def _flush_items(self) -> None:
+        self.items.flush(self.config, self.clock_of)
 
     def _flush_consumers(self) -> None:
         for consumer, stored in self._consumers.values():

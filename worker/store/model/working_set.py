@@ -17,6 +17,9 @@ from rollq.worker.store.model import cells, item_rows, ordering, schema
 from rollq.worker.store.model.entities import Buffer, Item, Lane, place
 from rollq.worker.store.model.item_rows import FIELDS, Values
 
+# Gives a source's time in the race of weighted draws.
+Clocks = Callable[[str], float]
+
 _c = schema.items.c
 ANY_ITEM = select(*(_c[name] for name in FIELDS))
 # A reader's items by way of the primary key, and by way of another index.
@@ -28,6 +31,16 @@ _IN_RANGE = ITEMS.where(item_rows.IN_RANGE)
 _IN_GROUPS = Lookup(INDEXED_ITEMS, _c.group_id)
 _UNSPENT_MEMBERS = Lookup(
     select(_c.position).where(_c.scope == BUFFER, _c.lane + ZERO <= Lane.SUSPENDED), _c.group_id
+)
+_ON_LAST_FLIGHT = Lookup(
+    select(_c.position).where(
+        _c.buffer_id == BUFFER,
+        _c.lane + ZERO == Lane.KEPT,
+        _c.drop_reason.is_(None),
+        _c.flights == 1,
+        _c.pins == 1,
+    ),
+    _c.position,
 )
 _LANE, _LEAD, _SCORE = map(FIELDS.index, ("lane", "lead", "score"))
 _position = attrgetter("position")
@@ -43,11 +56,9 @@ def in_lane(lane: int) -> Query:
 
 
 class WorkingSet:
-    def __init__(self, transaction: Transaction, buffer: Buffer, clock_of: Callable[[str], float]) -> None:
-        """`clock_of` gives a source's time in the race of weighted draws."""
+    def __init__(self, transaction: Transaction, buffer: Buffer) -> None:
         self._transaction = transaction
         self._buffer = buffer
-        self._clock_of = clock_of
         # Each with its row as stored, or None if it is new.
         self._known: dict[int, tuple[Item, Values | None]] = {}
         self._whole_groups: set[int] = set()
@@ -56,9 +67,10 @@ class WorkingSet:
 
     def adopt(self, row: Sequence[Any]) -> Item:
         """The item of a row that a query returned."""
-        if row[0] not in self._known:
-            self._known[row[0]] = Item(*row), tuple(row)
-        return self._known[row[0]][0]
+        known = self._known.get(row[0])
+        if known is None:
+            known = self._known[row[0]] = Item(*row), tuple(row)
+        return known[0]
 
     def _load(self, statement: Any, **parameters: Any) -> list[Item]:
         return list(map(self.adopt, self._transaction.all(statement, buffer=self._buffer.id, **parameters)))
@@ -66,7 +78,7 @@ class WorkingSet:
     def at(self, positions: Iterable[int]) -> dict[int, Item]:
         """The items that are still stored at these positions."""
         positions, known = list(positions), self._known
-        if missing := {position for position in positions if position not in known}:
+        if missing := set(positions).difference(known):
             first, last = min(missing), max(missing)
             if last - first < len(missing):
                 self._load(_IN_RANGE, first=first, last=last)
@@ -88,6 +100,21 @@ class WorkingSet:
             if item.position == item.group_id:
                 self._whole_groups.add(item.group_id)
 
+    def land(self, positions: Sequence[int], *, pinned: bool) -> None:
+        """These items' batch has been acknowledged. Unless it stays `pinned`, it keeps them no longer."""
+        # Most are used up and in no other batch. They all end alike, so they need not be loaded.
+        unloaded = [position for position in positions if position not in self._known]
+        done = self._transaction.column(_ON_LAST_FLIGHT, buffer=self._buffer.id, keys=unloaded)
+        end = 0, int(pinned), "consumed", Lane.KEPT if pinned else Lane.SPENT
+        item_rows.assign(
+            self._transaction, self._buffer.id, ("flights", "pins", "state", "lane"), {end: done}
+        )
+        self._buffer.in_flight -= len(done)
+        self._buffer.consumed += len(done)
+        for item in self.at(set(positions).difference(done)).values():
+            item.flights -= 1
+            item.pins -= not pinned
+
     def delete(self, items: Sequence[Item], *, weighted: bool) -> None:
         """Delete flushed items. They stay counted in their states, and one that was ready as stale."""
         buffer, tally = self._buffer, cells.Tally(self._buffer, weighted=weighted)
@@ -102,11 +129,11 @@ class WorkingSet:
         rows = [(buffer.id, item.position) for item in items]
         self._transaction.delete_many(schema.items, ("buffer_id", "position"), rows)
 
-    def flush(self, config: BufferConfig) -> None:
+    def flush(self, config: BufferConfig, clock_of: Clocks) -> None:
         """Write the items that changed, and bring the counts up to date."""
         if not self._known:
             return
-        self._elect(self._derive(config), weighted=config.weighted)
+        self._elect(self._derive(config, clock_of), weighted=config.weighted)
         new, changed = [], []
         for position, (item, stored) in self._known.items():
             if (row := astuple(item)) != stored:
@@ -128,7 +155,7 @@ class WorkingSet:
             item_rows.save(self._transaction, self._buffer.id, changed)
         tally.save(self._transaction)
 
-    def _derive(self, config: BufferConfig) -> dict[int, bool]:
+    def _derive(self, config: BufferConfig, clock_of: Clocks) -> dict[int, bool]:
         """Place each item. Returns the groups whose lead is in doubt, and whether each can have others."""
         buffer, weighted, order = self._buffer, config.weighted, ordering.ORDERS[config.order]
         in_doubt = {}
@@ -137,7 +164,7 @@ class WorkingSet:
             lane = item.lane
             if lane == Lane.QUEUE:
                 if weighted:
-                    ordering.enter_race(config, item, self._clock_of(item.source))
+                    ordering.enter_race(config, item, clock_of(item.source))
                 else:
                     item.sort_key, item.tie = order(config, item.position, item.score, item.uses)
             if stored is None:

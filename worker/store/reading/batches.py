@@ -52,6 +52,7 @@ class BatchRecord:
 _FIELDS = tuple(field.name for field in fields(BatchRecord))
 _CHANGING = _FIELDS[_FIELDS.index("status") :]
 _KEYS = "consumer_id", "number"
+_position = attrgetter("position")
 _c = batches.c
 IS_OPEN = _c.status == literal_column("'open'")
 IS_ACKNOWLEDGED = _c.status == literal_column("'acknowledged'")
@@ -146,22 +147,31 @@ def fill(
     sources: Counter[str],
     probabilities: Sequence[float] | None,
 ) -> list[Line]:
-    lines = []
     for item in chosen:
         item.flights += 1
         item.pins += 1
         item.used_at = ledger.now
-        late = item.reward_value if item.reward_source == Reward.LATE else None
-        lines.append(
-            Line(
-                *(item.position, item.stored, item.size, item.take_use(), item.group_id, late, item.resets),
-                *(item.tokens, item.version, item.source, item.priority, item.late),
-            )
+    lines = [
+        Line(
+            item.position,
+            item.stored,
+            item.size,
+            item.take_use(),
+            item.group_id,
+            item.reward_value if item.reward_source == Reward.LATE else None,
+            item.resets,
+            item.tokens,
+            item.version,
+            item.source,
+            item.priority,
+            item.late,
         )
+        for item in chosen
+    ]
     for line, probability in zip(lines, probabilities or (), strict=False):
         line.probability = probability
     batch.status, batch.pinned, batch.lapses_at = "open", True, None
-    batch.oldest, batch.sources = min(line.position for line in lines), formats.COUNTS.write(dict(sources))
+    batch.oldest, batch.sources = min(map(_position, lines)), formats.COUNTS.write(dict(sources))
     row = batch.consumer_id, batch.number, formats.LINES.write(lines)
     ledger.transaction.insert_many(manifests, (*_KEYS, "lines"), [row])
     ledger.buffer.served += len(lines)
@@ -197,9 +207,7 @@ def acknowledge(
 def _settle(ledger: Ledger, consumer: ConsumerRecord, batch: BatchRecord) -> None:
     kept_from = min(formats.NUMBERS.read(consumer.checkpoints), default=None)
     batch.status, batch.pinned = "acknowledged", kept_from is not None and batch.number >= kept_from
-    for _, item in _stored(ledger, lines_of(ledger, batch)):
-        item.flights -= 1
-        item.pins -= not batch.pinned
+    ledger.items.land(list(map(_position, lines_of(ledger, batch))), pinned=batch.pinned)
     consumer.acknowledged += 1
     consumer.clashes = 0
     if consumer.name is None:
