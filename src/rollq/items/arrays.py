@@ -52,6 +52,7 @@ _MARKED = {
 }
 DTYPE_NAMES = frozenset(_DTYPES)
 _UNSIGNED = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
+_EACH_BIT = np.array([[1 << bit] for bit in range(8)], "u1")
 # Below these numbers of elements, packing costs more time than the bytes do: with numpy, and without.
 _WORTH_PACKING = 1024
 _WORTH_ONE_RUN = 64
@@ -149,11 +150,11 @@ def _pack_narrow(flat: Array, wire: Wire) -> int:
     top = int(bits[bits.argmax()])
     if top >= 1 << 24:
         return 0
-    planes = []
+    planes = b""
     if top >> 16:
         high = (bits >> 16).astype("u1")
-        planes = [np.packbits(high & (1 << bit)).data for bit in range(top.bit_length() - 16)]
-    wire.data, wire.high = bits.astype("<u2").data, memoryview(b"".join(planes))
+        planes = np.packbits(high & _EACH_BIT[: top.bit_length() - 16], axis=1).tobytes()
+    wire.data, wire.high = bits.astype("<u2").data, memoryview(planes)
     return flat.nbytes - wire.data.nbytes - wire.high.nbytes
 
 

@@ -196,6 +196,7 @@ def apply_late(
     merge_late(vars(experience), late)
 
 
+@functools.cache
 def _torch_for(tensors: Tensors | None) -> Any:
     return find_torch() if tensors is None or choose(tensors) == "torch" else None
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, dataclass, field
+from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -128,43 +128,37 @@ class Experience:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle from an earlier release lacks the later fields.
-        vars(self).update(_blank() | state)
+        _set_fields(self, tokens=None)
+        vars(self).update(state)
 
 
 def _complete(values: Document, torch: Any, *, derive: bool) -> None:
     """`derive` fills in what follows from the other fields, which would be a guess if some were left out."""
-    if values["multi_modal_inputs"]:
+    get = values.get
+    if get("multi_modal_inputs"):
         values["multi_modal_inputs"] = convert_inputs(values["multi_modal_inputs"], torch)
-    if not derive or values["tokens"] is None:
+    if not derive or get("tokens") is None:
         return
-    shape = values["tokens"].shape
-    if values["chosen"] is not None and values["rejected"] is not None:
-        values["prompt_length"] = math.prod(shape)
-    elif values["action_mask"] is None:
-        response = (shape[0] if shape else 1) - check_int(values["prompt_length"], "prompt_length", low=0)
-        usable = values["truncate_status"] != "prompt_truncated"
+    if get("chosen") is not None and get("rejected") is not None:
+        values["prompt_length"] = math.prod(values["tokens"].shape)
+    elif get("action_mask") is None:
+        shape, prompt = values["tokens"].shape, check_int(get("prompt_length", 1), "prompt_length", low=0)
+        response, usable = (shape[0] if shape else 1) - prompt, get("truncate_status") != "prompt_truncated"
         values["action_mask"] = full_mask(max(response, 0), usable, torch)
 
 
-_DEFAULTS = {
-    name: None if spec.default is MISSING else spec.default
-    for name, spec in Experience.__dataclass_fields__.items()
-}
-
-
-def _blank() -> Document:
-    return {**_DEFAULTS, "info": {}, "metrics": {}, "custom_fields": [], "fields": {}}
+# The part of the constructor that only sets the fields, with their defaults.
+_set_fields: Any = make_dataclass(
+    "Fields", [(one.name, Any, copy.copy(one)) for one in fields(Experience)], kw_only=True
+).__init__  # type: ignore[misc]
 
 
 def assemble(document: Document, torch: Any, only: Collection[str] | None = None) -> Experience:
     """An experience of decoded fields, which were `only` those asked for. Arrays stay arrays."""
-    experience, values = Experience.__new__(Experience), _blank()
-    values.update(document)
-    values["_partial"] = only is not None
-    _complete(values, torch, derive=only is None or ("tokens" in only and "action_mask" in only))
-    # Set one by one, they need no dict of their own, and a large batch makes less work for the collector.
-    for name, value in values.items():
-        setattr(experience, name, value)
+    experience = Experience.__new__(Experience)
+    _complete(document, torch, derive=only is None or ("tokens" in only and "action_mask" in only))
+    document.setdefault("tokens", None)
+    _set_fields(experience, **document, _partial=only is not None)
     return experience
 
 

@@ -207,7 +207,7 @@ class _Attempt:
         batch.version = self._version if request.unit == "groups" else None
         probabilities = selection.probabilities(choice)
         selection.commit(choice)
-        sources = Counter(unit.first.source for unit in choice.units)
+        sources = Counter([unit.first.source for unit in choice.units])
         lines = batches.fill(ledger, batch, choice.items, sources, probabilities)
         if not request.ahead:
             recorded.hand_over(consumer, batch, request)

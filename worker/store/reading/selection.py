@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice, takewhile
-from typing import NamedTuple
 
+from msgspec import Struct
 from sqlalchemy import bindparam, func, select
 
 from rollq.core.config import Mix
@@ -67,7 +67,7 @@ class Want:
         return self.unit != "items"
 
 
-class Unit(NamedTuple):
+class Unit(Struct, gc=False):
     first: Item
     """The member whose place in the order is the unit's."""
     members: list[Item]
@@ -81,7 +81,7 @@ class Choice:
     following: Unit | None = None
     """What would have been next."""
 
-    @property
+    @cached_property
     def items(self) -> list[Item]:
         return [item for unit in self.units for item in unit.members]
 
@@ -184,7 +184,8 @@ class Selection:
 
     def _units(self, source: str | None, expected: int) -> Iterator[Unit]:
         if not self.want.by_group:
-            yield from (Unit(item, [item], item.sort_key) for item in self._items(source, expected))
+            for item in self._items(source, expected):
+                yield Unit(item, [item], item.sort_key)
             return
         in_order = self._items(source, expected * (self._config.group_size or _USUAL_MEMBERS))
         if self._config.weighted:
@@ -328,5 +329,5 @@ def _check(choice: Choice, want: Want) -> None:
                 f"cannot read groups: the item at position {unit.first.position} has an empty eid.task. "
                 "Give experiences a task, discard that item, or read by batch_size"
             )
-    if (count := sum(len(unit.members) for unit in choice.units)) > MAX_BATCH_ITEMS:
+    if (count := len(choice.items)) > MAX_BATCH_ITEMS:
         raise TooLarge(f"a batch holds at most {MAX_BATCH_ITEMS} items", size=count, limit=MAX_BATCH_ITEMS)

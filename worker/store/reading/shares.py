@@ -3,8 +3,11 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from rollq.worker.store.model.formats import Line
+
+_version, _tokens = attrgetter("version"), attrgetter("tokens")
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,13 @@ class Shares:
         return cls(
             [lines] if ranks == 1 else _deal(list(units.values()), ranks, evenly=unit != "tokens"),
             len(units) or len(lines),
-            min(line.version for line in lines),
-            sum(line.tokens for line in lines),
+            min(map(_version, lines)),
+            sum(map(_tokens, lines)),
         )
 
 
 def _deal(units: Sequence[Sequence[Line]], ranks: int, *, evenly: bool) -> list[list[Line]]:
-    weights = [sum(line.tokens for line in one) for one in units]
+    weights = [sum(map(_tokens, one)) for one in units]
     # Longest first, each to the lightest rank that still has a place.
     lightest = [(0, 0, rank) for rank in range(ranks)]
     owned: list[list[int]] = [[] for _ in range(ranks)]

@@ -1,6 +1,8 @@
 """Groups, and holding items back until their group is complete and has the fields that a reader requires."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from operator import attrgetter
 
 from rollq.core.errors import InvalidInput
 from rollq.worker.store.db.statements import LIMIT, ZERO, Lookup
@@ -14,6 +16,7 @@ _OPEN_GROUPS = Lookup(rewards.HELD_BY_KEY.where(items.c.hold + ZERO == Hold.ASSE
 OLDEST_HELD = in_lane(Lane.HELD).order_by(items.c.position).limit(LIMIT)
 _ASSEMBLING = OLDEST_HELD.where(items.c.hold == Hold.ASSEMBLING)
 _HELD_SINCE = OLDEST_HELD.with_only_columns(items.c.group_id, items.c.created_at)
+_group_id, _version = attrgetter("group_id"), attrgetter("version")
 
 # What the members of a group have in common: their source and their tid.
 GroupKey = tuple[str, str]
@@ -29,9 +32,9 @@ def take_in(ledger: Ledger, tasks: Mapping[GroupKey, Runs], loners: Sequence[Ite
             for run, steps in runs.items():
                 for item in steps:
                     item.tid, item.rid = tid, f"{tid}/{run}"
-    arrived = [item for runs in tasks.values() for steps in runs.values() for item in steps]
+    groups = [list(chain.from_iterable(runs.values())) for runs in tasks.values()]
+    arrived = list(chain.from_iterable(groups))
     if config.group_size is None:
-        groups = [[item for steps in runs.values() for item in steps] for runs in tasks.values()]
         groups += [[item] for item in loners]
     else:
         groups = _assemble(ledger, tasks, config.group_size)
@@ -39,7 +42,7 @@ def take_in(ledger: Ledger, tasks: Mapping[GroupKey, Runs], loners: Sequence[Ite
     if "reward" in config.required:
         rewards.hand_out(ledger, arrived)
     for members in groups:
-        first = min(item.group_id for item in members)
+        first = min(map(_group_id, members))
         for item in members:
             item.group_id = first
     release_if_ready(ledger, groups)
@@ -85,7 +88,7 @@ def release_if_ready(ledger: Ledger, groups: Iterable[Sequence[Item]]) -> None:
     required = ledger.config.required
     for members in groups:
         live = [item for item in members if item.drop_reason is None]
-        oldest = min((item.version for item in live), default=0)
+        oldest = min(map(_version, live), default=0)
         for item in live:
             item.group_version = oldest
         if not live or live[0].hold == Hold.ASSEMBLING:

@@ -200,7 +200,7 @@ def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
     experiences, rewarded_by_id = config.kind == "experience", "reward" in config.required
     cancelled = part.slot is not None and slots.is_cancelled(ledger, part.slot)
     tasks: dict[groups.GroupKey, groups.Runs] = {}
-    loners, start, piece = [], buffer.written + 1, 0
+    loners, start, piece, weighted = [], buffer.written + 1, 0, config.weighted
     for position, row in enumerate(rows, start):
         version, priority, stored = row.model_version, row.priority, row.stored
         if version is None:
@@ -209,15 +209,20 @@ def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
         if not cancelled and (buffer.newest_version is None or version > buffer.newest_version):
             buffer.newest_version = version
         if priority is None:
-            priority = 1.0 if config.weighted else float(version)
+            priority = 1.0 if weighted else float(version)
         item = Item(
-            *(position, upload, piece, stored, row.size, row.tokens),
-            write_start=start,
-            created_at=now,
-            uid=row.uid if experiences else "",
-            task=row.task,
-            source=row.source,
-            version=version,
+            position,
+            upload,
+            piece,
+            stored,
+            row.size,
+            row.tokens,
+            start,
+            now,
+            row.uid if experiences else "",
+            row.task,
+            row.source,
+            version,
             fields=None if row.fields is None else "\n".join(row.fields),
             layout=row.layout,
             place=row.place,
@@ -225,7 +230,7 @@ def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
             group_version=version,
             reward=for_sql(row.reward),
             reward_source=Reward.MISSING if row.reward is None else Reward.OWN,
-            score=late_fields.score_for(ledger, priority) if config.weighted else priority,
+            score=late_fields.score_for(ledger, priority) if weighted else priority,
         )
         if row.task and not cancelled:
             tasks.setdefault(row.group_key, {}).setdefault(row.run, []).append(item)
@@ -233,8 +238,9 @@ def _append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
             item.rid = f"{row.batch}/{row.task}/{row.run}" if rewarded_by_id else None
             loners.append(item)
         piece += piece_count(stored)
-        buffer.bytes += stored
-        buffer.bytes_written += stored
+    size = sum([row.stored for row in rows])
+    buffer.bytes += size
+    buffer.bytes_written += size
     buffer.written += len(rows)
     buffer.written_at = now
     if cancelled:
