@@ -5,14 +5,14 @@ import json
 import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 from uuid import uuid4
 
 import torch
 
 from benchmarks import trials
-from benchmarks.workload import GROUP_SIZE, READ_SIZE, Sample, as_experience
+from benchmarks.workload import GROUP_SIZE, READ_SIZE, Sample, as_experience, generate
 from rollq import EID, AsyncAdmin, AsyncConsumer, AsyncProducer, BufferConfig, Experience
 
 # A benchmark that has stalled should say why within minutes, not half an hour.
@@ -86,5 +86,7 @@ def run_trial(url: str, trial: str, **arguments: Any) -> Any:
 
 
 if __name__ == "__main__":
-    # For a client of another release, which needs a process of its own.
-    print(json.dumps(run_trial(sys.argv[1], "throughput", cases=json.loads(sys.argv[2]))))
+    # For a client of another release, which needs a process of its own. It runs a case for each line.
+    samples = lru_cache(1)(generate)
+    for line in sys.stdin:
+        print(json.dumps(run_trial(sys.argv[1], "one_case", case=json.loads(line), make=samples)), flush=True)

@@ -7,9 +7,11 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.workload import (
@@ -25,6 +27,9 @@ from benchmarks.workload import (
     generate,
     verify,
 )
+
+# The most copies of the data that a system has in memory at once, the page cache included.
+_COPIES = 4
 
 
 class Buffer(ABC):
@@ -61,11 +66,24 @@ def settle() -> None:
     os.sync()
 
 
-async def write_then_read(buffer: Buffer, samples: list[Sample], shape: Shape) -> dict[str, float]:
+def warm_memory(size: int) -> None:
+    """Touch memory and free it, so that the next pages that any process gets are backed already.
+
+    A virtual machine may hand free memory back to its host within seconds, and then its first use costs
+    more than writing it to disk. That would favour whichever system has just freed its last trial's data.
+    """
+    np.ones(size, np.uint8)
+
+
+async def write_then_read(
+    buffer: Buffer, samples: list[Sample], shape: Shape, *, warm: bool = True
+) -> dict[str, float]:
     writes = [buffer.pack(chunk) for chunk in chunks(samples, shape.write_size)]
     sizes = [len(chunk) for chunk in chunks(samples, shape.read_size)]
     expected = fingerprints(samples)
     settle()
+    if warm:
+        warm_memory(_COPIES * len(samples) * int(shape.mean_bytes))
 
     start = perf_counter()
     for packed in writes:
@@ -79,18 +97,20 @@ async def write_then_read(buffer: Buffer, samples: list[Sample], shape: Shape) -
     return {"write_seconds": written - start, "read_seconds": end - written}
 
 
+async def one_case(open_buffer: OpenBuffer, case: dict[str, Any], make: Any = generate) -> dict[str, Any]:
+    """Time a `shape`, `distribution` and `count` on an empty buffer, with the samples that `make` gives."""
+    shape = SHAPES[case["shape"]]
+    samples = make(case["shape"], shape.write_size + case["count"], case["distribution"])
+    warm_up, samples = samples[: shape.write_size], samples[shape.write_size :]
+    async with open_buffer() as buffer:
+        await write_then_read(buffer, warm_up, shape, warm=False)
+        seconds = await write_then_read(buffer, samples, shape)
+    return {**case, "first_sample": fingerprint(samples[0]), **seconds}
+
+
 async def throughput(open_buffer: OpenBuffer, cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Run each case (`shape`, `distribution`, `count`) once, on an empty buffer."""
-
-    async def run(case: dict[str, Any]) -> dict[str, Any]:
-        shape = SHAPES[case["shape"]]
-        samples = generate(case["shape"], shape.write_size + case["count"], case["distribution"])
-        warm_up, samples = samples[: shape.write_size], samples[shape.write_size :]
-        async with open_buffer() as buffer:
-            await write_then_read(buffer, warm_up, shape)
-            seconds = await write_then_read(buffer, samples, shape)
-        return {**case, "first_sample": fingerprint(samples[0]), **seconds}
-
+    """Run each case once."""
+    run = partial(one_case, open_buffer)
     # A server that has just started is slow until its memory and files have grown to their working size.
     await run(max(cases, key=lambda case: case["count"] * SHAPES[case["shape"]].mean_bytes))
     return [await run(case) for case in cases]
@@ -99,17 +119,18 @@ async def throughput(open_buffer: OpenBuffer, cases: list[dict[str, Any]]) -> li
 async def vary(
     open_buffer: OpenBuffer, counts: dict[str, int], methods: dict[str, dict[str, Any]]
 ) -> dict[str, dict[str, float]]:
-    """Experiences a second by shape: on cold servers, on warm ones, and with the settings of each method."""
+    """Experiences a second by shape: on cold servers, in cold memory, as usual, and by each method."""
     samples = {shape: generate(shape, count) for shape, count in counts.items()}
     rates: dict[str, dict[str, float]] = {shape: {} for shape in counts}
-    for method, settings in {"cold": {}, "usual": {}, **methods}.items():
+    for method, settings in {"cold": {}, "memory": {}, "usual": {}, **methods}.items():
         for name, data in samples.items():
             shape = SHAPES[name]
             async with open_buffer(**settings) as buffer:
-                await write_then_read(
-                    buffer, data[: shape.read_size if method == "cold" else shape.write_size], shape
-                )
-                rates[name][method] = len(data) / sum((await write_then_read(buffer, data, shape)).values())
+                warm = method not in ("cold", "memory")
+                first = data[: shape.read_size if method == "cold" else shape.write_size]
+                await write_then_read(buffer, first, shape, warm=warm)
+                seconds = await write_then_read(buffer, data, shape, warm=warm)
+                rates[name][method] = len(data) / sum(seconds.values())
     return rates
 
 

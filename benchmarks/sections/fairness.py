@@ -1,19 +1,21 @@
-"""How much the comparison with TransferQueue depends on choices of method, each changed by itself."""
+"""How much the comparisons depend on choices of method, each changed by itself."""
 
+import asyncio
 from collections.abc import Iterator
 from itertools import product
 from statistics import median
 from typing import Any
 
-from benchmarks import clients
+from benchmarks import clients, files, trials
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.peers import launch
 from benchmarks.servers import deployment
-from benchmarks.tables import Table, times
+from benchmarks.tables import Table
 
 PEER = "transferqueue"
 METHODS = {
     "cold": "Servers just started, and warmed with 256 experiences",
+    "memory": "Servers warmed by a whole trial, but memory not touched beforehand",
     "usual": "As in the throughput section",
     "newest": "Read newest first",
     "tags": "TransferQueue gets its scalars as tags",
@@ -22,14 +24,17 @@ METHODS = {
 
 def run(options: Options) -> dict[str, Any]:
     counts = {shape: options.count(shape) for shape in ("typical", "long") if shape in options.shapes}
-    data: dict[str, list[Any]] = {system: [] for system in options.among("sqlite", PEER) if counts}
+    systems = options.among("sqlite", "sqlite-folder", PEER, "files") if counts else []
+    data: dict[str, list[Any]] = {system: [] for system in systems}
     for _, system in product(range(options.repeats), data):
+        methods: dict[str, dict[str, Any]] = {"newest": {"order": "newest"}}
         if system == PEER:
-            methods = {"newest": {"order": "newest"}, "tags": {"tags": True}}
+            methods["tags"] = {"tags": True}
             data[system].append(launch.run_trial(options.peers, PEER, "vary", counts=counts, methods=methods))
+        elif system == "files":
+            data[system].append(asyncio.run(trials.vary(files.open_buffer, counts, {})))
         else:
             with deployment(system) as servers:
-                methods = {"newest": {"order": "newest"}}
                 data[system].append(clients.run_trial(servers.url, "vary", counts=counts, methods=methods))
     return data
 
@@ -40,8 +45,5 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
         rates = [
             median(one[shape].get(method, one[shape]["usual"]) for one in rounds) for rounds in data.values()
         ]
-        ratio = times(rates[0] / rates[1]) if len(rates) == 2 else ""
-        rows.append([shape, label, *(f"{rate:,.0f}" for rate in rates), ratio])
-    yield Table(
-        "Experiences a second, by method", ["shape", "method", *map(SYSTEMS.get, data), "ratio"], rows
-    )
+        rows.append([shape, label, *(f"{rate:,.0f}" for rate in rates)])
+    yield Table("Experiences a second, by method", ["shape", "method", *map(SYSTEMS.get, data)], rows)

@@ -1,16 +1,17 @@
 """Whether a buffer that uses nothing new is as fast as it was in the first release.
 
 Each release runs its own worker and its own client, in processes of their own, and the two take turns.
+They differ by less than the machine does from one minute to the next, so the turns are many and short.
 """
 
 import json
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import product
 from statistics import median
+from subprocess import PIPE, Popen
 from typing import Any
 
 from benchmarks.options import SYSTEMS, Options
@@ -24,29 +25,43 @@ SHAPES = "short", "typical", "long"
 
 def run(options: Options) -> dict[str, Any]:
     shapes = [shape for shape in options.shapes if shape in SHAPES]
-    cases = [{"shape": shape, "distribution": "zipf", "count": options.count(shape)} for shape in shapes]
-    data: dict[str, Any] = {database: {"release": [], "today": []} for database in options.databases}
-    with tempfile.TemporaryDirectory() as folder:
-        environments = {"release": Release(folder).env, "today": {}}
-        for round_, database in product(range(options.repeats), data):
-            # Whichever comes second follows the deletion of the other's files, so that alternates too.
-            for name in sorted(environments, reverse=bool(round_ % 2)):
-                data[database][name] += _trial(database, environments[name], cases)
+    data: dict[str, Any] = {}
+    for database in options.databases:
+        with ExitStack() as stack:
+            release = Release(stack.enter_context(tempfile.TemporaryDirectory()))
+            trial = {"release": _start(stack, database, release.env), "today": _start(stack, database, {})}
+            data[database] = {name: [] for name in trial}
+            for shape, round_ in product(shapes, range(1 + 3 * options.repeats)):
+                for name in sorted(trial, reverse=bool(round_ % 2)):
+                    result = trial[name](
+                        {"shape": shape, "distribution": "zipf", "count": options.count(shape)}
+                    )
+                    # The first round is the warm-up.
+                    data[database][name] += [result] * bool(round_)
     return data
 
 
-def _trial(database: str, env: dict[str, str], cases: list[dict[str, Any]]) -> Any:
-    with ExitStack() as stack:
-        nats = stack.enter_context(broker())
-        if database == "sqlite":
-            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/rollq.db"
-        else:
-            url = stack.enter_context(Postgres()).create_database()
-        stack.enter_context(
-            Process(rollq_command("worker", "--url", nats.url, "--db", url), "worker ready", env=env)
-        )
-        command = [sys.executable, "-m", "benchmarks.clients", nats.url, json.dumps(cases)]
-        return json.loads(subprocess.check_output(command, cwd=ROOT, env=clean_environment(**env)))
+def _start(stack: ExitStack, database: str, env: dict[str, str]) -> Callable[[dict[str, Any]], Any]:
+    """Start servers and a client, and return a function that has the client run a case."""
+    nats = stack.enter_context(broker())
+    if database == "sqlite":
+        url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/rollq.db"
+    else:
+        url = stack.enter_context(Postgres()).create_database()
+    stack.enter_context(
+        Process(rollq_command("worker", "--url", nats.url, "--db", url), "worker ready", env=env)
+    )
+    command = [sys.executable, "-m", "benchmarks.clients", nats.url]
+    client = stack.enter_context(
+        Popen(command, stdin=PIPE, stdout=PIPE, text=True, cwd=ROOT, env=clean_environment(**env))
+    )
+
+    def trial(case: dict[str, Any]) -> Any:
+        assert client.stdout
+        print(json.dumps(case), file=client.stdin, flush=True)
+        return json.loads(client.stdout.readline())
+
+    return trial
 
 
 def tables(data: dict[str, Any]) -> Iterator[Table]:
