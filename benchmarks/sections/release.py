@@ -31,7 +31,7 @@ def run(options: Options) -> dict[str, Any]:
             release = Release(stack.enter_context(tempfile.TemporaryDirectory()))
             trial = {"release": _start(stack, database, release.env), "today": _start(stack, database, {})}
             data[database] = {name: [] for name in trial}
-            for shape, round_ in product(shapes, range(1 + 3 * options.repeats)):
+            for shape, round_ in product(shapes, range(1 + 2 * options.repeats)):
                 for name in sorted(trial, reverse=bool(round_ % 2)):
                     result = trial[name](
                         {"shape": shape, "distribution": "zipf", "count": options.count(shape)}

@@ -79,8 +79,9 @@ async def download(
     """
     items: dict[int, Any] = {}
     room = session.connection.message_bytes
-    # For each item that is on its way: its entry, what has arrived, and how many ranges it needs in all.
-    pending: dict[int, tuple[Entry, dict[ByteRange, Bytes], int]] = {}
+    # The items that are on their way. For one in several ranges: what has arrived, and how many it needs.
+    pending: dict[int, Entry] = {}
+    partial: dict[int, tuple[dict[ByteRange, Bytes], int]] = {}
 
     def accept(entry: Entry, record: Bytes, late: Sequence[tuple[Bytes, int]] = ()) -> None:
         try:
@@ -94,14 +95,14 @@ async def download(
             ) from None
 
     def arrive(where: ByteRange, data: Bytes) -> None:
-        entry, arrived, needed = pending[where.position]
+        if where.position not in partial:
+            accept(pending.pop(where.position), data)
+            return
+        arrived, needed = partial[where.position]
         arrived[where] = data
         if len(arrived) < needed:
             return
-        del pending[where.position]
-        if needed == 1:
-            accept(entry, data)
-            return
+        entry = pending.pop(where.position)
         records: dict[int, list[Bytes]] = {}
         for one in sorted(arrived):
             records.setdefault(one.record, []).append(arrived.pop(one))
@@ -116,14 +117,20 @@ async def download(
         if index < len(in_hand) and not entry.late:
             accept(entry, in_hand[index])
             continue
-        ranges = decoder.ranges(entry)
-        placed = [one for one in ranges if not one.record] if entry.position in found.places else []
-        direct += placed
-        slices = [_slices(one, room) for one in ranges[len(placed) :]]
-        pending[entry.position] = entry, {}, len(placed) + sum(map(len, slices))
-        if index < len(in_hand):
-            arrive(slices.pop(0)[0], in_hand[index])
-        wanted += slices
+        pending[entry.position], needed, arrived = entry, 0, {}
+        for one in decoder.ranges(entry):
+            needed += 1
+            if not one.record and index < len(in_hand):
+                arrived[one] = in_hand[index]
+            elif not one.record and entry.position in found.places:
+                direct.append(one)
+            else:
+                wanted.append(slices := _slices(one, room))
+                needed += len(slices) - 1
+        if needed == len(arrived):
+            accept(pending.pop(entry.position), in_hand[index])
+        elif needed > 1:
+            partial[entry.position] = arrived, needed
     plain = not any(entry.late or entry.layout for entry in entries)
 
     async def fetch(ranges: Sequence[ByteRange]) -> None:
@@ -137,7 +144,7 @@ async def download(
     await session.window.each(fetch, _messages(wanted, room))
     if direct:
         route = await store_reads.read(session, found, direct, arrive, route, deadline)
-        if left := [entry for entry, _, _ in pending.values() if entry.position in found.places]:
-            pending.clear()
+        if left := [entry for entry in pending.values() if entry.position in found.places]:
+            partial.clear()
             items |= await download(session, buffer, left, decoder, deadline, route=route)
     return items

@@ -52,7 +52,8 @@ def split(
                 part = OutgoingPart(part.header, part.number + 1, part.first_piece + len(part.pieces))
             if row_size:
                 part.rows.append(row)
-                part.positions += positions[index : index + 1]
+                if positions:
+                    part.positions.append(positions[index])
                 row_size = 0
             part.pieces.append(piece)
             part.size += size

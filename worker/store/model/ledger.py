@@ -44,6 +44,7 @@ def _select(source: Table, fields: tuple[str, ...]) -> Query:
 
 
 BUFFER_FIELDS, CONSUMER_FIELDS = _fields(Buffer), _fields(ConsumerRecord)
+_COUNTS = BUFFER_FIELDS.index("written")
 _buffer_row, _consumer_row = attrgetter(*BUFFER_FIELDS), attrgetter(*CONSUMER_FIELDS)
 
 CONSUMERS = _select(schema.consumers, CONSUMER_FIELDS).where(schema.consumers.c.buffer_id == BUFFER)
@@ -286,4 +287,8 @@ class Ledger:
             self.buffer.schedule = formats.SCHEDULE.write(self.schedule)
         if self.buffer != self.before:
             row = _buffer_row(self.buffer)
-            self.transaction.update_many(schema.buffers, ("id",), BUFFER_FIELDS[1:], [(*row[1:], row[0])])
+            # Setting the name, even to what it was, rewrites a page of its index.
+            start = _COUNTS if row[:_COUNTS] == _buffer_row(self.before)[:_COUNTS] else 1
+            self.transaction.update_many(
+                schema.buffers, ("id",), BUFFER_FIELDS[start:], [(*row[start:], row[0])]
+            )

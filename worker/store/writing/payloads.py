@@ -55,7 +55,7 @@ def _keys(upload: str, first: int, count: int) -> list[str]:
 
 
 def span_of(record: Item | formats.Late) -> Span:
-    placed = isinstance(record, Item) and record.place is not None
+    placed = type(record) is Item and record.place is not None
     return record.upload, record.first_piece, 0 if placed else piece_count(record.stored)
 
 
@@ -138,14 +138,14 @@ def fetch(
             outside[len(spans)], count = Outside(position, place, start, stop), 0
         spans.append((upload, first + skipped, count))
         cuts.append((start - skipped * PIECE_BYTES, max(stop - start, 0)))
-    if (size := sum(length for _, length in cuts)) > MESSAGE_BYTES:
+    if (size := sum([length for _, length in cuts])) > MESSAGE_BYTES:
         raise TooLarge("a fetch must fit one message", size=size, limit=MESSAGE_BYTES)
     # Many short ranges of large records would otherwise hold a piece each in memory.
     step = len(spans) + 1 if size == sum(place[3] for place in places.values()) else _RANGES_AT_ONCE
     turns = (slice(start, start + step) for start in range(0, len(spans), step))
-    blobs: list[Blob | Outside] = [
-        blob for turn in turns for blob in map(_cut, _read(transaction, buffer_id, spans[turn]), cuts[turn])
-    ]
+    blobs: list[Blob | Outside] = []
+    for turn in turns:
+        blobs += map(_cut, _read(transaction, buffer_id, spans[turn]), cuts[turn])
     for index, where in outside.items():
         blobs[index] = where
     return blobs
