@@ -142,3 +142,21 @@ async def test_a_migration_has_no_time_limit(postgres, monkeypatch):
     with pytest.raises(Unavailable, match="timed out"):
         await database.read(ask("SELECT pg_sleep(0.4)"))
     await database.close()
+
+
+async def test_a_transaction_that_begins_while_the_pool_is_being_emptied_gets_a_connection(postgres):
+    database = database_for(postgres.create_database(), connections=2)
+    await database.open()
+    try:
+        await asyncio.gather(*(database.write(ask("SELECT pg_sleep(0.05)")) for _ in range(2)))
+        # This is what follows the loss of a connection.
+        emptying = asyncio.create_task(database.close())
+        while database._engine.pool.checkedin() and not emptying.done():  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        answers = asyncio.gather(*(database.read(ask("SELECT pg_backend_pid()")) for _ in range(6)))
+        assert len(await asyncio.wait_for(answers, 60)) == 6
+        await emptying
+        sessions = await asyncio.gather(*(database.read(ask("SELECT pg_backend_pid()")) for _ in range(20)))
+        assert len(set(sessions)) == 2
+    finally:
+        await database.close()

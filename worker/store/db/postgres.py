@@ -192,13 +192,14 @@ class Postgres(Database):
         self._login = Login(url)
         super().__init__(self._login.label, retries, retry_interval)
         self._command_timeout: float | None = _COMMAND_TIMEOUT
+        # The limit is ours, not the pool's: a pool that is emptied never wakes those who wait for it.
+        self._connections = asyncio.Semaphore(connections)
         self._engine = create_async_engine(
             "postgresql+asyncpg://",
             async_creator=self._connect,
             isolation_level="AUTOCOMMIT",
             pool_size=connections,
-            max_overflow=0,
-            pool_timeout=None,
+            max_overflow=-1,
             pool_use_lifo=True,
             hide_parameters=True,
         )
@@ -245,7 +246,7 @@ class Postgres(Database):
             return result
 
         try:
-            async with self._engine.connect() as connection:
+            async with self._connections, self._engine.connect() as connection:
                 return await connection.run_sync(run)
         except Exception as error:
             if self._diagnose(error) is not None:
