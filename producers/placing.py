@@ -3,18 +3,21 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+
 from rollq.client.session import Session
 from rollq.client.store_access import Access
 from rollq.client.upload import OutgoingPart, upload
 from rollq.core.complaints import Complaints
 from rollq.core.errors import RollqError, Unavailable
-from rollq.core.limits import MAX_PAGE_ITEMS, MAX_RESERVED_OBJECTS
+from rollq.core.limits import MAX_PAGE_ITEMS, MAX_RESERVED_OBJECTS, MIB
 from rollq.core.packing import Chunks, pack
 from rollq.items.records import Row
 from rollq.producers.bundling import Bundle, Bundler
@@ -31,6 +34,15 @@ _WORTH_WAITING = {
     errno.EFBIG: "is full",
     errno.EBUSY: "is busy, failing or full",
 }
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands memory back to the system until a block this large has been freed.
+
+    Getting fresh pages for each object would cost more than encoding it.
+    """
+    np.empty(31 * MIB, np.uint8)
 
 
 class _Reserved(TypedDict):
@@ -120,6 +132,7 @@ class Placer:
         async def put(bundle: Bundle) -> None:
             keys[bundle.number] = await self._put(bundle.chunks, taken, deadline)
 
+        _keep_freed_memory()
         first = await self._reserve(deadline, probe=False)
         self._spares.append(first)
         await first.store.window().each(put, bundler.bundles(encoding.drain()))
