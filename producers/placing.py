@@ -40,7 +40,7 @@ _WORTH_WAITING = {
 def _keep_freed_memory() -> None:
     """glibc hands memory back to the system until a block this large has been freed.
 
-    Getting fresh pages for each object would cost more than encoding it.
+    Each object would then need fresh pages, and pay a page fault for every one.
     """
     np.empty(31 * MIB, np.uint8)
 
