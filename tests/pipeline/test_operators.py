@@ -180,6 +180,15 @@ def test_an_advantage_needs_a_mask_and_must_fit_float32():
         apply("reinforce", group(1e200))
 
 
+def test_values_for_each_token_must_fit_float32():
+    # The advantages are standardised, so only the returns are too large.
+    with pytest.raises(InvalidInput, match=r"1e\+39, which float32"):
+        apply("reinforceplusplus", group(1e39, 2e39))
+    taught = Experience(tokens=[1, 2], logprobs=[-1.0], teacher_logprobs=[-2.0])
+    with pytest.raises(InvalidInput, match=r"-1e\+39, which float32"):
+        apply("on_policy_distill", [taught], kl_coef=1e39)
+
+
 def test_dapo_prefers_the_metric_and_needs_one_of_the_two():
     given = group(1.0, 1.0)
     assert apply("dapo_dynamic_sampling", given)[1]["dropped_all_correct"] == 2

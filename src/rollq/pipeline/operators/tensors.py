@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rollq.core.errors import InvalidInput
 from rollq.items.arrays import Array
 from rollq.items.experience import Experience
 from rollq.items.tensors import from_array
@@ -14,7 +15,7 @@ _FLOAT32_MAX = 3.4e38
 
 
 def _numbers(value: Any) -> Array:
-    return np.asarray(value.detach().cpu().double() if is_tensor(value) else value, dtype=np.float64)
+    return np.asarray(value.detach().cpu().double().numpy() if is_tensor(value) else value, dtype=np.float64)
 
 
 def mask_of(experience: Experience) -> Array:
@@ -48,14 +49,26 @@ def cleared_mask(experience: Experience) -> Any:
     return _like_mask(experience, np.zeros(np.shape(mask), getattr(mask, "dtype", bool)))
 
 
+def _as_float32(experience: Experience, values: Array) -> Array:
+    if (unfit := values[~(np.abs(values) <= _FLOAT32_MAX)]).size:
+        raise _too_large(experience, unfit[0])
+    return values.astype(np.float32)
+
+
+def _too_large(experience: Experience, value: float) -> InvalidInput:
+    return refuse(experience, f"would get the advantage {value}, which float32 cannot hold")
+
+
 def assign(experience: Experience, scores: float | Array, returns: Array | None = None) -> None:
     """Set `advantages` to the scores under the action mask. `returns` are the same, unless given."""
     mask = mask_of(experience)
-    # A token outside the mask may have any log-probability, and infinity times 0 would be NaN.
-    advantages = np.where(mask != 0, scores, 0) * mask if isinstance(scores, np.ndarray) else scores
-    for name, values in (("advantages", advantages), ("returns", advantages if returns is None else returns)):
-        numbers = np.asarray(values)
-        if (unfit := numbers[~(np.abs(numbers) <= _FLOAT32_MAX)]).size:
-            raise refuse(experience, f"would get the advantage {unfit[0]}, which float32 cannot hold")
-        spread = numbers if numbers.ndim else numbers * mask
-        setattr(experience, name, _like_mask(experience, np.array(spread, dtype=np.float32)))
+    if isinstance(scores, np.ndarray):
+        # A token outside the mask may have any log-probability, and infinity times 0 would be NaN.
+        advantages = _as_float32(experience, np.where(mask != 0, scores, 0) * mask)
+    elif abs(scores) <= _FLOAT32_MAX:
+        advantages = (scores * mask).astype(np.float32)
+    else:
+        raise _too_large(experience, scores)
+    returns = advantages.copy() if returns is None else _as_float32(experience, returns)
+    experience.advantages = _like_mask(experience, advantages)
+    experience.returns = _like_mask(experience, returns)
