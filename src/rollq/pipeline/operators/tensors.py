@@ -66,6 +66,7 @@ def assign(experience: Experience, scores: float | Array, returns: Array | None 
         # A token outside the mask may have any log-probability, and infinity times 0 would be NaN.
         advantages = _as_float32(experience, np.where(mask != 0, scores, 0) * mask)
     elif abs(scores) <= _FLOAT32_MAX:
+        # One score is checked before it is spread, which saves a pass over every token.
         advantages = (scores * mask).astype(np.float32)
     else:
         raise _too_large(experience, scores)
