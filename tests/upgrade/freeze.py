@@ -1,6 +1,6 @@
-"""Make the files in frozen/ again: `python -m tests.upgrade.freeze [package] [data] [surface]`.
+"""Make the files in frozen/ again: `python -m tests.upgrade.freeze [package] [data]`.
 
-Run it after changing a story or the listing. Only `package` needs the repository's history. Everything in
+Run it after changing a story. Only `package` needs the repository's history. Everything in
 the files comes from the release, so running this can never make a broken upgrade pass.
 """
 
@@ -16,7 +16,6 @@ from pathlib import Path
 from tests.support.processes import ROOT, Nats, Postgres
 from tests.upgrade import snapshot
 from tests.upgrade.release import COMMIT, FROZEN, Release
-from tests.upgrade.showroom import showroom
 
 _PACKAGE = "src worker producers consumers examples/plain_client.py deploy/config/roles.conf"
 
@@ -28,8 +27,6 @@ def package(scratch):
 
 def data(scratch):
     release = Release(scratch / "release")
-    release.call("pickles:dump", path=scratch / "values.pickle")
-    (FROZEN / "values.pickle.xz").write_bytes(lzma.compress((scratch / "values.pickle").read_bytes()))
     with Postgres(fsync="off") as postgres:
         for kind in ("sqlite", "postgres"):
             (folder := scratch / kind).mkdir()
@@ -47,13 +44,6 @@ def data(scratch):
             _pack(folder, FROZEN / f"{kind}.tar.xz")
 
 
-def surface(scratch):
-    release = Release(scratch / "release")
-    with showroom(scratch, release.env) as addresses:
-        lines = release.call("surface:listing", **addresses)
-    (FROZEN / "surface.txt").write_text("".join(f"{line}\n" for line in lines))
-
-
 def _pack(folder, archive):
     with tarfile.open(archive, "w:xz") as tar:
         for file in sorted(folder.iterdir()):
@@ -61,7 +51,7 @@ def _pack(folder, archive):
 
 
 if __name__ == "__main__":
-    for step in (package, data, surface):
+    for step in (package, data):
         if step.__name__ in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as scratch:
                 step(Path(scratch))

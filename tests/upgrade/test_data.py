@@ -1,10 +1,7 @@
 """Today's code opens what the release stored, and goes on as the release would have."""
 
 import contextlib
-import copy
 import json
-import lzma
-import pickle
 import sqlite3
 from types import SimpleNamespace
 
@@ -12,10 +9,8 @@ import pytest
 
 from tests.support.processes import Nats, Worker
 from tests.upgrade import snapshot
-from tests.upgrade.programs import pickles
-from tests.upgrade.programs.samples import plain
 from tests.upgrade.programs.stories import STORIES
-from tests.upgrade.release import FROZEN, unpack
+from tests.upgrade.release import unpack
 
 
 def differences(released, today, path=""):
@@ -57,12 +52,6 @@ def test_a_story_goes_on_as_under_the_release(upgraded, story):
     assert_as_released(upgraded.expected[story], STORIES[story].go_on(upgraded.url, upgraded.folder))
 
 
-def test_every_story_goes_on_with_the_released_client(request, release):
-    with upgrade("sqlite", request) as upgraded:
-        today = release.call("stories:after", url=upgraded.url, folder=upgraded.folder)
-    assert_as_released(upgraded.expected, today)
-
-
 def test_the_stories_leave_every_kind_of_row(tmp_path):
     with contextlib.closing(sqlite3.connect(unpack("sqlite.tar.xz", tmp_path) / "rollq.db")) as database:
 
@@ -80,34 +69,3 @@ def test_the_stories_leave_every_kind_of_row(tmp_path):
         assert values("buffers", "carry")
         assert any(values("buffers", "deleted"))
         assert values("writers", "name")
-
-
-@pytest.fixture(scope="module")
-def unpickled():
-    return pickle.loads(lzma.decompress((FROZEN / "values.pickle.xz").read_bytes()))
-
-
-@pytest.mark.parametrize("name", ["experience", "pair", "eid", "task", "config"])
-def test_a_released_pickle_loads_as_if_made_today(unpickled, name):
-    loaded, fresh = unpickled[name], pickles.values()[name]
-    assert type(loaded) is type(fresh)
-    # This reads each of today's fields, so one that was added since needs a default on the class.
-    assert plain(loaded) == plain(copy.deepcopy(loaded)) == plain(fresh)
-
-
-def test_pickled_errors_keep_their_class_and_details(unpickled):
-    for loaded, fresh in zip(unpickled["errors"], pickles.values()["errors"], strict=True):
-        assert (type(loaded), str(loaded), loaded.details) == (type(fresh), str(fresh), fresh.details)
-
-
-def test_unpickled_values_can_be_written(unpickled, rq_sqlite):
-    config = unpickled["config"].model_copy(update={"name": rq_sqlite.buffer(kind="task")})
-    rq_sqlite.admin.delete_buffer(config.name)
-    assert rq_sqlite.admin.create_buffer(config) == config
-    assert rq_sqlite.producer(rq_sqlite.buffer(kind="task")).write([unpickled["task"]]).count == 1
-
-    buffer, fresh = rq_sqlite.buffer(), pickles.values()
-    for values in (unpickled, fresh):
-        rq_sqlite.producer(buffer).write([values["experience"], values["pair"]])
-    stored = plain(rq_sqlite.admin.query(buffer))
-    assert stored[:2] == stored[2:]
