@@ -279,6 +279,8 @@ def from_list(values: Any, dtype: str | None, integers: str | None = None) -> Ar
         array = np.asarray(values)
     except ValueError:
         raise InvalidInput("is a ragged list") from None
+    except (TypeError, RuntimeError):
+        raise InvalidInput("is a list of tensors that numpy cannot read; stack them into one") from None
     if array.dtype.kind not in "biuf":
         raise InvalidInput("must hold numbers only")
     if array.nbytes > MAX_WRITE_BYTES or (dtype is None and array.dtype.kind != "f"):

@@ -24,6 +24,7 @@ from rollq.items.fields import (
     Document,
     check_field,
     flaw_in,
+    map_inputs,
     to_array,
 )
 from rollq.items.records import (
@@ -118,7 +119,7 @@ def _warn_not_stored(name: str) -> None:
 
 def _encode_value(name: str, value: Any, arrays: ArrayWriter) -> Any:
     if name == "multi_modal_inputs":
-        value = {key: _as_if_tensor(one) for key, one in convert_inputs(value, None).items()}
+        value = map_inputs(convert_inputs(value, None), _as_if_tensor)
     try:
         if name == "eid":
             if not isinstance(value, EID):

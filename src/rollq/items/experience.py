@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollq.core.checks import brief, check_int
+from rollq.core.checks import check_int
 from rollq.core.errors import InvalidInput
 from rollq.items.arrays import from_list
 from rollq.items.eid import EID
 from rollq.items.extending import extended
-from rollq.items.fields import TENSOR_FIELDS, Document, check_custom_names, to_array
+from rollq.items.fields import TENSOR_FIELDS, Document, check_custom_names, map_inputs, to_array
 from rollq.items.tensors import Tensor, find_torch, from_array, full_mask
 from rollq.items.values import Misfit, is_tensor
 
@@ -66,6 +66,7 @@ class Experience:
     rejected: Tensor | None = None
     routed_experts: Tensor | None = None
     multi_modal_inputs: dict[str, Any] | None = None
+    """What a processor returned. Each value is a tensor, a list of tensors of any sizes, or None."""
     truncate_status: str | None = None
     prompt_text: str | None = None
     response_text: str | None = None
@@ -89,7 +90,10 @@ class Experience:
         for name in TENSOR_FIELDS:
             value = values.get(name)
             if value is not None and not isinstance(value, ready):
-                values[name] = _convert(value, name, name, torch)
+                try:
+                    values[name] = _convert(value, name, torch)
+                except InvalidInput as error:
+                    raise Misfit.within(name, error) from None
         if self.tokens is None and not self._partial:
             raise InvalidInput("tokens is missing")
         if not isinstance(self.eid, EID):
@@ -135,7 +139,7 @@ class Experience:
 def _complete(values: Document, torch: Any, *, derive: bool) -> None:
     """`derive` fills in what follows from the other fields, which would be a guess if some were left out."""
     get = values.get
-    if get("multi_modal_inputs"):
+    if get("multi_modal_inputs") is not None:
         values["multi_modal_inputs"] = convert_inputs(values["multi_modal_inputs"], torch)
     if not derive or get("tokens") is None:
         return
@@ -163,23 +167,15 @@ def assemble(document: Document, torch: Any, only: Collection[str] | None = None
 
 
 def convert_inputs(inputs: Mapping[Any, Any], torch: Any) -> dict[Any, Any]:
-    """`multi_modal_inputs` with every value a tensor or, if `torch` is None, a tensor or an array."""
-    if not isinstance(inputs, Mapping):
-        raise InvalidInput(f"multi_modal_inputs must be a dict, not {type(inputs).__name__}")
-    return {
-        key: _convert(value, "multi_modal_inputs", f"multi_modal_inputs[{brief(key)}]", torch)
-        for key, value in inputs.items()
-    }
+    """`multi_modal_inputs` made of tensors or, if `torch` is None, of tensors and arrays."""
+    return map_inputs(inputs, lambda value: _convert(value, "multi_modal_inputs", torch))
 
 
-def _convert(value: Any, name: str, label: str, torch: Any) -> Any:
+def _convert(value: Any, name: str, torch: Any) -> Any:
     if is_tensor(value):
         return value
-    try:
-        array = to_array(value, name)
-        return from_array(array, copy=isinstance(value, np.ndarray)) if torch else array
-    except InvalidInput as error:
-        raise Misfit.within(label, error) from None
+    array = to_array(value, name)
+    return from_array(array, copy=isinstance(value, np.ndarray)) if torch else array
 
 
 def as_tensor(value: Any, list_dtype: str | None, name: str) -> Tensor:

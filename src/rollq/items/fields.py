@@ -1,15 +1,16 @@
 """The fields of an experience: which are built in, what each takes, and what a writer must say of them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollq.core.checks import brief, check_field_name, suggest
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import MAX_FIELDS
+from rollq.core.limits import MAX_DEPTH, MAX_FIELDS
 from rollq.items.arrays import Array, from_list
+from rollq.items.values import Misfit
 
 Document = dict[str, Any]
 
@@ -68,6 +69,35 @@ def to_array(value: Any, name: str) -> Array:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     return from_list(value, _USUAL.get(name), _INTEGERS.get(name))
+
+
+def map_inputs(inputs: Any, change: Callable[[Any], Any]) -> dict[Any, Any]:
+    """`multi_modal_inputs` with `change` applied to each tensor, array or list of numbers in it.
+
+    None stays None. A list of tensors stays a list, even if their sizes happen to be equal.
+    """
+    if not isinstance(inputs, Mapping):
+        raise InvalidInput(f"multi_modal_inputs must be a dict, not {type(inputs).__name__}")
+
+    def walk(value: Any, path: str, depth: int = 0) -> Any:
+        if depth >= MAX_DEPTH:
+            raise Misfit(f"nests deeper than {MAX_DEPTH} levels", path)
+        if isinstance(value, list | tuple) and ((depth and not value) or _holds_tensors(value, depth)):
+            return [walk(one, f"{path}[{index}]", depth + 1) for index, one in enumerate(value)]
+        try:
+            return None if value is None else change(value)
+        except InvalidInput as error:
+            raise Misfit.within(path, error) from None
+
+    return {key: walk(value, f"multi_modal_inputs[{brief(key)}]") for key, value in inputs.items()}
+
+
+def _holds_tensors(values: Sequence[Any], depth: int) -> bool:
+    """The first leaf tells, which spares a walk through every pixel."""
+    first = next((one for one in values if not isinstance(one, list | tuple) or one), 0)
+    if isinstance(first, list | tuple):
+        return depth < MAX_DEPTH and _holds_tensors(first, depth + 1)
+    return first is None or bool(getattr(first, "ndim", 0))
 
 
 def check_field(name: Any, value: Any) -> None:

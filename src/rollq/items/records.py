@@ -23,7 +23,7 @@ from rollq.core.limits import MAX_FIELDS, MAX_ID_BYTES, MAX_INT, MAX_WRITE_BYTES
 from rollq.core.packing import Bytes, pack, pack_into, unpacker
 from rollq.items import layout as layouts
 from rollq.items.arrays import DTYPE_NAMES, ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire
-from rollq.items.fields import EID_TYPES, VALUE_FIELDS, check_field, flaw_in, names_in, to_array
+from rollq.items.fields import EID_TYPES, VALUE_FIELDS, check_field, flaw_in, map_inputs, names_in, to_array
 from rollq.items.fields import TENSOR_FIELDS as TENSOR_FIELDS
 from rollq.items.fields import Document as Document
 from rollq.items.fields import always_sent as always_sent
@@ -234,11 +234,7 @@ def _check_readable(fields: Document) -> None:
     for _, _, dtype in fields.get("custom_fields", ()):
         if dtype not in DTYPE_NAMES and dtype not in _TORCH_ALIASES:
             raise InvalidInput(f"custom_fields names the unknown dtype {brief(dtype)}")
-    for key, value in fields.get("multi_modal_inputs", {}).items():
-        try:
-            to_array(value, "multi_modal_inputs")
-        except InvalidInput as error:
-            raise Misfit.within(f"multi_modal_inputs[{brief(key)}]", error) from None
+    map_inputs(fields.get("multi_modal_inputs", {}), lambda value: to_array(value, "multi_modal_inputs"))
 
 
 def _body(record: Bytes, *, verified: bool = False) -> memoryview:

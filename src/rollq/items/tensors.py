@@ -91,4 +91,4 @@ def full_mask(length: int, value: bool, torch: Any) -> Any:
     if length > _WORTH_A_VIEW:
         view = np.broadcast_to(value, length)
         return from_array(view) if torch else view
-    return torch.full((length,), value) if torch else np.full(length, value)
+    return torch.full((length,), value, device="cpu") if torch else np.full(length, value)
