@@ -7,7 +7,6 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 import rollq
 from tests.data.templates import learned, runs
@@ -233,45 +232,9 @@ def test_a_preview_marks_the_mask_and_needs_no_server(tokenizer):
     ]
 
 
-def store_as_released(loads, name, fields, messages, tokenizer, source=None):
-    """What version 0.1.0 stored for the first row of a load, if it had one turn of the assistant."""
-    options = {"chat_template": source, "tokenize": False}
-    prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
-    text = tokenizer.apply_chat_template(messages, **options)
-    tokens, start = tokenizer.encode(text), len(tokenizer.encode(prompt))
-    experience = rollq.Experience(
-        eid=rollq.EID(task=1, suffix=xxh3_64_hexdigest(ascii(fields).encode())[:12]),
-        tokens=tokens,
-        prompt_length=start,
-        action_mask=[True] * (len(tokens) - start - 1) + [False],
-        prompt_text=prompt,
-        response_text=text[len(prompt) :],
-        messages=messages,
-    )
-    loads.buffer = loads.rq.buffer()
-    write_id = f"load:{xxh3_128_hexdigest(ascii(name).encode())}:0"
-    loads.rq.producer(loads.buffer).write([experience], write_id=write_id)
-
-
-def test_a_load_that_the_release_began_goes_on_or_says_why_not(loads, tokenizer):
-    options = {"tokenizer": tokenizer, "columns": {"prompt": "instruction", "response": "output"}}
-    row = {"instruction": "q", "output": "yes"}
-    store_as_released(loads, "rows", {"prompt": "q", "response": "yes"}, [ASK, GOOD], tokenizer)
-    refusal = loads.refusal([row | {"input": "Oban"}], "sft", **options)
-    assert re.search(r"its text had .* and now has .*q\\nOban.* an earlier version of rollq", refusal)
-    assert loads.load([row, row], "sft", **options) == rollq.LoadResult("rows", 1, 1)
-
-    weighted = [ASK, GOOD | {"weight": 0}, ASK, BAD]
-    loads.buffer = loads.rq.buffer()
-    loads.load([{"messages": [ASK, GOOD, ASK, BAD]}], "sft", tokenizer=tokenizer)
-    assert "its mask is another" in loads.refusal([{"messages": weighted}], "sft", tokenizer=tokenizer)
-
-
-def test_a_load_that_the_release_dated_goes_on_with_that_date(loads, tokenizer):
-    dated = template("{{ m.content }}<|im_end|>", before="Date: {{ strftime_now('%Y-%m-%d') }}\n")
-    rows = [{"messages": [ASK, GOOD]}]
-    store_as_released(loads, "rows", rows[0], [ASK, GOOD], tokenizer, dated)
-    options = {"tokenizer": tokenizer, "chat_template": dated}
-    assert "say template_variables={'today': 'YYYY-MM-DD'}" in loads.refusal(rows, "sft", **options)
-    today = loads.items()[0].prompt_text[6:16]
-    assert loads.load(rows, "sft", template_variables={"today": today}, **options).already_stored == 1
+def test_a_second_load_says_how_a_row_differs(loads, tokenizer):
+    rows = [{"messages": [ASK, GOOD]}, {"messages": [ASK, GOOD, ASK, BAD]}]
+    loads.load(rows, "sft", tokenizer=tokenizer)
+    refusal = loads.refusal([rows[0], {"messages": [ASK, BAD]}], "sft", tokenizer=tokenizer)
+    assert re.search(r"row 2: .* its text had .*yes.* and now has .*no", refusal)
+    assert "its mask is another" in loads.refusal(rows, "sft", tokenizer=tokenizer, train_on="last")

@@ -136,7 +136,7 @@ BROKEN = [
         '{"a": 1}\n{"a": "é"}\n'.encode("cp1252"),
         "line 2: the text is not UTF-8.*encoding='cp1252'",
     ),
-    ("a.jsonl", b'{"a": 1}\n\0\0\0', "line 2: there is a NUL character"),
+    ("a.jsonl", b'{"a": 1}\n\0\0\0', "line 2: this is not valid JSON"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], r"line \d: the file is cut short"),
     ("a.json", '[\n{"a": 1},\n', "line 3: the file ends before the array"),
     ("a.json", '{"data": [{"a": 1}]}', "say field='data'"),
@@ -160,7 +160,13 @@ BROKEN = [
     ("a.csv", "q,,a\nx,y,1\n", "line 2: column 2 holds 'y', but has no name"),
     ("a.csv", "a;b,c\n1;2,3\n", "line 1: both ',' and ';' .*with delimiter="),
     ("a.csv", "What is 3 + 4?,7\nAnd 1 + 1?,2\n", "line 1: .* does not look like a header"),
-    ("a.csv", b"PK\x03\x04rest", "a zip archive or a workbook"),
+    ("a.csv", b"PK\x03\x04\x14\xa7rest", "Save a workbook as CSV"),
+    (
+        "a.csv",
+        "version https://git-lfs.github.com/spec/v1\nsize 9\n",
+        "git-lfs.* does not look like a header",
+    ),
+    ("a.csv", ("q\n" + "word\n" * 5000 + "é\n").encode("cp1252"), "line 5002: the text is not UTF-8"),
     ("a.parquet", "version 1", "this is not Parquet"),
     ("a.txt", "one prompt\nanother\n", "say format='csv'"),
 ]

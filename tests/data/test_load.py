@@ -231,13 +231,6 @@ def test_options_reach_into_a_row(loads):
     assert "no column 'extra_info.level'" in loads.refusal(rows, priority_column="extra_info.level")
 
 
-def test_objects_that_the_release_stored_as_text_are_not_stored_again(loads):
-    loads.load([{"rule": '{"answer":"7"}'}])
-    refusal = loads.refusal([{"rule": {"answer": "7"}}])
-    assert """its 'rule' was '{"answer":"7"}' and is now {'answer': '7'}""" in refusal
-    assert "an earlier version of rollq" in refusal
-
-
 def test_a_refused_load_closes_its_source(loads):
     closed = []
 

@@ -37,8 +37,6 @@ class LoadedItem(NamedTuple):
     size: int
     position: int
     group: Group | None
-    alias: str
-    """Another `eid.suffix` under which the row may have been stored."""
 
 
 class Converter(NamedTuple):
@@ -47,7 +45,6 @@ class Converter(NamedTuple):
     convert: Callable[[SourceRow, int], Any]
     """Takes a row and its number."""
     show: Callable[[Any], str]
-    alias: Callable[[dict[Any, Any]], str] = lambda values: ""
 
 
 def seal(item: Any) -> Encoded:
@@ -76,7 +73,7 @@ def entries(
             if limit and size > limit:
                 raise InvalidInput(f"the row has {size} bytes, over max_experience_bytes={limit}")
         position, group = _place_in_group(row.values, item, number) if grouped else (number, None)
-        yield LoadedItem(item, row.place, row.progress, size, position, group, converter.alias(row.values))
+        yield LoadedItem(item, row.place, row.progress, size, position, group)
 
 
 def _place_in_group(values: dict[Any, Any], experience: Any, number: int) -> tuple[int, Group | None]:
@@ -110,7 +107,7 @@ def to_chat(chat: "Chat") -> Converter:
         _refuse_export(row.values, "chat")
         return chat.convert(row, number)
 
-    return Converter(to_tokens, chat.show, chat.layout.first_suffix)
+    return Converter(to_tokens, chat.show)
 
 
 def to_tasks(

@@ -89,7 +89,7 @@ class Loader:
         # Two files may well both be called train.jsonl. Having no row in common tells that from an edit.
         known = {sign for item in found for sign in signs(item)}
         if not (self.vouched or self.already_stored or self.stored) and known.isdisjoint(
-            sign for entry in entries for sign in (entry.alias, *signs(entry.item))
+            sign for entry in entries for sign in signs(entry.item)
         ):
             return False
         raise InvalidInput(

@@ -1,6 +1,5 @@
 """Comparing what a row gives today with what an earlier load stored for it."""
 
-import contextlib
 import json
 import os
 from typing import Any
@@ -8,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from rollq.core.checks import brief
-from rollq.data.common import option
 from rollq.data.exporting.tagged import tag
 from rollq.data.loading.items import seal
 from rollq.items.records import open_record
 from rollq.items.task import Task
-
-_EARLIER_VERSION = "or an earlier version of rollq read such a row wrongly"
 
 
 def _task(task: Task) -> Any:
@@ -26,24 +22,10 @@ def _spelled(value: Any) -> str:
     return json.dumps(tag(value), sort_keys=True)
 
 
-def _loosely(value: Any) -> Any:
-    """Undoes the ways in which one value can be saved, such as an object as JSON text or as pairs."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return _loosely(json.loads(value))
-    if isinstance(value, dict):
-        return sorted((_loosely(pair) for pair in value.items()), key=repr)
-    if isinstance(value, np.ndarray):
-        return _loosely(value.tolist())
-    if isinstance(value, list | tuple):
-        return sorted(map(_loosely, value), key=repr)
-    return value
-
-
 def signs(item: Any) -> set[str]:
     """Two items that share one came from the same row, though perhaps under other options."""
     if isinstance(item, Task):
-        return {repr(_loosely(_task(item)))}
+        return {_spelled(_task(item))}
     if not item.messages:
         return {str(item.eid.suffix)}
     return {
@@ -74,8 +56,7 @@ def difference(item: Any, stored: Any) -> str | None:
     )
     if key not in new or key not in old:
         return changed
-    cause = f"{changed}, {_EARLIER_VERSION}" if signs(item) == signs(stored) else changed
-    return f"its {brief(key)} was {brief(old[key])} and is now {brief(new[key])}, so {cause}"
+    return f"its {brief(key)} was {brief(old[key])} and is now {brief(new[key])}, so {changed}"
 
 
 def training_difference(item: Any, stored: Any) -> str | None:
@@ -88,14 +69,11 @@ def training_difference(item: Any, stored: Any) -> str | None:
     if not differs("tokens", "chosen", "rejected"):
         if not differs("prompt_length", "action_mask", "chosen_mask", "rejected_mask"):
             return None
-        return f"its mask is another, so the source or the options have changed, {_EARLIER_VERSION}"
-    cause = f"the source, the tokenizer or the options have changed, {_EARLIER_VERSION}"
+        return "its mask is another, so the source or the options have changed"
+    cause = "the source, the tokenizer or the options have changed"
     new, old = ((one.prompt_text or "") + (one.response_text or "") for one in (item, stored))
     if new == old:
         return f"its tokens are others, so {cause}"
     start = max(len(os.path.commonprefix([new, old])) - 24, 0)  # noqa: RUF071 (these are not paths)
     was, now = old[start : start + 56], new[start : start + 56]
-    if "date" in was.lower() or "today" in was.lower():
-        today = option("template_variables", {"today": "YYYY-MM-DD"})
-        cause += f". To give the template the day of the earlier load, say {today}"
     return f"its text had {brief(was)} and now has {brief(now)}, so {cause}"

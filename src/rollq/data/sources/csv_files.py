@@ -13,8 +13,10 @@ from rollq.data.common import SourceRow, log, option
 from rollq.data.sources.text import Text
 
 _SAMPLE_LINES = 200
-# Numbers, dates and sentences are data or titles, not the names of columns.
-_NOT_A_NAME = re.compile(r"^[\W\d]*\d[\W\d]*$|\s.*[?!.]$|\d{4}-\d\d-\d\d|.{65}|^#\s+\w+\s|^```", re.DOTALL)
+# Numbers, dates and sentences are data or titles, not the names of columns. Nor is a pointer of Git LFS.
+_NOT_A_NAME = re.compile(
+    r"^[\W\d]*\d[\W\d]*$|\s.*[?!.]$|\d{4}-\d\d-\d\d|.{65}|^#\s+\w+\s|^```|^version https://git-lfs", re.DOTALL
+)
 _NUMBER = re.compile(r"[\W\d]*\d[\W\d]*")
 _USUAL_NAME = re.compile(
     r"(\w+[ _])?(prompt|question|answer|response|instruction|input|output|problem|query|text|id)s?",

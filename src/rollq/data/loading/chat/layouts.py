@@ -41,11 +41,6 @@ _COLUMNS = {
     **{name: (name,) for name in MEDIA},
 }
 _NOT_IN = {"sft": ("chosen", "rejected"), "dpo": ("response", "label")}
-# The first release made `eid.suffix` from these fields, as the row spelled them.
-_FIRST_FIELDS = {
-    "sft": ("messages", "prompt", "response", "system", "tools"),
-    "dpo": ("prompt", "chosen", "rejected", "system", "tools"),
-}
 _BEGINS_AS_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*["'](role|from)["']:\s*["'](system|user|human|assistant|gpt)["']"""
 )
@@ -59,11 +54,8 @@ class Dialogue:
     sides: list[Messages]
     tools: Tools
     variables: dict[str, Any]
-
-    @property
-    def suffix(self) -> str:
-        parts = {"messages": self.messages, "sides": self.sides, "tools": self.tools}
-        return suffix_for({name: part for name, part in parts.items() if part})
+    suffix: str
+    """Made from the row alone, so that it is still known under another tokenizer or system prompt."""
 
 
 class Layout:
@@ -81,7 +73,7 @@ class Layout:
         self.columns = {field: [one for one in names if one not in taken] for field, names in usual.items()}
         self.columns |= {field: [column] if column else [] for field, column in columns.items()}
         self.reasoning_keys = tuple(self.columns.pop("reasoning", REASONING_KEYS))
-        self.system_prompt = system_prompt
+        self._system_prompt = system_prompt
         self._kind = kind
         self.present = functools.lru_cache(64)(self._present)
 
@@ -97,18 +89,14 @@ class Layout:
         row = _Row(self, source_row)
         row.refuse_what_cannot_be_trained()
         messages, sides = (row.conversation(), []) if self._kind == "sft" else row.preference()
-        return Dialogue(row.with_system(messages), sides, row.tools(), row.variables())
-
-    def first_suffix(self, values: Mapping[Any, Any]) -> str:
-        """The `eid.suffix` that the first release gave the row, by which its loads are recognised."""
-        found = {
-            field: reach(values, names[0])
-            for field in _FIRST_FIELDS[self._kind]
-            if (names := self.columns[field])
-        }
-        return suffix_for(
-            {field: one for field, one in found.items() if isinstance(one, list) or not is_blank(one)}
-        )
+        messages, tools = row.with_system(messages), row.tools()
+        parts = {"messages": messages, "sides": sides, "tools": tools}
+        suffix = suffix_for({name: part for name, part in parts.items() if part})
+        if self._system_prompt and role_of(messages[0]) != "system":
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        if messages[0]["role"] == "assistant":
+            raise InvalidInput("the assistant speaks first, so there is no prompt")
+        return Dialogue(messages, sides, tools, row.variables(), suffix)
 
 
 class _Row:
@@ -275,8 +263,4 @@ class _Row:
             if system not in (None, messages[0]["content"]):
                 raise InvalidInput("the row has one system prompt in its messages, and another in a column")
             return messages
-        if system := system or self._layout.system_prompt:
-            return [{"role": "system", "content": system}, *messages]
-        if messages[0]["role"] == "assistant":
-            raise InvalidInput("the assistant speaks first, so there is no prompt")
-        return messages
+        return [{"role": "system", "content": system}, *messages] if system else messages
