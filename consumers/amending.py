@@ -29,7 +29,6 @@ class Amender:
         self, items: Sequence[Any], fields: Mapping[str, Sequence[Any]]
     ) -> list[tuple[int, Encoded]]:
         """The records for the values that are not None, each with its item's index."""
-        self._buffer.require("fields", "batch.set")
         if self._buffer.config.kind == "task":
             raise InvalidInput("fields are set on experiences, and this batch holds tasks")
         records = []
@@ -70,7 +69,6 @@ class Amender:
         )
 
     async def drop(self, positions: Iterable[int], deadline: Deadline) -> None:
-        self._buffer.require("readers", "batch.drop")
         rest = iter(positions)
         while some := list(islice(rest, MAX_PAGE_ITEMS)):
             await self._session.change(

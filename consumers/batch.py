@@ -11,7 +11,6 @@ from typing import Any, Self, overload
 from xxhash import xxh3_128_hexdigest
 
 from rollq.client.fronts import run_async, run_blocking
-from rollq.client.session import too_old
 from rollq.consumers.amending import Amender
 from rollq.consumers.listing import Answer
 from rollq.consumers.membership import Membership
@@ -96,7 +95,7 @@ class BaseBatch(Sequence[Any]):
         self._items = [item for _, items in parts for item in items]
         self._entries = [answer["items"] for answer, _ in parts]
         self._scope, self._key = scope, key
-        self._tokens = [answer.get("tokens") for answer, _ in parts]
+        self._tokens = sum(answer["tokens"] for answer, _ in parts)
         self.number = number
         self.positions = [entry.position for entries in self._entries for entry in entries]
 
@@ -133,9 +132,7 @@ class BaseBatch(Sequence[Any]):
     @property
     def total_tokens(self) -> int:
         """The tokens of the whole batch, over all ranks."""
-        if None in self._tokens:
-            raise too_old("total_tokens")
-        return sum(tokens or 0 for tokens in self._tokens)
+        return self._tokens
 
     @property
     def probabilities(self) -> list[float] | None:

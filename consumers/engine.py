@@ -61,8 +61,6 @@ class ConsumerEngine:
         floor, version = ask.min_model_version, ask.model_version
         async with self._reading:
             member = await self._join(deadline)
-            if ask.demand.unit == "tokens":
-                self._description.require("sampling", "batch_tokens")
             self._note_taken()
             self._stop_prefetching()
             if floor is not None:
@@ -95,9 +93,6 @@ class ConsumerEngine:
         options = self.options
         self._description = buffer = await self._session.describe(self._declared, deadline)
         self._declared = self._buffer
-        for feature, option in (("launches", "launch"), ("readers", "reader")):
-            if getattr(options, option) is not None:
-                buffer.require(feature, option)
         self._decoder = await decoder_for(buffer, options.fields, options.tensors)
         request: dict[str, Any] = {"name": options.name, "lease": options.lease, "start": self._cursor.next}
         request["request_id"] = new_id()
@@ -239,7 +234,7 @@ class ConsumerEngine:
             if status == "unfit":
                 member.decide("void", number)
             self._cursor = self._cursor.past(number, counted=False)
-            if status == "end" and (reply.get("current") or number >= self._joined_at):
+            if status == "end" and (reply["current"] or number >= self._joined_at):
                 await member.settle(deadline)
                 raise EndOfStream(f"buffer {self._buffer!r} has ended")
 
@@ -342,7 +337,6 @@ class ConsumerEngine:
         number, deadline = check_int(number, "number", 1), self._session.deadline()
         async with self._reading:
             member = await self._join(deadline)
-            self._description.require("launches", "seek")
             reply = await self._rewind(member, number, deadline)
             place = {"next": number, "batches": reply["batches"], "floor": reply["floor"]}
             self._resume(Cursor(buffer=self._buffer, consumer=member.id, **place))

@@ -37,7 +37,7 @@ unpack_answer = protocol.reply_unpacker(Answer)
 async def ask_for_all(ask: Callable[[dict[str, Any]], Awaitable[Answer]]) -> Answer:
     """Ask for a batch, and again for the rest of its list of items if one message cannot hold that."""
     answer = await ask({"skip": 0})
-    while answer["status"] == "batch" and len(answer["items"]) < answer.get("count", 0):
+    while answer["status"] == "batch" and len(answer["items"]) < answer["count"]:
         more = await ask({"skip": len(answer["items"]), "number": answer["number"]})
         if more["status"] == "batch" and more["count"] == answer["count"]:
             answer["items"] += more["items"]

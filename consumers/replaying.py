@@ -32,7 +32,6 @@ class _Engine:
         session, options, deadline = self._session, self._options, self._session.deadline()
         if self._known is None:
             buffer = await session.describe(options.buffer, deadline)
-            buffer.require("readers", "replay")
             self._known = buffer, await decoder_for(buffer, options.fields, options.tensors)
         request = {"name": options.consumer, "reader": options.reader, "number": number}
         request |= {

@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag rollq:0.1.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag rollq:0.3.0 .
 FROM python:3.13.11-slim AS python
 
 FROM python AS build

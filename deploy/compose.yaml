@@ -2,7 +2,7 @@
 name: rollq
 
 x-rollq: &rollq
-  image: rollq:0.1.0
+  image: rollq:0.3.0
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]

@@ -106,7 +106,7 @@ class Writer:
         if not 1 <= check_number(lease, "lease") <= DAY:
             raise InvalidInput(f"lease must be from 1 to {DAY:g} seconds, not {lease}")
         deadline = self._session.deadline(timeout)
-        (await self._describe(deadline)).require("slots", "reserve")
+        await self._describe(deadline)
         request = {
             "holder": self.name,
             "source": self.source or "",
@@ -131,7 +131,6 @@ class Writer:
         Each goes to one rollout: of `source`, or with None of any.
         """
         if source is not None:
-            (await self._describe(self._session.deadline(timeout))).require("sources", "source")
             check_id(source, "source")
         pairs = iter(
             [
@@ -234,12 +233,6 @@ class Writer:
         return Receipt(write_id, count, positions, stored.get("duplicate", False), tuple(encoding.skipped))
 
     def _encoding(self, items: list[Any], slot: str | None, known: Description | None) -> Encoding:
-        if (
-            known
-            and "sources" not in known.features
-            and (self.source or any(getattr(one, "source", None) for one in items))
-        ):
-            known.require("sources", "source")
         config = known.config if known else self._declared
         if isinstance(config, str):
             config = BufferConfig(name=config, kind=kind_of(items[0]), max_experience_bytes=0)
@@ -262,7 +255,7 @@ class Writer:
     @property
     def _may_place(self) -> bool:
         known = self._description
-        return known is not None and "payloads" in known.features and not self._session.detour
+        return known is not None and known.payloads and not self._session.detour
 
     async def _store(self, write_id: str, encoding: Encoding, deadline: Deadline) -> dict[str, Any]:
         session, large = self._session, self._may_place and encoding.reaches(PLACED_WRITE_BYTES)

@@ -46,7 +46,7 @@ _TEXT_KEYS = BeforeValidator(TypeAdapter(dict[StrictStr, Any]).validate_python)
 
 
 class Request(BaseModel, strict=True, extra="ignore"):
-    """Unknown fields are passed over, so that a newer client can talk to an older worker."""
+    """Unknown fields are passed over, so that a client can say who it is in the same way to every verb."""
 
     @classmethod
     def parse(cls, body: Any) -> Self:
@@ -163,11 +163,6 @@ class Join(Speaker, Rank):
         return self
 
 
-class Check(Request):
-    consumer: Id
-    number: Positive
-
-
 class Settle(Speaker, Rank):
     consumer: Id
     ack: _Numbers
@@ -180,7 +175,7 @@ class Listing(Rank):
 
     number: Positive
     skip: Count | None = None
-    """How many to leave out. With None the entries have their first seven elements only, and all fit."""
+    """How many to leave out. With None the list is never cut short, and one that is too long is refused."""
     records: bool = True
     layouts: bool = False
 

@@ -94,7 +94,7 @@ jobs:
       - run: docker compose build
       - name: The image is not root and has no torch
         run: |
-          docker run --rm --entrypoint python rollq:0.1.0 -c "
+          docker run --rm --entrypoint python rollq:0.3.0 -c "
           import importlib.util, os
           assert os.getuid() != 0
           assert importlib.util.find_spec('torch') is None"

@@ -34,6 +34,7 @@ from .core.errors import InvalidInput as InvalidInput
 from .core.errors import LeaseLost as LeaseLost
 from .core.errors import NotAuthorized as NotAuthorized
 from .core.errors import ReadTimeout as ReadTimeout
+from .core.errors import ReleaseMismatch as ReleaseMismatch
 from .core.errors import RollqError as RollqError
 from .core.errors import TooLarge as TooLarge
 from .core.errors import Unavailable as Unavailable

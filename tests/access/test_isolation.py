@@ -82,9 +82,7 @@ async def test_not_by_a_consumer_id(secured, team, other):
     consumer = (await other.request("join", {"name": "trainer"}))["consumer"]
     batch = {"consumer": consumer, "number": 1, "size": 1}
     assert (await other.request("read", batch))["status"] == "batch"
-    assert await other.request("check", batch) == {"good": True}
 
-    assert await team("check", batch) == {"good": False}
     for verb in ("read", "settle", "give_up", "checkpoint", "leave"):
         with pytest.raises(LeaseLost):
             await team(verb, batch | {"nack": [1]})

@@ -143,13 +143,11 @@ def table_of(path):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_newer_columns_are_in_every_row_or_in_none(loads, source, monkeypatch, name):
+def test_every_export_has_the_same_columns(loads, source, monkeypatch, name):
     monkeypatch.setattr("rollq.data.exporting.export.PAGE_BYTES", 1)
-    released = list(table_of(loads.export(source, name, position_max=2)))
-    assert released == list(COLUMNS["experience"])
-    assert not {"source", "fields"} & set(released)
+    plain = list(table_of(loads.export(source, name, position_max=2)))
     table = table_of(loads.export(source, name))
-    assert list(table) == [*released, "source", "fields"]
+    assert plain == list(table) == list(COLUMNS["experience"])
     assert [json.loads(fields).get("seed") for fields in table["fields"]] == [None, None, 7, None]
     assert len(list(loads.folder.iterdir())) == 1
 

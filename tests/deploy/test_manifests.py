@@ -5,7 +5,6 @@ import json
 import re
 import sys
 import tomllib
-from importlib.metadata import version
 
 import pytest
 import yaml
@@ -133,7 +132,8 @@ def test_compose_and_kubernetes_pin_the_same_images():
     images = {template["spec"]["containers"][0]["image"] for template in templates}
     assert images == {service["image"] for service in COMPOSE.values()}
     assert all(re.search(r":\d+\.\d+", image) for image in images)
-    assert f"rollq:{version('rollq')}" in images
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert f"rollq:{version}" in images
 
 
 def test_compose_gives_nats_the_password_of_every_role():

@@ -64,7 +64,7 @@ def _api():
 
 
 def _wire():
-    yield from (*VERBS, *protocol.FEATURES, *protocol.Entry.__struct_fields__, *Row.__struct_fields__)
+    yield from (*VERBS, *protocol.Entry.__struct_fields__, *Row.__struct_fields__)
     for model in vars(messages).values():
         if inspect.isclass(model) and issubclass(model, messages.Request):
             yield from model.model_fields

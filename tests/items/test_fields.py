@@ -1,18 +1,14 @@
 """Custom fields, late fields, sources, and what a row says of them."""
 
-import copy
 import logging
-import pickle
-import sys
 import tracemalloc
-import types
 
 import msgpack
 import numpy as np
 import pytest
 import torch
 
-from rollq import EID, CustomField, Experience, InvalidInput, Task, TooLarge
+from rollq import EID, CustomField, Experience, InvalidInput, TooLarge
 from rollq.core.limits import MAX_FIELDS, MAX_WRITE_BYTES
 from rollq.items import codec, records
 from tests.items.support import plain, round_trip
@@ -235,23 +231,3 @@ def test_what_a_consumer_could_not_assemble_is_refused(fields, message):
 def test_an_experience_that_uses_nothing_new_has_no_new_key():
     document = msgpack.unpackb(codec.encode(Experience(tokens=[1])).record[9:])
     assert list(document) == ["tokens", "eid", "prompt_length", "action_mask"]
-
-
-def released_pickle(monkeypatch, module, instance, new_attributes):
-    """The pickle of a class of the same name in `module`, which lacks the attributes that came later."""
-    name = type(instance).__name__
-    old = type(name, (), {"__module__": module})()
-    vars(old).update({key: one for key, one in vars(instance).items() if key not in new_attributes})
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, module, types.SimpleNamespace(**{name: type(old)}))
-        return pickle.dumps(old)
-
-
-def test_pickles_of_the_first_release_load_and_work(monkeypatch):
-    new = ("fields", "source", "_partial")
-    data = released_pickle(monkeypatch, "rollq.core.experience", Experience(tokens=[1, 2], reward=1.0), new)
-    first, second = pickle.loads(data), pickle.loads(data)
-    first.fields["h"] = 1
-    assert (round_trip(copy.deepcopy(first)).fields, second.fields, second.source) == ({"h": 1}, {}, None)
-    task = pickle.loads(released_pickle(monkeypatch, "rollq.core.task", Task({"q": 1}), new))
-    assert (task, task.source) == (Task({"q": 1}), None)

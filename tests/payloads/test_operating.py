@@ -11,7 +11,6 @@ from rollq.transport.folder import MARKER
 from tests.payloads.support import FolderStore, Inside, numbers, retire, rollout, rollouts, swept
 from tests.support.processes import Worker
 from tests.support.service import Service, eventually, unique
-from tests.upgrade.release import Release
 
 
 @pytest.fixture
@@ -95,18 +94,10 @@ def test_a_worker_that_ran_before_the_store_was_turned_on_leaves_its_work_to_the
             old.consumer(buffer, reader="late", batch_size=count).read(timeout=0.2)
 
 
-_RELEASED_WRITER = """
-import sys, numpy as np, rollq
-experts = np.random.default_rng(0).integers(256, size=300_000, dtype=np.uint8)
-with rollq.Producer(rollq.BufferConfig(name="b"), url=sys.argv[1], prefix=sys.argv[2]) as producer:
-    producer.write([rollq.Experience(tokens=[1, 2], routed_experts=experts)])
-"""
-
-
-def test_turning_it_on_for_a_released_database(start, new_store, nats, tmp_path):
-    release, db, store = Release(tmp_path / "release"), f"sqlite:///{tmp_path}/rollq.db", new_store("folder")
-    with release.worker(nats.url, db, prefix=start.prefix):
-        release.python("-c", _RELEASED_WRITER, nats.url, start.prefix)
+def test_turning_it_on_for_a_database_in_use(start, new_store, nats, tmp_path):
+    db, store = f"sqlite:///{tmp_path}/rollq.db", new_store("folder")
+    with Worker(nats.url, db, prefix=start.prefix), Service(url=nats.url, prefix=start.prefix) as rq:
+        rq.producer(BufferConfig(name="b")).write([rollout(0)])
     with (
         Worker(nats.url, db, "--payloads", store.location, prefix=start.prefix),
         Service(url=nats.url, prefix=start.prefix) as rq,

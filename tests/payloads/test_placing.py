@@ -1,12 +1,10 @@
 """Large writes go to the store, and come back from it, without changing anything else."""
 
-import json
 import os
 import threading
 
 import numpy as np
 import pytest
-import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +17,6 @@ from rollq.worker.api import placing
 from tests.deploy.support import login, make_passwords, nats_with_roles
 from tests.payloads.support import Inside, noise, numbers, rollout, rollouts
 from tests.support.service import eventually
-from tests.upgrade.release import Release
 
 
 def sent_by_workers(rq, buffer):
@@ -97,7 +94,7 @@ _values = st.recursive(
 
 @settings(max_examples=40)
 @given(st.lists(_values, min_size=1, max_size=6), st.data())
-def test_any_range_of_a_place_is_that_range_of_the_released_record(values, data):
+def test_any_range_of_a_place_is_that_range_of_the_plain_record(values, data):
     encoded, bundler = [codec.encode(Experience(tokens=[1, 2], info={"v": one})) for one in values], Bundler()
     objects = {100 + one.number: b"".join(one.chunks) for one in bundler.bundles(encoded)}
     placed = bundler.placed({key - 100: key for key in objects})
@@ -187,22 +184,12 @@ def test_an_object_and_its_name_are_synced_before_the_commit(placed, monkeypatch
     assert synced == [((placed.store.path / name).stat().st_ino, 0), (placed.store.path.stat().st_ino, 0)]
 
 
-_RELEASED_READER = """
-import json, sys
-import rollq, xxhash
-with rollq.Admin(**json.loads(sys.argv[1])) as admin:
-    found = admin.documents("b", admin.list_items("b"))
-    print([xxhash.xxh64_intdigest(one["routed_experts"]) for one in found.values()])
-    print([xxhash.xxh64_intdigest(one["info"]["image"]) for one in found.values()])
-"""
-
-
-def test_the_released_roles_allow_it_and_a_released_client_reads_the_items(new_store, tmp_path):
-    release, passwords, store = Release(tmp_path / "release"), make_passwords(), new_store("folder")
+def test_the_roles_allow_it(new_store, tmp_path):
+    passwords, store = make_passwords(), new_store("folder")
     config, items, image = rollq.BufferConfig(name="b"), rollouts(3, 1_500_000), noise(9, 200_000)
     for one in items:
         one.info["image"] = image
-    with nats_with_roles(tmp_path, passwords, release.roles) as nats:
+    with nats_with_roles(tmp_path, passwords) as nats:
         users = {
             user: {"url": nats.url, **login(passwords, user)}
             for user in ("worker", "producer", "consumer", "viewer")
@@ -212,10 +199,10 @@ def test_the_released_roles_allow_it_and_a_released_client_reads_the_items(new_s
                 producer.write(items)
             with rollq.Consumer("b", batch_size=3, **users["consumer"]) as consumer:
                 assert numbers(consumer.read()) == [0, 1, 2]
-            printed = release.python("-c", _RELEASED_READER, json.dumps(users["viewer"]))
+            with rollq.Admin(**users["viewer"]) as admin:
+                found = admin.documents("b", admin.list_items("b")).values()
     assert "Violation" not in nats.output
     assert store.objects("b")
-    assert list(map(json.loads, printed.splitlines())) == [
-        [xxhash.xxh64_intdigest(noise(run, 1_500_000)) for run in range(3)],
-        [xxhash.xxh64_intdigest(image)] * 3,
-    ]
+    for run, one in zip(range(3), found, strict=True):
+        assert bytes(one["routed_experts"]) == bytes(noise(run, 1_500_000))
+        assert bytes(one["info"]["image"]) == bytes(image)

@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
-from rollq.transport import protocol
 from rollq.worker import messages
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.store.managing import amendments, buffers, chores, listing, reports
@@ -18,8 +17,7 @@ _BUFFERS_PER_PAGE = 100
 
 def _description(call: Call, buffer_id: int, config: dict[str, Any]) -> Reply:
     stream = call.worker.streams.describe(config["name"])
-    features = protocol.FEATURES + ("payloads",) * call.worker.keeper.present
-    worker = {"features": features, "max_payload": call.worker.connection.max_payload}
+    worker = {"payloads": call.worker.keeper.present, "max_payload": call.worker.connection.max_payload}
     return {"id": buffer_id, "config": config, **worker, **stream}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from rollq.core.errors import LeaseLost, UnknownBuffer
+from rollq.core.errors import LeaseLost
 from rollq.core.packing import Blob, pack
 from rollq.transport.protocol import Entry
 from rollq.worker import messages
@@ -142,16 +142,14 @@ async def _wait_to_retry(call: Call, changed: asyncio.Event, until: float, retry
     return not call.worker.wakeups.closing
 
 
-def _released_entry(line: Line) -> Entry:
-    return Entry(
-        line.position, line.stored, line.size, line.use_count, line.group, line.late_reward, line.resets
-    )
-
-
 def _entry(line: Line, layout: bytes | None) -> Entry:
-    entry = _released_entry(line)
-    entry.source, entry.priority, entry.probability = line.source, line.priority, line.probability
-    entry.layout = layout
+    entry = Entry(
+        *(line.position, line.stored, line.size, line.use_count, line.group, line.late_reward, line.resets),
+        source=line.source,
+        priority=line.priority,
+        probability=line.probability,
+        layout=layout,
+    )
     if line.late:
         entry.late = [(one.name, one.stored, one.size) for one in formats.LATE_FIELDS.read(line.late)]
     return entry
@@ -163,10 +161,7 @@ def _batch(call: Call, ledger: Ledger, served: Served, request: messages.Listing
     layouts = {}
     if request.layouts:
         layouts = {key: item.layout for key, item in ledger.at(line.position for line in lines).items()}
-    if request.skip is None:
-        entries = list(map(_released_entry, lines))
-    else:
-        entries = [_entry(line, layouts.get(line.position)) for line in lines]
+    entries = [_entry(line, layouts.get(line.position)) for line in lines]
     while (size := len(pack(entries))) > room and request.skip is not None and len(entries) > 1:
         entries = entries[: len(entries) // 2]
     records: Sequence[Blob] = []
@@ -232,14 +227,6 @@ async def fetch(call: Call) -> Reply:
     records = await placing.fill_in(call, request.buffer_id, found)
     _count_sent(call, records)
     return {"records": records}
-
-
-async def check(call: Call) -> Reply:
-    request = messages.Check.parse(call.body)
-    try:
-        return {"good": await call.change(lambda ledger: recorded.check(ledger, request))}
-    except (LeaseLost, UnknownBuffer):
-        return {"good": False}
 
 
 async def settle(call: Call) -> Reply:
@@ -308,7 +295,6 @@ VERBS = {
     "read": read,
     "replay": replay,
     "fetch": fetch,
-    "check": check,
     "settle": settle,
     "give_up": give_up,
     "checkpoint": checkpoint,

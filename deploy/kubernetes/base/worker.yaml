@@ -26,7 +26,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
-          image: rollq:0.1.0
+          image: rollq:0.3.0
           command: [rollq, worker, --config, /etc/rollq/rollq.toml]
           env:
             - {name: ROLLQ_URL, value: "nats://rollq-nats:4222"}

@@ -24,7 +24,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: explorer
-          image: rollq-torch:0.1.0
+          image: rollq-torch:0.3.0
           command: [python, /examples/explorer.py]
           env:
             - {name: ROLLQ_URL, value: "nats://rollq-nats:4222"}

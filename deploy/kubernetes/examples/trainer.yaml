@@ -21,7 +21,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: rollq-torch:0.1.0
+          image: rollq-torch:0.3.0
           command: [python, /examples/trainer.py]
           env:
             - {name: ROLLQ_URL, value: "nats://rollq-nats:4222"}

@@ -12,7 +12,6 @@ from rollq.admin.admin import AsyncAdmin
 from rollq.admin.operations import Operations
 from rollq.admin.reports import ItemInfo, items_of
 from rollq.client.fronts import awaitable
-from rollq.client.session import too_old
 from rollq.core.filters import Sort, sort_key
 
 Progress = Callable[[float], Awaitable[None]]
@@ -73,13 +72,9 @@ class Browser(AsyncAdmin):
         """The reply for each stretch of the buffer."""
         body |= {"stepwise": True, "sort": search.sort, "batch": search.batch and search.batch._asdict()}
         reply = await self._ask(search.buffer, verb, filters=search.filters, **body)
-        # A worker that does not know of stretches has passed over these as well.
-        is_new = search.sort or search.batch or "source" in search.filters or "by_version" in body
-        if is_new and "rest" not in reply:
-            raise too_old("this view")
         yield reply
         whole = None
-        while rest := reply.get("rest"):
+        while rest := reply["rest"]:
             left = rest["position_max"] - rest["position_min"] + 1
             await search.progress(1 - left / (whole := whole or left))
             async with self.turn():

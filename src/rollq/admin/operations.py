@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from rollq.admin.reports import ItemInfo, SetAside, Stats, from_wire, items_of
 from rollq.client.decoding import Decoder, decoder_for
 from rollq.client.download import download
-from rollq.client.session import Description, Session, check_settings
+from rollq.client.session import Description, Session
 from rollq.core.checks import check_id, check_int, check_name
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
@@ -15,6 +15,14 @@ from rollq.core.limits import MAX_PAGE_ITEMS
 from rollq.items.records import Document
 from rollq.transport import protocol
 from rollq.transport.protocol import Entry
+
+
+def _checked(filters: FilterOptions) -> dict[str, Any]:
+    return Filters(**filters).model_dump(exclude_none=True)
+
+
+def _reader(name: str | None) -> str | None:
+    return None if name is None else check_name(name, "reader")
 
 
 class Operations:
@@ -38,9 +46,7 @@ class Operations:
 
     async def update_buffer(self, name: str, /, **limits: Any) -> BufferConfig:
         """Change limits of a live buffer, such as `capacity`, and return the new config."""
-        stored = await self._call(name, "describe")
-        wanted = BufferConfig(**Description.from_wire(stored).config.model_dump() | limits)
-        check_settings(stored, limits)
+        wanted = BufferConfig(**(await self._describe(name)).config.model_dump() | limits)
         changes = wanted.model_dump(include=set(limits))
         return Description.from_wire(await self._change(name, "update", changes=changes)).config
 
@@ -62,38 +68,19 @@ class Operations:
         """End a buffer as if every writer had released it."""
         await self._change(name, "end")
 
-    async def supports(self, name: str, feature: str) -> bool:
-        return feature in (await self._describe(name)).features
-
-    async def _require(self, name: str, feature: str, what: str) -> None:
-        (await self._describe(name)).require(feature, what)
-
-    async def _checked(self, name: str, filters: FilterOptions) -> dict[str, Any]:
-        checked = Filters(**filters).model_dump(exclude_none=True)
-        if "source" in checked:
-            await self._require(name, "sources", "the filter source")
-        return checked
-
-    async def _of_reader(self, name: str, reader: str | None) -> str | None:
-        if reader is not None:
-            await self._require(name, "readers", "reader")
-        return None if reader is None else check_name(reader, "reader")
-
     async def reset(self, name: str, **filters: Unpack[FilterOptions]) -> int:
         """Make the matching items unread again, with their groups, but none that is dropped.
 
         Returns how many had been used.
         """
-        if checked := await self._checked(name, filters):
-            await self._require(name, "sampling", "reset with filters")
-        return await self._in_steps(name, "reset", filters=checked)
+        return await self._in_steps(name, "reset", filters=_checked(filters))
 
     async def discard(self, name: str, **filters: Unpack[FilterOptions]) -> int:
         """Drop the matching items, also from recorded batches. Returns how many were not dropped before.
 
         A discard by model version alone also cancels the slots of those versions, and drops their writes.
         """
-        if not (checked := await self._checked(name, filters)):
+        if not (checked := _checked(filters)):
             raise InvalidInput("discard needs a filter; to discard everything, say position_min=1")
         return await self._in_steps(name, "discard", filters=checked)
 
@@ -107,28 +94,24 @@ class Operations:
 
     async def drop_consumer(self, name: str, consumer: str, *, reader: str | None = None) -> None:
         """Forget a consumer, by name or id, with its checkpoints. Its unacknowledged batches are voided."""
-        # This can take longer than a client waits for its first answer, so a quick request goes first.
-        await self._describe(name)
-        reader = await self._of_reader(name, reader)
-        await self._change(name, "drop_consumer", consumer=check_id(consumer, "consumer"), reader=reader)
+        consumer = check_id(consumer, "consumer")
+        await self._change(name, "drop_consumer", consumer=consumer, reader=_reader(reader))
 
     async def drop_reader(self, name: str, reader: str) -> None:
         """Forget a reader with its consumers, so that retention no longer waits for it. Its fields stay."""
-        await self._change(
-            name, "drop_reader", reader=await self._of_reader(name, check_name(reader, "reader"))
-        )
+        await self._change(name, "drop_reader", reader=check_name(reader, "reader"))
 
     async def stats(self, name: str, *, reader: str | None = None) -> Stats:
         """The counts and consumers are those of `reader`, by default the main one."""
-        return from_wire(Stats, await self._call(name, "stats", reader=await self._of_reader(name, reader)))
+        return from_wire(Stats, await self._call(name, "stats", reader=_reader(reader)))
 
     async def count(self, name: str, **filters: Unpack[FilterOptions]) -> int:
         """How many stored items match, consumed ones included."""
-        checked, total = await self._checked(name, filters), 0
+        checked, total = _checked(filters), 0
         while True:
             reply = await self._call(name, "count", filters=checked, stepwise=True)
             total += int(reply["count"])
-            if not reply.get("rest"):
+            if not reply["rest"]:
                 return total
             checked |= reply["rest"]
 
@@ -142,7 +125,7 @@ class Operations:
         **filters: Unpack[FilterOptions],
     ) -> list[ItemInfo]:
         """The state and summary of the matching items, by position, without downloading them."""
-        checked, offset = await self._checked(name, filters), check_int(offset, "offset", 0)
+        checked, offset = _checked(filters), check_int(offset, "offset", 0)
         wanted = float("inf") if limit is None else check_int(limit, "limit", 0)
         found: list[ItemInfo] = []
         while len(found) < wanted:
@@ -154,7 +137,7 @@ class Operations:
             if reply["more"]:
                 last, offset = found[-1].position, 0
                 checked |= {"position_max": last - 1} if newest_first else {"position_min": last + 1}
-            elif reply.get("rest"):
+            elif reply["rest"]:
                 checked |= reply["rest"]
             else:
                 break

@@ -1,6 +1,6 @@
-"""What `Admin` reports. Fields with defaults are those that a worker of an earlier release leaves out."""
+"""What `Admin` reports."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -92,30 +92,29 @@ class Stats:
     publish_backlog: int | None
     """Published messages not yet stored. None if JetStream is off or did not answer."""
     set_aside: int
-
-    id: int = 0
+    id: int
     """Tells the buffer from an earlier one of the same name."""
-    reader: str | None = None
+    reader: str | None
     """Whose counts and consumers these are. None is the main reader."""
-    wasted: int = 0
+    wasted: int
     """Items that are stale or dropped, and were never used."""
-    suspended: int = 0
+    suspended: int
     """Those of the held items whose weight is 0."""
-    missed: int = 0
+    missed: int
     """Items that retention deleted before this reader had them. They count as dropped."""
-    store_bytes: int = 0
+    store_bytes: int
     """What its objects take in the payload store. `bytes` counts each item's record, wherever it is."""
-    staged_bytes: int = 0
+    staged_bytes: int
     """The parts of writes that are not complete, or that wait for room."""
-    full: str | None = None
+    full: str | None
     """Why writes have to wait, if they do."""
-    explorers: int = 0
+    explorers: int
     """Producers that hold a slot or have written in the last two minutes."""
-    trainer_version: int | None = None
-    open_slots: int = 0
-    slots: list[SlotStats] = field(default_factory=list)
-    sources: list[SourceStats] = field(default_factory=list)
-    readers: list[ReaderStats] = field(default_factory=list)
+    trainer_version: int | None
+    open_slots: int
+    slots: list[SlotStats]
+    sources: list[SourceStats]
+    readers: list[ReaderStats]
 
     @property
     def wasted_share(self) -> float:
@@ -160,10 +159,9 @@ class ItemInfo:
     size: int
     stored: int
     written_at: float
-
-    source: str | None = None
-    priority_was_updated: bool = False
-    late_fields: tuple[tuple[str, int, int], ...] = ()
+    source: str | None
+    priority_was_updated: bool
+    late_fields: tuple[tuple[str, int, int], ...]
     """The name, `stored` and `size` of each field that was set after the write, the reward aside."""
 
 
@@ -179,7 +177,7 @@ class SetAside:
 
 
 def from_wire(report: type[T], fields: Any) -> T:
-    """Build a report, passing over fields that a later release added."""
+    """Build a report from the fields of a reply that it has a place for."""
     return msgspec.convert(fields, report, dec_hook=lambda _, config: BufferConfig.from_stored(config))
 
 

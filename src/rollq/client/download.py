@@ -11,7 +11,6 @@ from rollq.client.store_reads import Directions, Route
 from rollq.core.errors import CorruptItem, InvalidInput
 from rollq.core.limits import MAX_PAGE_ITEMS, PIECE_BYTES
 from rollq.core.packing import Bytes
-from rollq.items.records import piece_count
 from rollq.transport.flow_control import Deadline
 from rollq.transport.protocol import ByteRange, Entry, reply_unpacker
 
@@ -52,12 +51,6 @@ def _messages(ranges: Sequence[Sequence[ByteRange]], room: int) -> Iterator[Sequ
             used += cost
     if run:
         yield run
-
-
-def _by_pieces(ranges: Sequence[ByteRange]) -> dict[str, Any]:
-    """Whole records, or a slice of one, in the form that workers of every release understand."""
-    start, stop = ranges[0].start // PIECE_BYTES, piece_count(max(one.stop for one in ranges))
-    return {"positions": [one.position for one in ranges], "start": start, "stop": stop}
 
 
 async def download(
@@ -131,10 +124,9 @@ async def download(
             accept(pending.pop(entry.position), in_hand[index])
         elif needed > 1:
             partial[entry.position] = arrived, needed
-    plain = not any(entry.late or entry.layout for entry in entries)
 
     async def fetch(ranges: Sequence[ByteRange]) -> None:
-        request = {"buffer_id": buffer.id, **(_by_pieces(ranges) if plain else {"ranges": ranges})}
+        request = {"buffer_id": buffer.id, "ranges": ranges}
         reply = await session.call(buffer.config.name, "fetch", request, deadline, _unpack_fetched)
         deadline.restart()
         for where, data in zip(ranges, reply["records"], strict=True):

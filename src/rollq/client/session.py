@@ -4,15 +4,14 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rollq.client.store_access import Detour
 from rollq.core.checks import check_name
 from rollq.core.config import BufferConfig, compare
-from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
-from rollq.core.limits import MESSAGE_BYTES
+from rollq.core.errors import Unavailable, UnknownBuffer
 from rollq.core.packing import Chunks, pack
 from rollq.transport import protocol
 from rollq.transport.connection import Connection
@@ -40,27 +39,13 @@ class Description:
     id: int
     config: BufferConfig
     jetstream: bool
-    features: tuple[str, ...]
+    payloads: bool
+    """Whether the workers have a payload store."""
 
     @classmethod
     def from_wire(cls, reply: dict[str, Any]) -> "Description":
         config = BufferConfig.from_stored(reply["config"])
-        return cls(reply["id"], config, reply["jetstream"], tuple(reply.get("features", ())))
-
-    def require(self, feature: str, what: str) -> None:
-        """A worker passes over what it does not know, and so would do something else than was asked."""
-        if feature not in self.features:
-            raise too_old(what)
-
-
-def too_old(what: str) -> InvalidInput:
-    return InvalidInput(f"{what} needs a newer worker; upgrade rollq where the workers run")
-
-
-def check_settings(reply: dict[str, Any], names: Iterable[str]) -> None:
-    """Raise unless the worker that described a buffer knows these settings."""
-    for unknown in sorted(set(names) - reply["config"].keys()):
-        raise too_old(f"the setting {unknown}")
+        return cls(reply["id"], config, reply["jetstream"], reply["payloads"])
 
 
 def name_of(buffer: str | BufferConfig) -> str:
@@ -78,6 +63,7 @@ class Session:
         self.detour = Detour()
         self._timeout = Deadline(timeout).timeout
         self.answered = False
+        self._described = False
 
     def deadline(self, timeout: Timeout = Default.TIMEOUT) -> Deadline:
         return Deadline(self._timeout if timeout is Default.TIMEOUT else timeout)
@@ -94,6 +80,10 @@ class Session:
 
     async def change(self, buffer: str, verb: str, body: dict[str, Any], deadline: Deadline) -> Any:
         """Like `call`, for a request that would do harm if a late copy of it were applied again."""
+        if not self._described:
+            # A worker of another release must be found out before it changes anything. A change can also
+            # take longer than a client waits for its first answer.
+            await self.describe(buffer, deadline)
         return await self.call(buffer, verb, {**body, "request_id": new_id()}, deadline)
 
     async def send(
@@ -173,20 +163,14 @@ class Session:
     async def describe(self, buffer: str | BufferConfig, deadline: Deadline) -> Description:
         """Look a buffer up. A config declares it if it is missing, and must agree with it if not."""
         name = name_of(buffer)
-        # Defaults are left out, so that a worker needs to know only the settings that are used.
-        settings = {} if isinstance(buffer, str) else buffer.model_dump(exclude_defaults=True)
         try:
             reply = await self.call(name, "describe", {}, deadline)
         except UnknownBuffer:
             if isinstance(buffer, str):
                 raise
-            try:
-                reply = await self.call(name, "declare", {"config": settings}, deadline)
-            except InvalidInput as error:
-                # The config is valid here, so the worker cannot be of this release.
-                raise too_old(f"this config ({error})") from None
-        check_settings(reply, settings)
-        self.connection.peer_max_payload = reply.get("max_payload", MESSAGE_BYTES)
+            reply = await self.call(name, "declare", {"config": buffer.model_dump()}, deadline)
+        self._described = True
+        self.connection.peer_max_payload = reply["max_payload"]
         found = Description.from_wire(reply)
         if isinstance(buffer, BufferConfig) and (differences := compare(found.config, buffer)):
             log.warning(

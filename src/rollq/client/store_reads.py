@@ -62,7 +62,7 @@ async def locate(
     given: Directions | None,
 ) -> Located:
     found, probe = Located(), route is Route.RENEWED
-    if "payloads" not in buffer.features or route is Route.WORKERS or session.detour:
+    if not buffer.payloads or route is Route.WORKERS or session.detour:
         return found
     while positions:
         request = {"buffer_id": buffer.id, "locate": positions[:MAX_PAGE_ITEMS], "probe": probe}

@@ -109,14 +109,9 @@ class BufferConfig(Checked):
                 )
         return self
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        # A pickle from an earlier release lacks the fields that came since.
-        defaults = {name: field.default for name, field in BufferConfig.model_fields.items()}
-        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
-
     @classmethod
     def from_stored(cls, fields: Mapping[str, Any]) -> "BufferConfig":
-        """Read what a worker has accepted before. A later release may know more keys and values than this."""
+        """Read what a worker has accepted before, even if today's rules would refuse it."""
         known = _known(cls, fields)
         if known.get("pace"):
             known["pace"] = _known(Pace, known["pace"])

@@ -100,6 +100,12 @@ class Fenced(RollqError):
     code = "fenced"
 
 
+class ReleaseMismatch(RollqError):
+    """The workers run another release of rollq than this client. Upgrade both to the same one."""
+
+    code = "release_mismatch"
+
+
 _KNOWN: list[type[RollqError]] = [*RollqError.__subclasses__(), CorruptItem]
 _BY_CODE = {error.code: error for error in _KNOWN}
 
@@ -109,5 +115,5 @@ def to_wire(error: RollqError) -> dict[str, Any]:
 
 
 def from_wire(error: dict[str, Any]) -> RollqError:
-    """Rebuild an error. A code from a later release becomes the base class."""
+    """Rebuild an error. A code without a class of its own becomes the base class."""
     return _BY_CODE.get(error["code"], RollqError)(error["message"], **error["details"])

@@ -130,11 +130,6 @@ class Experience:
         vars(longer).update(extended(vars(self), tokens, action_mask, model_version, given))
         return longer
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle from an earlier release lacks the later fields.
-        _set_fields(self, tokens=None)
-        vars(self).update(state)
-
 
 def _complete(values: Document, torch: Any, *, derive: bool) -> None:
     """`derive` fills in what follows from the other fields, which would be a guess if some were left out."""

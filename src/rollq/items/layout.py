@@ -1,6 +1,6 @@
 """Where the large fields of a record lie, so that a consumer can download only those that it wants.
 
-The layout is kept beside the record, which stays as every release reads it. A *span* is the packed value of
+The layout is kept beside the record, which stays plain msgpack. A *span* is the packed value of
 one large field. All other bytes, from the header to the small fields, are the *rest*, which is always sent.
 """
 

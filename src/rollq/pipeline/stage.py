@@ -14,7 +14,6 @@ from typing import Any
 
 from rollq.admin.admin import AsyncAdmin
 from rollq.admin.reports import Stats
-from rollq.client.fronts import run_async
 from rollq.client.session import name_of
 from rollq.consumers.batch import AsyncBatch
 from rollq.consumers.consumer import AsyncConsumer
@@ -78,7 +77,7 @@ class Stage:
             if not all(stats.ended for stats in await self._check_buffers()):
                 await self._flow.open()
             consumers = {
-                name: await stack.enter_async_context(await self._consumer(name))
+                name: await stack.enter_async_context(self._consumer(name))
                 for name in map(name_of, self._config.inputs)
             }
             log.info("stage %r ready", self._config.label)
@@ -110,14 +109,12 @@ class Stage:
             raise InvalidInput(f"a stage works on experiences, but {stats.name!r} is a task buffer")
         return stats
 
-    async def _consumer(self, buffer: str) -> AsyncConsumer:
+    def _consumer(self, buffer: str) -> AsyncConsumer:
         config = self._config
-        # During an upgrade, a stage may meet workers that cannot fence yet.
-        fences = config.name is not None and await run_async(self._admin._engine.supports(buffer, "launches"))
         return AsyncConsumer(
             buffer,
             name=config.name,
-            launch=new_launch() if fences else None,
+            launch=None if config.name is None else new_launch(),
             reader=config.reader,
             fields=config.fields,
             groups=config.groups,

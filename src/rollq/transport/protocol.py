@@ -5,15 +5,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from rollq.core import errors
-from rollq.core.errors import InvalidInput, RollqError, Unavailable
+from rollq.core.errors import InvalidInput, ReleaseMismatch, RollqError, Unavailable
 from rollq.core.packing import Bytes, Chunks, pack, pack_around, unpacker
 
 T = TypeVar("T")
 
 VERSION = "v1"
+# The major and minor version of the package. Every reply carries it.
+RELEASE = "0.3"
 # Stands in for the buffer in requests about all buffers. No buffer can have this name.
 ALL = "$all"
 # Nobody answers on these two: a stream captures the first, and workers tell each other on the second.
@@ -23,8 +25,6 @@ CHANGED = "changed"
 CALL_HEADER = "Rollq-Call"
 # The longest that a worker holds a request open. It bounds what a killed worker costs a waiting client.
 MAX_WAIT = 4.0
-# What `describe` lists. A worker passes over fields that it does not know, so a client must ask first.
-FEATURES = ("launches", "fields", "readers", "slots", "sources", "sampling")
 
 
 class Transient(Unavailable):
@@ -70,19 +70,33 @@ def new_upload_id() -> str:
 def pack_result(result: dict[str, Any]) -> Chunks:
     """A result's `records`, if it has any, are its last field."""
     if records := result.get("records"):
-        return pack_around({"result": result | {"records": []}}, records)
-    return [pack({"result": result})]
+        return pack_around({"release": RELEASE, "result": result | {"records": []}}, records)
+    return [pack({"release": RELEASE, "result": result})]
 
 
 def pack_error(error: RollqError) -> Chunks:
     # Messages quote user input, which may not be valid Unicode.
     error.message = error.message.encode(errors="backslashreplace").decode()
-    return [pack({"error": {**errors.to_wire(error), "retry": isinstance(error, Transient)}})]
+    fields = errors.to_wire(error) | {"retry": isinstance(error, Transient)}
+    return [pack({"release": RELEASE, "error": fields})]
 
 
 class _Reply(Struct, Generic[T]):
+    release: str | None = None
     result: T | UnsetType = UNSET
     error: Any = None
+
+
+_unpack_unread = unpacker(_Reply[Raw], "reply")
+
+
+def _check_release(reply: _Reply[Any]) -> None:
+    if reply.release != RELEASE and (reply.result is not UNSET or reply.error is not None):
+        theirs = "0.2 or earlier" if reply.release is None else reply.release
+        raise ReleaseMismatch(
+            f"this client is rollq {RELEASE}, but a worker runs rollq {theirs}; "
+            "upgrade the clients and the workers to the same release"
+        )
 
 
 def reply_unpacker(schema: Any) -> Callable[[Bytes], Any]:
@@ -91,6 +105,8 @@ def reply_unpacker(schema: Any) -> Callable[[Bytes], Any]:
 
     def unpack_reply(data: Bytes) -> Any:
         try:
+            # The release is looked at first, since another one's result need not fit the schema.
+            _check_release(_unpack_unread(data))
             reply = unpack(data)
             if reply.result is not UNSET:
                 return reply.result

@@ -80,7 +80,6 @@ def test_no_request_makes_a_worker_fail(rq, wire):
             {"buffer_id": buffer_id, "positions": [1], "start": 0, "stop": 1},
             {"buffer_id": buffer_id, "ranges": [[2, 1, 0, 9]]},
         ],
-        "check": [me | {"number": 1}],
         **{verb: [me] for verb in ("settle", "give_up", "leave")},
         "checkpoint": [me | {"number": 1, "keep": 2, "restore": True}],
         "prioritize": [once | {"priorities": [[1, 2.0]]}],

@@ -118,23 +118,6 @@ def _misfit(ledger: Ledger, batch: BatchRecord, shares: Shares, request: message
     return None
 
 
-def check(ledger: Ledger, request: messages.Check) -> bool:
-    """Whether a prefetched batch is surely as it was: not voided, and nothing discarded since."""
-    consumer = ledger.consumer(request.consumer)
-    found = batches.numbered(ledger, consumer, [request.number])
-    if (
-        not found
-        or found[0].status not in ("open", "acknowledged")
-        or found[0].discards != ledger.buffer.discards
-    ):
-        return False
-    if not found[0].takers:
-        # The client is about to return it, and does not say which rank it is.
-        found[0].takers = str(Ranks())
-        batches.save(ledger, found)
-    return True
-
-
 def replay(ledger: Ledger, request: messages.Replay) -> Served | None:
     """The first batch from a number on that a named consumer has acknowledged, as it was served."""
     if (consumer := consumers.named(ledger, request.name)) is None:

@@ -16,7 +16,7 @@ from rollq.core.errors import InvalidInput
 from rollq.core.filters import FilterOptions, Filters
 from rollq.core.limits import MAX_PAGE_ITEMS, MIB
 from rollq.data.common import log, need, progress_bar
-from rollq.data.exporting.rows import COLUMNS, OPTIONAL, experience_to_row, task_to_row
+from rollq.data.exporting.rows import COLUMNS, experience_to_row, task_to_row
 from rollq.data.exporting.tagged import dumps
 from rollq.items.codec import from_document
 from rollq.items.records import Document
@@ -34,10 +34,6 @@ _TYPE_SAMPLE_BYTES = 10 * MIB
 
 class _Options(FilterOptions, ConnectionOptions, total=False):
     pass
-
-
-class _NeedsOptionalColumns(Exception):
-    """An item has a source or custom fields, and the file was begun without columns for them."""
 
 
 def export(
@@ -65,28 +61,18 @@ def export(
         kind = admin.stats(buffer).config.kind
         selection = _Selection(admin, buffer, filters, stack.enter_context(tempfile.TemporaryFile()))
         report = stack.enter_context(progress_bar("Exporting", shown=progress))
+        count = 0
 
-        def attempt(optional: Mapping[str, str | None]) -> int:
-            count = 0
+        def pages() -> Iterator[Page]:
+            nonlocal count
+            for page in selection.pages(kind):
+                yield page
+                count += len(page)
+                report(count, count / max(selection.total, count, 1))
 
-            def pages() -> Iterator[Page]:
-                nonlocal count
-                for page in selection.pages(kind):
-                    if not optional and any(row.keys() & OPTIONAL[kind].keys() for row in page):
-                        raise _NeedsOptionalColumns
-                    yield [row | {name: row.get(name, optional[name]) for name in optional} for row in page]
-                    count += len(page)
-                    report(count, count / max(selection.total, count, 1))
-
-            with _atomically(path) as file, _compressing(file, path) as target:
-                write(pages(), target, COLUMNS[kind] | dict.fromkeys(optional, "string"))
-            return count
-
-        try:
-            return attempt({})
-        except _NeedsOptionalColumns:
-            # Looking ahead would not do, as fields can be set meanwhile. Most often, one page is repeated.
-            return attempt(OPTIONAL[kind])
+        with _atomically(path) as file, _compressing(file, path) as target:
+            write(pages(), target, COLUMNS[kind])
+        return count
 
 
 class _Selection:

@@ -2,7 +2,6 @@
 
 Arrow, and so `datasets`, wants one type for each column. Every row therefore has the same columns, free-form
 values are JSON text, and whatever a plain column cannot say about its value goes in the column `exact`.
-The `OPTIONAL` columns are left out of a file that has no use for them, because rollq 0.1 refuses them.
 """
 
 import contextlib
@@ -38,7 +37,7 @@ _PLACE = {MARKER: "string", "position": "int64", "state": "string"}
 
 # Each column's type by Arrow's name for it; a type in a list is a list of that type.
 COLUMNS: dict[Kind, dict[str, Any]] = {
-    "task": {**_PLACE, "priority": "float64", "task": "string"},
+    "task": {**_PLACE, "priority": "float64", "task": "string", "source": "string"},
     "experience": {
         **_PLACE,
         **dict.fromkeys(("group", "group_end"), "int64"),
@@ -47,14 +46,8 @@ COLUMNS: dict[Kind, dict[str, Any]] = {
         **dict.fromkeys(_NUMBERS, "float64"),
         **_PLAIN,
         **{name: [_WIDE[dtype]] for name, dtype in TENSOR_FIELDS.items()},
-        **dict.fromkeys((*_FREE_FORM, "exact"), "string"),
+        **dict.fromkeys((*_FREE_FORM, "exact", "source", "fields"), "string"),
     },
-}
-
-# These hold text. Each is given with what it holds for an item that does not use it.
-OPTIONAL: dict[Kind, dict[str, str | None]] = {
-    "task": {"source": None},
-    "experience": {"source": None, "fields": "{}"},
 }
 
 
@@ -74,8 +67,8 @@ def _blank(kind: Kind) -> dict[str, Any]:
 
 
 def task_to_row(task: Task) -> dict[str, Any]:
-    row = _blank("task") | {"priority": task.priority, "task": dumps(tag(task.raw_task))}
-    return row | {"source": task.source} if task.source else row
+    fields = {"priority": task.priority, "task": dumps(tag(task.raw_task)), "source": task.source or None}
+    return _blank("task") | fields
 
 
 def task_from_row(row: Mapping[str, Any]) -> Task:
@@ -92,8 +85,7 @@ def experience_to_row(experience: Experience) -> dict[str, Any]:
     summary, record = encode(experience)
     fields = open_record(record, summary.size, Bits.wrap)
     row: dict[str, Any] = _blank("experience") | fields["eid"] | {"model_version": summary.model_version or 0}
-    if summary.source or "fields" in fields:
-        row |= {"source": summary.source or None, "fields": dumps(tag(fields.pop("fields", {})))}
+    row |= {"source": summary.source or None, "fields": dumps(tag(fields.pop("fields", {})))}
     exact: dict[str, Any] = {}
     for name in ("batch", "task"):
         if type(row[name]) is int:
@@ -133,9 +125,8 @@ def _reading(column: str) -> Iterator[None]:
 def experience_from_row(row: Mapping[str, Any], suffix: str) -> Experience:
     """Only `tokens` is required. `suffix` stands in for a missing one."""
     for name in row:
-        if name not in COLUMNS["experience"] and name not in OPTIONAL["experience"]:
-            known = [*COLUMNS["experience"], *OPTIONAL["experience"]]
-            raise InvalidInput(f"an export has no column {brief(name)}; {suggest(name, known)}")
+        if name not in (known := COLUMNS["experience"]):
+            raise InvalidInput(f"an export has no column {brief(name)}; {suggest(name, list(known))}")
     given = {name: value for name, value in row.items() if value is not None}
     with _reading("exact"):
         exact = dict(from_column(given.get("exact", {}), "exact"))
