@@ -51,7 +51,7 @@ bench: setup $(VENV)/.dev
 	@scripts/get-program s3 $(VENV)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# The long run of the fault suite; docs/faults.md describes it. ARGS=--help lists the flags.
+# The long run of the fault suite; docs/internals/testing.md describes it. ARGS=--help lists the flags.
 # NATS=current runs it on the current nats-server instead of the system's.
 .PHONY: chaos
 chaos: dev

@@ -16,7 +16,7 @@ from rollq.worker.api.dispatch import VERBS
 from rollq.worker.settings import ServeSettings
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/README.md")]
 
 
 def prose(path):
@@ -43,8 +43,17 @@ def test_every_link_leads_somewhere():
     assert not broken, "\n".join(broken)
 
 
+def test_every_page_that_the_code_names_exists():
+    patterns = ("Makefile", "scripts/*", "deploy/**/*.yaml", "deploy/**/*.conf", "examples/**/*.py")
+    patterns += tuple(f"{top}/**/*.py" for top in ("src", "worker", "producers", "consumers", "benchmarks"))
+    files = {path for pattern in patterns for path in ROOT.glob(pattern) if path.is_file()}
+    named = {name for path in files for name in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())}
+    assert "docs/protocol.md" in named
+    assert {name for name in named if not (ROOT / name).exists()} == set()
+
+
 def test_the_readme_links_to_every_page():
-    assert set(ROOT.glob("docs/*.md")) - {target for target, _ in links(ROOT / "README.md")} == set()
+    assert set(ROOT.glob("docs/**/*.md")) - {target for target, _ in links(ROOT / "README.md")} == set()
 
 
 def _api():
@@ -59,7 +68,7 @@ def _api():
     reports = [getattr(rollq, name) for name in rollq.__all__ if name.endswith("Stats")]
     for kind in (*reports, rollq.ItemInfo, rollq.Receipt, rollq.Experience, rollq.Task):
         yield from (field.name for field in dataclasses.fields(kind))
-    for model in (Filters, ServeSettings, rollq.Pace):
+    for model in (Filters, ServeSettings, rollq.Pace, rollq.BufferConfig, rollq.ReaderConfig):
         yield from model.model_fields
 
 
@@ -70,16 +79,7 @@ def _wire():
             yield from model.model_fields
 
 
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("reference.md", _api),
-        ("protocol.md", _wire),
-        ("concepts.md", lambda: rollq.BufferConfig.model_fields),
-        ("judges.md", lambda: rollq.ReaderConfig.model_fields),
-    ],
-    ids=["reference", "protocol", "concepts", "judges"],
-)
+@pytest.mark.parametrize(("page", "names"), [("reference.md", _api), ("protocol.md", _wire)])
 def test_the_page_names_all_there_is(page, names):
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs" / page)))))
     assert {name for name in names() if not name.startswith("_")} - named == set()

@@ -1,4 +1,4 @@
-"""Short seeded runs against the reference. `make model` has more, and docs/faults.md describes them."""
+"""Short seeded runs against the reference. `make model` has more: see docs/internals/testing.md."""
 
 import subprocess
 import sys

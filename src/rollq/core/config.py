@@ -38,7 +38,7 @@ class Pace(Checked):
 
 
 class BufferConfig(Checked):
-    """What a buffer holds, how it serves it, and its limits. docs/concepts.md describes each field."""
+    """What a buffer holds, how it serves it, and its limits. docs/reference.md describes each field."""
 
     name: Name = _setting(..., "The buffer's name.", fixed=True)
     kind: Kind = _setting("experience", "experience or task.", fixed=True)
