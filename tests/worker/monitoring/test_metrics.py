@@ -40,9 +40,9 @@ def check_that_everything_named_exists(samples):
 
     page = (ROOT / "docs/monitoring.md").read_text()
     exported = {re.sub(r"_(bucket|count|sum)$", "", name) for name in labels if name.startswith("rollq_")}
-    documented = set(re.findall(r"^\| `(rollq_\w+)`", page, re.MULTILINE))
+    documented = set(re.findall(r"`(rollq_\w+)`", page))
     assert documented == {name for name in exported if not name.endswith("_created")}
-    assert set(re.findall(r"^\| `(Rollq\w+)`", page, re.MULTILINE)) == {rule["alert"] for rule in rules}
+    assert set(re.findall(r"`(Rollq\w+)`", page)) == {rule["alert"] for rule in rules}
 
 
 def scrape_a_run_with_every_feature(rq, workers):
