@@ -27,9 +27,9 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
 
 
-def converter(source, kind="sft", *, variables=None, columns=None, last=False, tokenizer=None):
+def converter(source, kind="sft", *, variables=None, columns=None, last=False, tokenizer=None, answers=None):
     """What `load` converts rows with. `source` is the name of one of trl's templates, or a template."""
-    layout = Layout(kind, columns or {}, None)
+    layout = Layout(kind, columns or {}, None, answers)
     source = SOURCES.get(source, source)
     chat = Chat(layout, tokenizer or byte_tokenizer(), source, variables or {}, last_turn_only=last)
     return lambda row: chat.convert(SourceRow("", row), 1)

@@ -78,6 +78,8 @@ LAYOUTS = {
     "tabs.csv": table("\t"),
     "TABS.TSV": table("\t"),
     "spaces-after-commas.csv": table(", "),
+    "spaces-but-before-a-quote.csv": table(", ").replace(", 007", ',"007"'),
+    "spaces-but-in-the-header.csv": table(", ", header='question,"answer", date'),
     "hint.csv": "sep=;\n" + table(";"),
     "title.csv": "Quiz of the week\n" + table(),
     "padded-title.csv": "Quiz;;\nSecond edition, 2024;;\n;;\n" + table(";"),
@@ -105,6 +107,13 @@ def test_odd_but_clear_tables(rows_of):
     assert rows_of("a.csv", 'q\n"What is 1, 2?"\nx; y\n') == [{"q": "What is 1, 2?"}, {"q": "x; y"}]
     assert rows_of("a.csv", "q,a\nx;y,1\nz;w,2\n") == [{"q": "x;y", "a": "1"}, {"q": "z;w", "a": "2"}]
     assert rows_of("a.csv", f"q,a\n{'x' * 200_000},1\n") == [{"q": "x" * 200_000, "a": "1"}]
+
+
+def test_a_space_that_only_the_rows_have_belongs_to_them(rows_of):
+    assert rows_of("a.csv", "q,a\nx, yes\ny, no\n") == [{"q": "x", "a": " yes"}, {"q": "y", "a": " no"}]
+    assert rows_of("a.csv", "q, a\nx,\ny, no\nz,so\n") == [
+        {"q": q, "a": a} for q, a in zip("xyz", ("", "no", "so"), strict=True)
+    ]
 
 
 def test_a_title_and_a_row_of_totals_are_pointed_out(rows_of, caplog):

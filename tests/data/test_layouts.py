@@ -73,6 +73,18 @@ SAME = {
         {"messages": [EARLIER[0], EARLIER[1] | {"masked": True}, U, A | {"masked": False}]},
         {"messages": [EARLIER[0], EARLIER[1] | {"weight": 0}, U, A]},
     ),
+    "a mask of messages": (
+        {"messages": [*EARLIER, U, A], "Message Loss Mask": "[false, 0, 0, 1.0]", "system": "Be brief"},
+        {"messages": [S, EARLIER[0], EARLIER[1] | {"weight": 0}, U, A]},
+    ),
+    "a mask over a prompt and its completion": (
+        {"prompt": [*EARLIER, U], "completion": [A], "message_loss_mask": [0, 1, 0, 0]},
+        {"messages": [*EARLIER, U, A | {"weight": 0}]},
+    ),
+    "masks and weights that change nothing": (
+        {"messages": [U, A], "weight": "1.0", "loss_mask": None, "masked_text": "a", "labels": [3, 0]},
+        {"messages": [U, A]},
+    ),
     "Alpaca": (
         {"instruction": "Tide?", "input": "Oban", "output": "Six", "history": [["Hi", "Hello"]], "text": "x"},
         {"messages": [*EARLIER, turn("user", "Tide?\nOban"), A]},
@@ -162,7 +174,11 @@ def answering(**keys):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"messages": [U, A], "images": ["a.png"]}, "only text can be loaded. To load the row regardless"),
+        ({"messages": [U, A], "videos": ["a.mp4"]}, "only text and images can be loaded. To load the row"),
+        ({"messages": [U, A], "message_loss_mask": [1]}, "a 0 or 1 for each of 2 messages"),
+        ({"messages": [U, A], "message_loss_mask": [0, 0.5]}, "a mask holds only 0 or 1"),
+        ({"messages": [U, A], "message_loss_mask": [1, 0]}, "nothing would be learned"),
+        (answering(weight=0) | {"message_loss_mask": [0, 1]}, "turns on message 2"),
         ({"prompt": "q", "completion": "a", "label": False}, "columns={'label': ''}"),
         ({"prompt": "q", "completion": "a", "label": "0"}, "marks the answer as one to avoid"),
         ({"messages": [U, A], "kto_tag": "False"}, "the column 'kto_tag' marks"),
@@ -173,7 +189,7 @@ def answering(**keys):
         ),
         ({"prompt": '[{"role": "user", "content": "cut', "response": "a"}, "which is not valid JSON"),
         ({"conversations": said("human", "q", "parrot", "a")}, "message 2 of messages: it is from 'parrot'"),
-        (answering(content=[{"type": "image_url", "image_url": "a.png"}]), "only text can be loaded"),
+        (answering(content=[{"type": "video", "video": "a.mp4"}]), "only text and images can be loaded"),
         (
             answering(content=[{"type": "text", "text": "a", "weight": 0}]),
             "a part of its content has a weight",
@@ -201,6 +217,50 @@ def test_a_column_that_is_turned_off_or_used_otherwise_is_no_objection():
     assert learned(converter("qwen2_5", columns={"response": "label", "images": ""})(row)) == [
         "False<|im_end|>"
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("loss_mask", [0, 0, 0, 1]),
+        ("turnWeights", "[0 1]"),
+        ("Sample Weight", "0.25"),
+        ("train_on_last_turn", True),
+        ("masked", True),
+        ("labels", [-100, 7]),
+    ],
+)
+def test_an_unused_mask_or_weight_needs_an_answer(name, value):
+    rows = {"sft": {"messages": [U, A]}, "dpo": {"prompt": [U], "chosen": [A], "rejected": [NO]}}
+    for kind, row in rows.items():
+        with pytest.raises(InvalidInput, match=f"the column '{name}' looks like a mask or a weight"):
+            converter("qwen2_5", kind)(row | {name: value})
+        assert converter("qwen2_5", kind, columns={name: ""})(row | {name: value}).messages[0] == U
+
+
+def test_a_mask_under_another_name():
+    row = {"messages": [*EARLIER, U, A], "keep_mask": [0, 0, 0, 1]}
+    assert learned(converter("qwen2_5", columns={"message_loss_mask": "keep_mask"})(row)) == ["Six<|im_end|>"]
+    with pytest.raises(InvalidInput, match="a message's key 'trainable' looks like a mask"):
+        converter("qwen2_5")(answering(trainable=False))
+
+
+@pytest.mark.parametrize("prompt", ["Write a chat", [turn("user", "Write a chat")]])
+def test_an_answer_that_is_a_chat_in_json_is_learned_as_text(prompt):
+    good, bad = json.dumps(EARLIER), json.dumps([U])
+    assert learned(converter("qwen2_5")({"prompt": prompt, "response": good})) == [f"{good}<|im_end|>"]
+    pair = converter("qwen2_5", "dpo")({"prompt": prompt, "chosen": good, "rejected": bad})
+    assert pair.chosen_messages + pair.rejected_messages == [turn("assistant", good), turn("assistant", bad)]
+
+
+def test_an_answer_that_could_be_text_or_messages_needs_an_answer():
+    row = {"prompt": "Tide?", "response": json.dumps([A])}
+    pair = {"instruction": "Chat", "chosen": json.dumps([U, A]), "rejected": json.dumps([U, NO])}
+    for kind, unclear in (("sft", row), ("dpo", pair)):
+        with pytest.raises(InvalidInput, match="Say which with answers='messages' or answers='text'"):
+            converter("qwen2_5", kind)(unclear)
+    assert converter("qwen2_5", answers="messages")(row).messages == [U, A]
+    assert converter("qwen2_5", answers="text")(row).messages == [U, turn("assistant", row["response"])]
 
 
 WINDY = turn("assistant", "", tool_calls=[call("wind", {"hours": 3})])

@@ -134,6 +134,8 @@ def test_named_columns_get_their_clean_spelling(loads):
         ([{"n": "1,5"}], {"priority_column": "n"}, "line 1: the priority must be a number"),
         ([{"n": "nan"}], {"priority_column": "n"}, "line 1: priority must be finite"),
         ([{"N": 1, "n ": 2}], {"columns": {"n": "n"}}, "both 'N' and 'n ' could be the column 'n'"),
+        ([{"Q": None}], {"columns": {"q": "q"}}, "line 1: the column 'q' is empty"),
+        ([{"a": {"b": " "}}], {"columns": {"q": "a.b"}}, "line 1: the column 'a.b' is empty"),
         ([{"a": 1, "b": 2}], {"columns": {"a": "b"}}, "two columns would be stored as 'a'"),
         ([{"n": 1}], {"tokenizer": "x"}, "tokenizer= does not apply to kind='task'"),
         ([{"n": 1}], {"split": "test"}, "only a data set has a split"),

@@ -19,6 +19,7 @@ from rollq.transport.settings import ConnectionOptions
 
 _Kind = StrEnum("_Kind", ["task", "sft", "dpo", "experience"])
 _Turns = StrEnum("_Turns", ["all", "last"])
+_Answers = StrEnum("_Answers", ["text", "messages"])
 _Progress = Annotated[bool, Option(help="Draw a progress bar, on a terminal.")]
 
 
@@ -97,13 +98,16 @@ def load(
     ] = None,
     priority_column: Annotated[str | None, _tasks("Serve the highest value of this column first.")] = None,
     lowest_first: Annotated[bool, _tasks("Serve the lowest first instead.", "--lowest-first")] = False,
-    tokenizer: Annotated[str | None, _chat("The name or the folder of a tokenizer.")] = None,
+    tokenizer: Annotated[
+        str | None, _chat("A model's name or folder, for its tokenizer or processor.")
+    ] = None,
     chat_template: Annotated[Path | None, _chat("A Jinja file to use instead of its template.")] = None,
     system_prompt: Annotated[str | None, _chat("For rows that have none.")] = None,
     template_var: Annotated[
         list[str] | None, _chat("A template variable, as in enable_thinking=false.", metavar="NAME=VALUE")
     ] = None,
     train_on: Annotated[_Turns | None, _chat("Which of the assistant's turns to learn. Default: all")] = None,
+    answers: Annotated[_Answers | None, _chat("What an answer is that spells a chat in JSON.")] = None,
     split: Annotated[str | None, _source("A data set's split. Default: its only one, or train")] = None,
     subset: Annotated[str | None, _source("A data set's subset.")] = None,
     format: Annotated[str | None, _source("json or csv, if the file's name does not say.")] = None,  # noqa: A002

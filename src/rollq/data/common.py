@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.console import Console
@@ -28,6 +29,8 @@ class SourceRow(NamedTuple):
     """The share of the source that has been read, if its size is known."""
     columnar: bool = False
     """It was stored by Arrow, which gives an object every key of the others in its column, as None."""
+    folders: tuple[Path, ...] = ()
+    """Where a relative path in it may start from, beside the working folder."""
 
 
 @contextlib.contextmanager

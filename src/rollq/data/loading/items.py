@@ -10,7 +10,7 @@ from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
 from rollq.data.common import SourceRow, at, find_column, missing_column, option, suffix_for
 from rollq.data.exporting.rows import experience_from_row, exported_kind, task_from_row
-from rollq.data.loading.cells import ABSENT, reach, structure
+from rollq.data.loading.cells import ABSENT, is_blank, reach, structure
 from rollq.items.records import Encoded, seal_task
 from rollq.items.task import Task
 
@@ -45,6 +45,7 @@ class Converter(NamedTuple):
     convert: Callable[[SourceRow, int], Any]
     """Takes a row and its number."""
     show: Callable[[Any], str]
+    has_images: bool = False
 
 
 def seal(item: Any) -> Encoded:
@@ -107,7 +108,7 @@ def to_chat(chat: "Chat") -> Converter:
         _refuse_export(row.values, "chat")
         return chat.convert(row, number)
 
-    return Converter(to_tokens, chat.show)
+    return Converter(to_tokens, chat.show, chat.takes_images)
 
 
 def to_tasks(
@@ -124,6 +125,11 @@ def to_tasks(
             raise InvalidInput(f"the column 'task' must hold an object, not {brief(raw)}")
         if priority_column is not None:
             priority = _number(_value(raw, priority_column)) * (-1 if lowest_first else 1)
+        for column in filter(None, columns.values()):
+            if is_blank(value.strip() if isinstance(value := _value(raw, column), str) else value):
+                raise InvalidInput(
+                    f"the column {brief(column)} is empty, and {option('columns')} asks for it in every row"
+                )
         wanted = dict(columns)
         if not exported_kind(values):
             # Spelled otherwise, these would be missed, and the task would quietly get the defaults.

@@ -11,6 +11,7 @@ from rollq.client.session import name_of
 from rollq.core.checks import brief, check_id, check_int, suggest
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput, RollqError, UnknownBuffer
+from rollq.core.limits import GIB
 from rollq.data.common import log, option, progress_bar
 from rollq.data.loading import items, sameness
 from rollq.data.loading.loader import Loader
@@ -21,6 +22,9 @@ from rollq.transport.flow_control import DEFAULT_TIMEOUT
 from rollq.transport.settings import ConnectionOptions
 
 LoadKind = Literal["task", "sft", "dpo", "experience"]
+
+# The tensors of one image can be over a buffer's usual limit: SmolVLM's take up to 85 MiB.
+_IMAGE_ROW_BYTES = GIB
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ def load(
     system_prompt: str | None = None,
     template_variables: Mapping[str, Any] | None = None,
     train_on: Literal["all", "last"] | None = None,
+    answers: Literal["text", "messages"] | None = None,
     split: str | None = None,
     subset: str | None = None,
     format: Literal["json", "csv"] | None = None,  # noqa: A002
@@ -92,6 +97,7 @@ def load(
         "system_prompt": system_prompt,
         "template_variables": template_variables or None,
         "train_on": train_on,
+        "answers": answers,
     }
     if kind in ("task", "experience"):
         _refuse(kind, **chat)
@@ -108,12 +114,15 @@ def load(
 
     with contextlib.ExitStack() as stack:
         rows = stack.enter_context(contextlib.closing(opening.read(source, how)))
+        existing = None
         if preview is None:
             admin = stack.enter_context(Admin(timeout=timeout, **connection))
-            config = _config(admin, buffer, kind, prioritised=prioritised)
-        else:
-            config = _new_config(buffer, kind, prioritised=prioritised)
+            existing = _existing_config(admin, buffer)
+        config = existing or _new_config(buffer, kind, prioritised=prioritised)
+        _check_config(config, kind, prioritised=prioritised)
         converter = converter_for(config)
+        if converter.has_images and not existing and isinstance(buffer, str):
+            config = config.model_copy(update={"max_experience_bytes": _IMAGE_ROW_BYTES})
         entries = items.entries(rows, converter, config, as_source, grouped=kind == "experience")
         if preview is not None:
             first = islice(entries, check_int(preview, "preview", low=1))
@@ -149,9 +158,12 @@ def _tokenising(
     system_prompt: str | None,
     template_variables: Mapping[str, Any] | None,
     train_on: str | None,
+    answers: str | None,
 ) -> items.Converter:
     if train_on not in (None, "all", "last"):
         raise InvalidInput(f"{option('train_on')} takes 'all' or 'last', not {brief(train_on)}")
+    if answers not in (None, "text", "messages"):
+        raise InvalidInput(f"{option('answers')} takes 'text' or 'messages', not {brief(answers)}")
     if tokenizer is None:
         raise InvalidInput(
             f"{option('kind', kind)} needs {option('tokenizer')}: a tokenizer's name or folder"
@@ -159,7 +171,7 @@ def _tokenising(
     from rollq.data.loading.chat.experiences import Chat
     from rollq.data.loading.chat.layouts import Layout
 
-    layout, variables = Layout(kind, columns, system_prompt), template_variables or {}
+    layout, variables = Layout(kind, columns, system_prompt, answers), template_variables or {}
     return items.to_chat(Chat(layout, tokenizer, chat_template, variables, last_turn_only=train_on == "last"))
 
 
@@ -170,21 +182,22 @@ def _new_config(buffer: str | BufferConfig, kind: LoadKind, *, prioritised: bool
     return BufferConfig(name=buffer, kind=holds, order="priority" if prioritised else "fifo")
 
 
-def _config(admin: Admin, buffer: str | BufferConfig, kind: LoadKind, *, prioritised: bool) -> BufferConfig:
-    wanted = "task" if kind == "task" else "experience"
+def _existing_config(admin: Admin, buffer: str | BufferConfig) -> BufferConfig | None:
     try:
         config = admin.stats(name_of(buffer)).config
-        if isinstance(buffer, BufferConfig):
-            config = admin.create_buffer(buffer)
     except UnknownBuffer:
-        config = _new_config(buffer, kind, prioritised=prioritised)
+        return None
+    return admin.create_buffer(buffer) if isinstance(buffer, BufferConfig) else config
+
+
+def _check_config(config: BufferConfig, kind: LoadKind, *, prioritised: bool) -> None:
+    wanted = "task" if kind == "task" else "experience"
     if config.kind != wanted:
         raise InvalidInput(
             f"buffer {config.name!r} holds {config.kind}s, and {option('kind', kind)} makes {wanted}s"
         )
     if prioritised and config.order != "priority":
         log.warning("buffer %r has order=%r, which takes no notice of priorities", config.name, config.order)
-    return config
 
 
 def _with_outcome(error: RollqError, loader: Loader) -> RollqError:

@@ -26,7 +26,8 @@ def signs(item: Any) -> set[str]:
     """Two items that share one came from the same row, though perhaps under other options."""
     if isinstance(item, Task):
         return {_spelled(_task(item))}
-    if not item.messages:
+    # Rows that differ only in their images have the same tokens.
+    if not item.messages or item.multi_modal_inputs:
         return {str(item.eid.suffix)}
     return {
         str(item.eid.suffix),
@@ -67,6 +68,9 @@ def training_difference(item: Any, stored: Any) -> str | None:
         return not all(np.array_equal(*pair) for pair in values)
 
     if not differs("tokens", "chosen", "rejected"):
+        inputs, earlier = (one.multi_modal_inputs or {} for one in (item, stored))
+        if not all(np.array_equal(inputs.get(name, ()), earlier.get(name, ())) for name in inputs | earlier):
+            return "its images are others, so they or the processor have changed"
         if not differs("prompt_length", "action_mask", "chosen_mask", "rejected_mask"):
             return None
         return "its mask is another, so the source or the options have changed"

@@ -33,7 +33,7 @@ class _Layout:
     fit: float
     """The share of the sampled rows that are as wide as the header."""
     padded: bool
-    """Whether a space follows every delimiter."""
+    """Whether the spaces behind a delimiter are no part of the cell."""
     numbers: bool
     """Whether some column holds only numbers, which sets the header apart from the rows."""
 
@@ -46,6 +46,20 @@ def _looks_like_names(cells: list[str]) -> bool:
     return not any(_NOT_A_NAME.search(cell.strip()) for cell in cells)
 
 
+def _is_padded(header: list[str], rows: list[str], delimiter: str) -> bool:
+    """A space that the header has too is layout. One that only the rows have belongs to their values."""
+
+    def spaces(lines: list[str]) -> list[bool]:
+        # A cell that is empty, or quoted right after the delimiter, tells nothing either way.
+        starts = re.findall(f"{re.escape(delimiter)}(?=(.))", re.sub(r'"[^"]*"', '"', "".join(lines)))
+        return [start == " " for start in starts if start not in ('"', delimiter)]
+
+    above, below = spaces(header), spaces(rows)
+    if above:
+        return any(above) and 2 * sum(below) >= len(below)
+    return bool(below) and all(below)
+
+
 def _try_layout(sample: list[str], skipped: int, delimiter: str, *, titles: bool) -> _Layout | None:
     """How the sample reads with a delimiter. With `titles`, rows of one cell may stand above the header."""
     reader = csv.reader(sample, delimiter=delimiter)
@@ -53,10 +67,10 @@ def _try_layout(sample: list[str], skipped: int, delimiter: str, *, titles: bool
     for cells in reader:
         is_title = titles and _filled(cells) == 1 and (cells[0].strip() or len(cells) > 2)
         if _filled(cells) and not is_title:
-            rows = [row for row in reader if _filled(row)]
+            below = sample[reader.line_num :]
+            padded = _is_padded(sample[line - skipped - 1 : reader.line_num], below, delimiter)
+            rows = list(filter(_filled, csv.reader(below, delimiter=delimiter, skipinitialspace=padded)))
             fit = sum(len(row) == len(cells) for row in rows) / max(len(rows), 1)
-            starts = [row[1:2] for row in (cells, *rows)]
-            padded = all(cell.startswith(" ") for start in starts for cell in start)
             numbers = any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=False))
             return _Layout(delimiter, line, cells, fit, padded, numbers)
         line = skipped + reader.line_num + 1

@@ -1,5 +1,6 @@
 """Rows from a file, a folder, a Hugging Face data set or any iterable."""
 
+import contextlib
 import os
 import re
 from collections.abc import Generator, Iterable, Mapping, Sized
@@ -13,7 +14,7 @@ from rollq.core.errors import InvalidInput, RollqError
 from rollq.data.common import SourceRow, need, option
 from rollq.data.sources.csv_files import read_csv
 from rollq.data.sources.json_files import read_json
-from rollq.data.sources.tables import frame_rows, is_frame, plain, read_parquet
+from rollq.data.sources.tables import frame_rows, is_frame, plain, read_parquet, undecoded
 from rollq.data.sources.text import Text, open_bytes
 
 Source = str | os.PathLike[str] | Iterable[Mapping[Any, Any]]
@@ -68,7 +69,14 @@ def read(source: Source, how: Reading) -> Rows:
     return _read_file(path, how)
 
 
-def _read_file(path: Path, how: Reading) -> Rows:
+def _read_file(path: Path, how: Reading, *folders: Path) -> Rows:
+    folders = path.parent, *folders
+    with contextlib.closing(_parse_file(path, how)) as rows:
+        for row in rows:
+            yield row._replace(folders=folders)
+
+
+def _parse_file(path: Path, how: Reading) -> Rows:
     suffixes = {suffix.lower() for suffix in path.suffixes}
     with open_bytes(path) as file:
         if file.peek().startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
@@ -102,7 +110,7 @@ def _read_rows(rows: Any, label: str, split: str | None = None) -> Rows:
         raise InvalidInput(f"a source is a path, a name or an iterable of dicts, not {type(rows).__name__}")
     columnar = is_frame(rows) or hasattr(rows, "features")
     total = len(rows) if isinstance(rows, Sized) else 0
-    for number, values in enumerate(frame_rows(rows, label) if is_frame(rows) else rows, 1):
+    for number, values in enumerate(frame_rows(rows, label) if is_frame(rows) else undecoded(rows), 1):
         place = f"{label}, row {number}"
         if not isinstance(values, Mapping):
             raise InvalidInput(f"{place}: a row must be a dict, not {brief(values)}")
@@ -123,7 +131,7 @@ def _read_data_set(name: str, how: Reading) -> Rows:
         # `datasets` knows which files make a split, but would read 007 as 7 and fill in missing keys.
         files = _choose_split(builder.config.data_files, how.split, name)
         for done, file in enumerate(files):
-            for row in _read_file(Path(file), how):
+            for row in _read_file(Path(file), how, Path(name)):
                 yield row._replace(progress=(done + (row.progress or 0)) / len(files))
     except RollqError:
         raise

@@ -97,6 +97,30 @@ def read_parquet(path: Path) -> Iterator[SourceRow]:
         raise InvalidInput(f"{path}, row {number}: this is not Parquet, or is damaged: {error}") from None
 
 
+def undecoded(rows: Any) -> Any:
+    """A data set whose media come as `bytes` and `path`. To decode one, `datasets` would fetch its URL."""
+    if not (hasattr(rows, "cast") and getattr(rows, "features", None)):
+        return rows
+    features = rows.features.copy()
+    media = list(_media(features))
+    for feature in media:
+        feature.decode = False
+    # A transform is the caller's own code, which expects what it was written for.
+    if not media or getattr(rows, "format", {}).get("type") == "custom":
+        return rows
+    return (rows.with_format(None).to_iterable_dataset() if hasattr(rows, "format") else rows).cast(features)
+
+
+def _media(feature: Any) -> Iterator[Any]:
+    if isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            yield from _media(inner)
+    elif hasattr(feature, "feature"):
+        yield from _media(feature.feature)
+    elif type(feature).__name__ in ("Image", "Video", "Audio", "Pdf"):
+        yield feature
+
+
 def is_frame(rows: Any) -> bool:
     return hasattr(rows, "iloc") and hasattr(rows, "columns")
 

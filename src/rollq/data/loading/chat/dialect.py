@@ -15,6 +15,7 @@ from rollq.data.loading.chat.messages import (
     Message,
     Messages,
     Tools,
+    image_parts,
     role_of,
 )
 from rollq.data.loading.chat.template import Template
@@ -81,7 +82,7 @@ class Dialect:
         if REASONING in message:
             message[self.reasoning_key or REASONING] = message.pop(REASONING)
         content = message.get("content")
-        if isinstance(content, dict | list) and not self.encodes_results:
+        if isinstance(content, dict | list) and not (image_parts(message) or self.encodes_results):
             content = message["content"] = json.dumps(content, ensure_ascii=False, default=str)
         if isinstance(content, str) and self._wants_parts:
             message["content"] = [{"type": "text", "text": content}]

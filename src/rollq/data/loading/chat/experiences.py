@@ -12,8 +12,10 @@ from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.data.common import SourceRow, log, option
 from rollq.data.loading.chat.dialect import SAMPLE_TOOLS, Dialect
+from rollq.data.loading.chat.images import text_alone
 from rollq.data.loading.chat.layouts import Dialogue, Layout
 from rollq.data.loading.chat.messages import Messages, is_trained
+from rollq.data.loading.chat.processor import Processor
 from rollq.data.loading.chat.template import Template, another_template, open_tokenizer
 from rollq.data.loading.chat.tokens import Tokenised, Tokenizer
 from rollq.data.loading.chat.tracing import Traced, trace
@@ -44,17 +46,25 @@ class Chat:
         self.layout = layout
         self._last_turn_only = last_turn_only
         self._warn = functools.cache(log.warning)
-        opened = open_tokenizer(tokenizer, source)
+        opened, processor, self._no_processor = open_tokenizer(tokenizer)
         self._tokenizer = Tokenizer(opened)
+        self._processor = Processor(processor) if processor else None
+        self.takes_images = bool(processor)
+        # Where a model has both templates, only the tokenizer's may know tools, and only the other images.
+        for_images = source or (self._processor.template if self._processor else None)
+        for_text = source or (None if opened.chat_template else for_images)
+        if not (for_text or opened.chat_template):
+            raise InvalidInput(f"the tokenizer has no chat template; give one with {option('chat_template')}")
         for name in variables.keys() - {"today"}:
-            if str(name) not in str(source or opened.chat_template):
+            if str(name) not in f"{for_text or opened.chat_template} {for_images}":
                 log.warning("the chat template does not use the variable %s", brief(name))
 
         @functools.lru_cache(32)
-        def study(own_variables: str, with_tools: bool) -> tuple[Dialect, Grammar]:
+        def study(own_variables: str, with_tools: bool, with_images: bool) -> tuple[Dialect, Grammar]:
+            chosen = for_images if with_images else for_text
             given = {**variables, **json.loads(own_variables)}
             dialect = Dialect(
-                Template.of(opened, source, given, SAMPLE_TOOLS if with_tools else None),
+                Template.of(opened, chosen, given, SAMPLE_TOOLS if with_tools else None),
                 with_tools=with_tools,
             )
             return dialect, Grammar(dialect)
@@ -63,6 +73,8 @@ class Chat:
 
     def convert(self, row: SourceRow, number: int) -> Experience:
         dialogue = self.layout.read(row)
+        if dialogue.images and not self._processor:
+            raise InvalidInput(f"the row has images, and {self._no_processor}. {text_alone()}")
         fields = self._pair(dialogue) if dialogue.sides else self._example(dialogue)
         eid = EID(task=number, suffix=dialogue.suffix)
         return Experience(eid=eid, messages=dialogue.messages, tools=dialogue.tools, **fields)
@@ -74,10 +86,15 @@ class Chat:
         if not (prompt_length := int(mask.argmax())):
             raise InvalidInput("the chat template begins with the assistant's tokens, so there is no prompt")
         cut, _ = tokens.span(prompt_length)
+        ids, inputs = tokens.ids, None
+        if dialogue.images and self._processor:
+            ids, mask, inputs = self._processor.process(tokens, mask, dialogue.images, rendered.traced.pieces)
+            prompt_length = int(mask.argmax())
         return {
-            "tokens": np.array(tokens.ids, np.int32),
+            "tokens": np.array(ids, np.int32),
             "prompt_length": prompt_length,
             "action_mask": mask[prompt_length:],
+            "multi_modal_inputs": inputs,
             "prompt_text": tokens.text[:cut],
             "response_text": tokens.text[cut:],
         }
@@ -99,6 +116,12 @@ class Chat:
             "tokens": np.array(one.ids[:cut], np.int32),
             "prompt_text": one.text[: one.span(cut)[0]],
         }
+        if dialogue.images and self._processor:
+            answer = np.arange(len(one.ids)) >= cut
+            whole = self._processor.process(one, answer, dialogue.images, chosen.traced.pieces)
+            length = int(whole.mask.argmax())
+            fields["tokens"] = np.array(whole.ids[:length], np.int32)
+            fields["multi_modal_inputs"] = whole.inputs_up_to(length)
         for name, tokens, messages in zip(_SIDES, (one, other), dialogue.sides, strict=True):
             fields |= {name: np.array(tokens.ids[cut:], np.int32), f"{name}_messages": messages}
         if _has_context(one, masks[0], cut) or _has_context(other, masks[1], cut):
@@ -116,8 +139,9 @@ class Chat:
             for index, message in enumerate(prompt + rest)
         ]
         variables = json.dumps(dialogue.variables, default=str) if dialogue.variables else "{}"
-        dialect, grammar = self._study(variables, bool(dialogue.tools))
-        traced = trace(dialect, dialect.with_results_decoded(messages), dialogue.tools)
+        dialect, grammar = self._study(variables, bool(dialogue.tools), bool(dialogue.images))
+        placeholders = self._processor.placeholders if self._processor else []
+        traced = trace(dialect, dialect.with_results_decoded(messages), dialogue.tools, placeholders)
         turns, missing_stop = grammar.find(traced, messages)
         first = next((turn.after_header for turn in turns if turn.message >= len(prompt)), 0)
         traced = traced._replace(text=traced.text + missing_stop)
@@ -154,6 +178,10 @@ class Chat:
             )
 
     def show(self, experience: Experience) -> str:
+        text = self._bracketed(experience)
+        return self._processor.shortened(text) if self._processor else text
+
+    def _bracketed(self, experience: Experience) -> str:
         prompt, bracketed = experience.tokens.tolist(), self._tokenizer.bracketed
         if experience.chosen is None or experience.rejected is None:
             assert experience.action_mask is not None

@@ -1,27 +1,34 @@
 """The conversation in a row, whichever of the common layouts the row has."""
 
 import functools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+
+from xxhash import xxh3_64_hexdigest
 
 from rollq.core.checks import brief, suggest
 from rollq.core.errors import InvalidInput
 from rollq.data.common import SourceRow, find_column, missing_column, option, suffix_for
 from rollq.data.loading.cells import ABSENT, is_blank, parsed, reach, structure
+from rollq.data.loading.chat.images import TAG, open_image, place_images
+from rollq.data.loading.chat.masks import MASK, is_named_like_a_mask, refuse_unused_masks, with_mask
 from rollq.data.loading.chat.messages import (
     FLAGS,
+    IMAGES,
     MEDIA,
+    OTHER_MEDIA,
     REASONING_KEYS,
     Messages,
     Tools,
     as_text,
-    is_message,
+    image_parts,
     is_trained,
     read_messages,
     read_tools,
     role_of,
+    spells_messages,
 )
 
 # Where each field is looked for, in order.
@@ -35,15 +42,13 @@ _COLUMNS = {
     "tools": ("tools", "functions", "input.tools"),
     "input": ("input",),
     "history": ("history",),
+    MASK: (MASK,),
     "label": ("label", "kto_tag"),
     "enable_thinking": ("enable_thinking",),
     "chat_template_kwargs": ("chat_template_kwargs",),
     **{name: (name,) for name in MEDIA},
 }
-_NOT_IN = {"sft": ("chosen", "rejected"), "dpo": ("response", "label")}
-_BEGINS_AS_MESSAGES = re.compile(
-    r"""\s*\[\s*\{\s*["'](role|from)["']:\s*["'](system|user|human|assistant|gpt)["']"""
-)
+_NOT_IN = {"sft": ("chosen", "rejected"), "dpo": ("response", "label", MASK)}
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Dialogue:
     sides: list[Messages]
     tools: Tools
     variables: dict[str, Any]
+    images: list[Any]
     suffix: str
     """Made from the row alone, so that it is still known under another tokenizer or system prompt."""
 
@@ -61,13 +67,18 @@ class Dialogue:
 class Layout:
     """`columns` names the column of a field that is in none of the usual ones; an empty name turns it off."""
 
-    def __init__(self, kind: str, columns: Mapping[str, str], system_prompt: str | None) -> None:
+    def __init__(
+        self, kind: str, columns: Mapping[str, str], system_prompt: str | None, answers: str | None = None
+    ) -> None:
         usual = {field: names for field, names in _COLUMNS.items() if field not in _NOT_IN[kind]}
         known = [*usual, "reasoning"]
         for field in columns.keys() - known:
-            raise InvalidInput(f"{kind} rows have no field {brief(field)}; {suggest(field, known)}")
+            if columns[field] or not is_named_like_a_mask(field):
+                raise InvalidInput(f"{kind} rows have no field {brief(field)}; {suggest(field, known)}")
         if "messages" not in columns and columns.keys() & {"prompt", "response"}:
             usual["messages"] = ()
+        if "images" in columns:
+            usual["image"] = ()
         # A column that was named for one field is not also another.
         taken = {column.casefold() for column in columns.values()}
         self.columns = {field: [one for one in names if one not in taken] for field, names in usual.items()}
@@ -75,6 +86,8 @@ class Layout:
         self.reasoning_keys = tuple(self.columns.pop("reasoning", REASONING_KEYS))
         self._system_prompt = system_prompt
         self._kind = kind
+        self.answers = answers
+        self._settled = [column or field for field, column in columns.items()] + self.columns.get(MASK, [])
         self.present = functools.lru_cache(64)(self._present)
 
     def _present(self, names: tuple[Any, ...]) -> dict[str, list[str]]:
@@ -89,14 +102,21 @@ class Layout:
         row = _Row(self, source_row)
         row.refuse_what_cannot_be_trained()
         messages, sides = (row.conversation(), []) if self._kind == "sft" else row.preference()
-        messages, tools = row.with_system(messages), row.tools()
-        parts = {"messages": messages, "sides": sides, "tools": tools}
+        refuse_unused_masks(source_row.values, "the column", self._settled)
+        for message in filter(is_trained, chain(messages, *sides)):
+            refuse_unused_masks(message, "a message's key", self._settled)
+        messages, sources = place_images(row.with_system(messages), row.images())
+        if any(image_parts(one) or (sources and TAG in str(one["content"])) for one in chain(*sides)):
+            raise InvalidInput("chosen or rejected has an image, which only their shared prompt can have")
+        images, tools = [open_image(source, source_row.folders) for source in sources], row.tools()
+        pixels = [xxh3_64_hexdigest(image.tobytes()) for image in images]
+        parts = {"messages": messages, "sides": sides, "tools": tools, "images": pixels}
         suffix = suffix_for({name: part for name, part in parts.items() if part})
         if self._system_prompt and role_of(messages[0]) != "system":
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
         if messages[0]["role"] == "assistant":
             raise InvalidInput("the assistant speaks first, so there is no prompt")
-        return Dialogue(messages, sides, tools, row.variables(), suffix)
+        return Dialogue(messages, sides, tools, row.variables(), images, suffix)
 
 
 class _Row:
@@ -131,14 +151,21 @@ class _Row:
         )
 
     def refuse_what_cannot_be_trained(self) -> None:
-        for field in MEDIA:
+        for field in OTHER_MEDIA:
             if self._present[field] and not is_blank(structure(self.get(field))):
-                raise self._objection(field, "is not empty, and only text can be loaded")
+                raise self._objection(field, "is not empty, and only text and images can be loaded")
         label = str(self.get("label")).strip().lower()
         # In KTO's layout a number says the same. Elsewhere 0 is the name of a class.
         is_kto = self._find("response")[0] == "completion" or self._find("label")[0] == "kto_tag"
         if label == "false" or (is_kto and label in ("0", "0.0", "-1")):
             raise self._objection("label", "marks the answer as one to avoid, and SFT would teach it")
+
+    def images(self) -> list[Any]:
+        found = [value for field in IMAGES if not is_blank(value := structure(self.get(field)))]
+        if len(found) > 1:
+            raise self._objection("image", "is filled, and so is the column of images")
+        listed = found[0] if found and isinstance(found[0], list | tuple) else found
+        return [one for one in listed if not is_blank(one)]
 
     def tools(self) -> Tools:
         """A row that is halfway between OpenAI's two layouts has both `tools` and `functions`."""
@@ -165,14 +192,50 @@ class _Row:
         """A field that holds text, one message or a list of them."""
         if (value := self.get(field) if value is None else value) is None:
             raise self._lacking(field)
-        if isinstance(value, str) and any(key in value for key in ("role", "from")):
-            found = parsed(value, field) if _BEGINS_AS_MESSAGES.match(value) else structure(value)
-            elements = found if isinstance(found, list) else [found]
-            if found is not value and any(is_message(structure(one)) for one in elements):
-                value = found
+        if spells_messages(value):
+            value = parsed(value, field)
         if isinstance(value, list | dict):
             return self._messages([value] if isinstance(value, dict) else value, field)
         return [{"role": role, "content": as_text(value, field)}]
+
+    def _answer(self, field: str) -> Messages:
+        """Text that spells a chat is messages that a table could not hold, or what the model should write."""
+        value = self.get(field)
+        if (
+            not spells_messages(value)
+            or (meaning := self._layout.answers or self._meaning(field)) == "messages"
+        ):
+            return self._turns(field, "assistant")
+        if meaning == "text":
+            return [{"role": "assistant", "content": value}]
+        raise InvalidInput(
+            f"the column {brief(self._find(field)[0])} spells a chat, which could be messages or the very "
+            f"text to learn. Say which with {option('answers', 'messages')} or {option('answers', 'text')}"
+        )
+
+    def _meaning(self, field: str) -> str | None:
+        """Tells the two apart by how the chat fits the prompt. None if it could be either."""
+        if not (prompt := self._context()):
+            return "messages"
+        try:
+            turns = self._turns(field, "assistant")
+        except InvalidInput:
+            return None
+        asked = [one["content"] for one in prompt if one["role"] == "user"][-1:]
+        if role_of(turns[0]) in ("system", "user"):
+            if any(one["content"] in asked for one in turns):
+                return None if field == "response" else "messages"
+            if prompt[-1]["role"] != "assistant":
+                chosen, rejected = (str(self.get(side)).partition("}")[0] for side in ("chosen", "rejected"))
+                return "text" if field == "response" or chosen != rejected else None
+        # It would go on from the prompt, and does if the prompt's messages were saved as text too.
+        return "messages" if any(spells_messages(self.get(one)) for one in ("prompt", "messages")) else None
+
+    def _context(self) -> Messages | None:
+        """What the answers follow. Beside a preference's prompt, `messages` is often the chosen whole."""
+        if self.get("prompt") is not None and "chosen" in self._present:
+            return self._prompt()
+        return self._whole() or self._prompt()
 
     def _prompt(self) -> Messages | None:
         """Alpaca's `history`, `instruction` and `input`, or a plain `prompt`, or OpenAI's `input`."""
@@ -192,7 +255,10 @@ class _Row:
             if column.casefold() == "instruction" or text not in "".join(
                 str(one["content"]) for one in turns
             ):
-                turns[-1] = last | {"content": f"{last['content']}\n{text}"}
+                if image_parts(last):
+                    turns[-1] = last | {"content": [*last["content"], {"type": "text", "text": f"\n{text}"}]}
+                else:
+                    turns[-1] = last | {"content": f"{last['content']}\n{text}"}
         return self._history() + turns
 
     def _history(self) -> Messages:
@@ -216,23 +282,24 @@ class _Row:
         return messages
 
     def conversation(self) -> Messages:
+        mask = self.get(MASK)
         if messages := self._whole():
             if messages[-1]["role"] != "assistant" and self.get("response") is not None:
-                messages += self._turns("response", "assistant")
+                messages += self._answer("response")
         elif messages := self._prompt():
-            if self._find("response")[0] == "completion":
+            if self._find("response")[0] == "completion" and mask is None:
                 # In TRL's layout the prompt is only context, also where the assistant speaks in it.
                 messages = [one | {"weight": 0} if is_trained(one) else one for one in messages]
-            messages += self._turns("response", "assistant")
+            messages += self._answer("response")
         else:
             raise self._lacking("messages", "prompt")
         roles = [message["role"] for message in messages]
         if "assistant" not in roles:
             raise InvalidInput(f"no message has the role 'assistant'; the roles are {brief(roles)}")
-        return messages
+        return messages if mask is None else with_mask(messages, mask)
 
     def preference(self) -> tuple[Messages, list[Messages]]:
-        sides = [self._turns(side, "assistant") for side in ("chosen", "rejected")]
+        sides = [self._answer(side) for side in ("chosen", "rejected")]
         # Many data sets repeat the prompt in both conversations, with or without a column for it.
         shared = 0
         while all(shared < len(side) - 1 for side in sides) and sides[0][shared] == sides[1][shared]:
@@ -246,7 +313,7 @@ class _Row:
             if any(message not in prompt for message in given):
                 raise InvalidInput("the prompt differs from the one with which chosen and rejected begin")
         else:
-            prompt = self._prompt() if self.get("prompt") is not None else self._whole() or self._prompt()
+            prompt = self._context()
         if prompt is None:
             raise self._lacking("prompt")
         if any(side[0]["role"] != "assistant" for side in sides):

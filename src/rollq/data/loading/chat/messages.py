@@ -1,6 +1,7 @@
 """Messages, calls and tools in one form, however a data set spells them."""
 
 import json
+import re
 from typing import Any
 
 from rollq.core.checks import brief
@@ -18,7 +19,9 @@ REASONING_KEYS = (REASONING, "thinking", "reasoning")
 VERBATIM_KEYS = ("function_calls", "functions")
 # Roles that some templates know. The others get the common role that each stands for.
 RARE_ROLES = {"developer": "system", "environment": "tool", "ipython": "tool"}
-MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+IMAGES = ("images", "image")
+OTHER_MEDIA = ("videos", "video", "audios", "audio")
+MEDIA = (*IMAGES, *OTHER_MEDIA)
 
 FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -42,6 +45,11 @@ _WEIGHT_KEYS = (
 _BODY_KEYS = ("content", "value", "tool_calls", "function_call", "function_calls")
 _UNSUPPORTED = {*MEDIA, "train_detail", "tool_responses", "tools", "refusal"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
+_BEGINS_AS_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|from)["']:\s*["'](system|user|human|assistant|gpt)["']"""
+)
 
 
 def is_message(value: Any) -> bool:
@@ -51,6 +59,21 @@ def is_message(value: Any) -> bool:
     role = value.get("role") or value.get("from")
     has_body = not value.keys().isdisjoint(_BODY_KEYS)
     return has_body and str(role).lower() in _ROLES
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether a value is text that holds messages in JSON, or that begins so and is broken."""
+    if not (isinstance(value, str) and ("role" in value or "from" in value)):
+        return False
+    found = structure(value)
+    elements = found if isinstance(found, list) else [found]
+    return bool(_BEGINS_AS_MESSAGES.match(value)) or any(is_message(structure(one)) for one in elements)
+
+
+def image_parts(message: Message) -> list[dict[str, Any]]:
+    """Only a content with images is a list of parts. Any other list is a tool's result."""
+    content = message.get("content", "")
+    return [part for part in content if part["type"] == "image"] if _has_parts(content) else []
 
 
 def role_of(message: Message) -> str:
@@ -153,13 +176,13 @@ def _weight(values: dict[str, Any]) -> bool:
 
 
 def _has_parts(content: Any) -> bool:
-    kinds = (*_TEXT_PARTS, *MEDIA, "image_url", "input_image", "input_audio")
+    kinds = (*_TEXT_PARTS, *MEDIA, *_IMAGE_PARTS, "video_url", "input_audio")
     parts = content if isinstance(content, list) else []
     return bool(parts) and all(isinstance(part, dict) and part.get("type") in kinds for part in parts)
 
 
-def _content(content: Any, thoughts: list[str]) -> str:
-    """The text of a message. Parts that hold reasoning are added to `thoughts`."""
+def _content(content: Any, thoughts: list[str]) -> Any:
+    """A message's text or, if it has images, its parts. Those that hold reasoning go to `thoughts`."""
     if isinstance(content, str) and content.startswith('[{"') and _has_parts(structure(content)):
         raise InvalidInput(
             "its content is a list of parts written as JSON text. pandas does that to every content of "
@@ -167,19 +190,29 @@ def _content(content: Any, thoughts: list[str]) -> str:
         )
     if not isinstance(content, list | dict):
         return as_text(content, "its content")
-    texts = []
+    parts: list[dict[str, Any]] = []
     for given in content if isinstance(content, list) else [content]:
         part = given if isinstance(given, dict) else {"text": given}
         kind = part.get("type") or "text"
         if kind in ("thinking", "reasoning"):
             thoughts.append(_content(part.get(kind) or part.get("text") or "", []))
+        elif kind in _IMAGE_PARTS:
+            parts.append({"type": "image", "source": _image_source(part)})
         elif kind not in _TEXT_PARTS or part.get("text") is None:
-            raise InvalidInput(f"only text can be loaded, and its content has the part {brief(given)}")
+            raise InvalidInput(f"only text and images can be loaded, and it has the part {brief(given)}")
         elif not _weight(part):
             raise InvalidInput("a part of its content has a weight, which only a whole message can have")
         else:
-            texts.append(as_text(part["text"], "a part of its content"))
-    return "".join(texts)
+            parts.append({"type": "text", "text": as_text(part["text"], "a part of its content")})
+    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _image_source(part: dict[str, Any]) -> Any:
+    """None if the part only marks a place for one of the row's images."""
+    held = part["source"] if isinstance(part.get("source"), dict) else part  # Anthropic's way
+    if encoded := held.get("base64") or held.get("data"):
+        return encoded if str(encoded).startswith("data:") else f"data:;base64,{encoded}"
+    return next((held[key] for key in _IMAGE_KEYS if not is_blank(held.get(key))), None)
 
 
 def _listed(value: Any, what: str) -> list[Any]:

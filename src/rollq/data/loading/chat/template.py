@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
@@ -23,19 +23,35 @@ def another_template() -> str:
     return f"give another with {option('chat_template')}"
 
 
-def open_tokenizer(tokenizer: Any, source: str | None) -> Any:
+class Opened(NamedTuple):
+    tokenizer: Any
+    processor: Any
+    """None unless it takes images."""
+    no_processor: str
+    """Why there is none."""
+
+
+def open_tokenizer(given: Any) -> Opened:
+    """Takes a model's name or folder, a tokenizer or a processor."""
     need("jinja2", "tokenising")
-    if isinstance(tokenizer, str | os.PathLike):
-        loader, name = need("transformers", "tokenising").AutoTokenizer, os.fspath(tokenizer)
+    cause = f"{option('tokenizer')} is not a vision model's name, folder or processor"
+    if isinstance(given, str | os.PathLike):
+        transformers, name = need("transformers", "tokenising"), os.fspath(given)
         try:
-            tokenizer = loader.from_pretrained(name, trust_remote_code=False)
+            # For a model of text, this is its tokenizer.
+            given = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # Text loads without what a processor may need, such as torchvision.
+            given, cause = None, f"the processor of {name!r} cannot be loaded: {error}"
+        try:
+            if not hasattr(getattr(given, "tokenizer", given), "is_fast"):
+                given = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # The library passes on the errors of many others.
             raise InvalidInput(f"cannot load the tokenizer {name!r}: {error}") from error
+    processor = given if hasattr(given, "image_processor") else None
+    tokenizer = given if hasattr(given, "is_fast") else getattr(given, "tokenizer", None)
     if not getattr(tokenizer, "is_fast", False):
-        raise InvalidInput("tokenizer must be a name, a folder or a fast tokenizer of transformers")
-    if not (source or tokenizer.chat_template):
-        raise InvalidInput(f"the tokenizer has no chat template; give one with {option('chat_template')}")
-    return tokenizer
+        raise InvalidInput("tokenizer must be a name, a folder, or a fast tokenizer or processor")
+    return Opened(tokenizer, processor, cause)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ that text must equal the first. Each tracer then says where its piece must stand
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -22,12 +22,13 @@ from rollq.data.loading.chat.messages import (
     Messages,
     Tools,
     as_text,
+    image_parts,
     is_trained,
     role_of,
 )
 from rollq.data.loading.chat.template import another_template
 
-Kind = Literal["text", "reasoning", "inline reasoning", "call", "result", "object", "tool", "marker"]
+Kind = Literal["text", "reasoning", "inline reasoning", "call", "result", "object", "tool", "marker", "image"]
 
 _INLINE_REASONING = re.compile(r"(\s*(?:<think>)?)(.*?)(</think>)(.*)", re.DOTALL)
 # Templates look for tags and commands in a text, so a tracer goes between words, or behind an opening tag.
@@ -102,6 +103,12 @@ class _Tracing:
 
     def message(self, given: Message, index: int) -> Message:
         message, content, role, known = dict(given), given["content"], role_of(given), len(self.tracers)
+        if image_parts(given):
+            parts = [
+                part | {"text": self._if_any(part["text"], index, "text")} if "text" in part else part
+                for part in content
+            ]
+            return message | {"content": parts}
         if not isinstance(content, str):
             content = json.dumps(content, ensure_ascii=False, default=str)
             if self._dialect.encodes_results:
@@ -136,7 +143,8 @@ class _Tracing:
         return "".join(parts[::2])
 
 
-def trace(dialect: Dialect, messages: Messages, tools: Tools) -> Traced:
+def trace(dialect: Dialect, messages: Messages, tools: Tools, placeholders: Sequence[str] = ()) -> Traced:
+    """`placeholders` are the tokens that may stand for an image."""
     text = dialect.render(messages, tools)
     try:
         text.encode()
@@ -167,9 +175,20 @@ def trace(dialect: Dialect, messages: Messages, tools: Tools) -> Traced:
         )
         nearest = min(pieces, key=lambda piece: max(piece.start - differs, differs - piece.end))
         raise _objection(f"does not keep message {nearest.message + 1} as it is")
-    pieces.sort()
+    pieces = sorted(pieces + _images(text, messages, placeholders))
     _check_arguments(text, pieces, messages)
     return Traced(text, pieces, list(zip(opens.positions, closes.positions, strict=False)), lost_reasoning)
+
+
+def _images(text: str, messages: Messages, placeholders: Sequence[str]) -> list[Piece]:
+    """An image can hold no tracer, so its placeholders are counted."""
+    owners = [index for index, message in enumerate(messages) for _ in image_parts(message)]
+    found = list(re.finditer("|".join(map(re.escape, placeholders)), text)) if placeholders else []
+    if len(found) > len(owners):
+        raise InvalidInput(f"the text has {len(found)} of the token {found[0][0]}, for {len(owners)} images")
+    if len(found) < len(owners):
+        raise _objection("leaves out an image")
+    return [Piece(one.start(), one.end(), owner, "image") for one, owner in zip(found, owners, strict=True)]
 
 
 def _may_be_left_out(dialect: Dialect, tracer: _Tracer, messages: Messages) -> bool:
