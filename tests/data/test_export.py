@@ -231,6 +231,39 @@ def test_filters_choose_rows_across_pages(loads_on_both, monkeypatch):
         positions(rewad_min=1)
 
 
+def test_a_move_brings_back_nothing_that_was_dropped(loads, caplog):
+    rq = loads.rq
+    source = rq.buffer(capacity=5, when_full="evict")
+    for task in ("evicted", "rejected", "in flight", "consumed", "discarded", "ready"):
+        rq.producer(source).write([Experience(tokens=[1, 2], eid=EID(task=task))])
+    batch = rq.consumer(source, batch_size=3).read()
+    batch.drop([batch[0]])
+    for task in ("in flight", "discarded"):
+        rq.admin.discard(source, task_id=task)
+
+    def exported(name, **filters):
+        return pd.read_parquet(loads.export(source, name, **filters)).task.tolist()
+
+    assert exported("a.parquet") == ["evicted", "consumed", "ready"]
+    loads.load(loads.folder / "a.parquet", "experience")
+    assert [one.eid.task for one in loads.items()] == ["consumed", "ready"]
+    assert "1 of the 3 rows had been dropped" in caplog.text
+
+    batch.ack()
+    assert exported("b.parquet", state="dropped") == ["evicted", "rejected", "in flight", "discarded"]
+    assert "say columns={'state': ''}" in loads.refusal(loads.folder / "b.parquet", "experience")
+    assert loads.load(loads.folder / "b.parquet", "experience", columns={"state": ""}).stored == 4
+
+
+def test_only_an_exported_task_can_have_been_dropped(loads):
+    source = loads.rq.buffer(kind="task", capacity=1, when_full="evict")
+    for number in range(2):
+        loads.rq.producer(source).write([Task({"n": number})])
+    loads.load(loads.export(source, "a.jsonl"))
+    loads.load([{"state": "dropped"}])
+    assert loads.tasks() == [{"n": 1}, {"state": "dropped"}]
+
+
 def test_late_rewards_and_updated_priorities_are_exported(loads):
     old = loads.rq.buffer(require_reward=True, order="priority")
     producer, written = loads.rq.producer(old), [experience(task=n) for n in range(3)]

@@ -163,6 +163,7 @@ BROKEN = [
     ("a.csv", "What users wrote\nHello, world\nYes, please\n", "line 2: this may be a header"),
     ("a.csv", "Quiz\n\nprompt\nName a fish\n", "line 1: 'Quiz' may be the header, or a title .* line 3"),
     ("a.csv", "```csv\nq\nx\n```\n", "line 1: '```csv' does not look like a header"),
+    ("a.csv", "```csv\nq,a\nx,1\n```\n", "line 4: ``` ends a block of Markdown"),
     ("a.jsonl.zst", SAVINGS["zstandard"](JSONL)[:-9], r"line \d: the file is cut short"),
     ("a.csv", 'q,a\nx,1\n"open,2\nz,3\n', "line 3: a quote is not closed"),
     ("a.csv", "q,a, q\nx,1,2\n", "line 1: two columns are named 'q'"),

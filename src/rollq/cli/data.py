@@ -1,5 +1,6 @@
 """`rollq load` and `rollq export`."""
 
+import io
 import json
 import logging
 import sys
@@ -44,6 +45,10 @@ def _speak_as_a_command() -> None:
     from rollq.data.common import on_command_line
 
     on_command_line.set(True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # A row may have what the terminal's encoding lacks.
     logging.getLogger("rollq.data").handlers = [_Notes()]
 
 
@@ -146,7 +151,10 @@ def export(
     filters: FilterOptions,
     connection: ConnectionOptions,
 ) -> None:
-    """Write experiences or tasks to a file that pandas, datasets and `rollq load` read."""
+    """Write experiences or tasks to a file that pandas, datasets and `rollq load` read.
+
+    Discarded and rejected items are left out, unless you say --state dropped.
+    """
     from rollq.data.exporting import export as exporting
 
     _speak_as_a_command()

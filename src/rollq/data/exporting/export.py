@@ -46,8 +46,8 @@ def export(
 ) -> int:
     """Write the matching items to a .jsonl, .jsonl.gz or .parquet file, and return how many there were.
 
-    Takes the filters of `Admin.query` and the connection options. Consumes nothing. The file appears, or
-    replaces an older one, only when it is complete.
+    Takes the filters of `Admin.query` and the connection options. Discarded and rejected items need
+    `state="dropped"`. Consumes nothing. The file appears, or replaces an older one, only when it is complete.
     """
     path = Path(path).expanduser()
     name = path.name.lower()
@@ -90,8 +90,10 @@ class _Selection:
 
     def _listings(self) -> Iterator[list[ItemInfo]]:
         filters = self._filters
+        left_out = () if filters.get("state") == "dropped" else ("discarded", "rejected")
         while listed := self._admin.list_items(self._buffer, limit=MAX_PAGE_ITEMS, **filters):
-            yield listed
+            # One that is still in a batch has the state `in_flight`, so the reason decides.
+            yield [one for one in listed if one.drop_reason not in left_out]
             filters = filters | {"position_min": listed[-1].position + 1}
 
     def _survey(self) -> int:
@@ -119,7 +121,10 @@ class _Selection:
 
     def _row(self, kind: Kind, info: ItemInfo, document: Document) -> dict[str, Any]:
         priority = document.get("priority")
-        place: dict[str, Any] = {"position": info.position, "state": info.state}
+        place: dict[str, Any] = {
+            "position": info.position,
+            "state": "dropped" if info.drop_reason else info.state,
+        }
         if info.priority != (float(info.model_version) if priority is None else priority):
             place["priority"] = info.priority  # A consumer has updated it.
         if kind == "task":

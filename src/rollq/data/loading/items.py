@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rollq.core.checks import brief
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
-from rollq.data.common import SourceRow, at, find_column, missing_column, option, suffix_for
-from rollq.data.exporting.rows import experience_from_row, exported_kind, task_from_row
+from rollq.data.common import SourceRow, at, find_column, log, missing_column, option, suffix_for
+from rollq.data.exporting.rows import MARKER, experience_from_row, exported_kind, task_from_row
 from rollq.data.loading.cells import ABSENT, is_blank, reach, structure
 from rollq.items.records import Encoded, seal_task
 from rollq.items.task import Task
@@ -75,6 +75,25 @@ def entries(
                 raise InvalidInput(f"the row has {size} bytes, over max_experience_bytes={limit}")
         position, group = _place_in_group(row.values, item, number) if grouped else (number, None)
         yield LoadedItem(item, row.place, row.progress, size, position, group)
+
+
+def without_dropped(rows: Iterable[SourceRow]) -> Iterator[SourceRow]:
+    """What a buffer had dropped was never to be served again, and would arrive as fresh."""
+    total = dropped = 0
+    for row in rows:
+        total += 1
+        if row.values.get("state") == "dropped" and MARKER in row.values:
+            dropped += 1
+        else:
+            yield row
+    if dropped:
+        note = (
+            f"{dropped:,} of the {total:,} rows had been dropped before the export, and are not loaded. "
+            f"To serve them again, say {option('columns', {'state': ''})}"
+        )
+        if dropped == total:
+            raise InvalidInput(note)
+        log.warning("%s", note)
 
 
 def _place_in_group(values: dict[Any, Any], experience: Any, number: int) -> tuple[int, Group | None]:

@@ -108,7 +108,7 @@ def load(
         if kind == "task":
             return items.to_tasks(config, columns or {}, priority_column, lowest_first=lowest_first)
         if kind == "experience":
-            _refuse(kind, columns=columns or None)
+            _refuse(kind, columns=None if not columns or columns == {"state": ""} else columns)
             return items.to_experiences()
         return _tokenising(kind, columns or {}, **chat)
 
@@ -123,7 +123,14 @@ def load(
         converter = converter_for(config)
         if converter.has_images and not existing and isinstance(buffer, str):
             config = config.model_copy(update={"max_experience_bytes": _IMAGE_ROW_BYTES})
-        entries = items.entries(rows, converter, config, as_source, grouped=kind == "experience")
+        every_row = kind in ("sft", "dpo") or (columns or {}).get("state") == ""
+        entries = items.entries(
+            rows if every_row else items.without_dropped(rows),
+            converter,
+            config,
+            as_source,
+            grouped=kind == "experience",
+        )
         if preview is not None:
             first = islice(entries, check_int(preview, "preview", low=1))
             if not (shown := tuple(f"{one.place}\n{converter.show(one.item)}" for one in first)):

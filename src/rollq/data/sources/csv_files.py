@@ -168,6 +168,10 @@ def _rows(text: Text, lines: Iterable[str], layout: _Layout) -> Iterator[SourceR
         if name and names.count(name) > 1:
             raise InvalidInput(f"{place}: two columns are named {brief(name)}")
     for place, cells in records:
+        if cells == ["```"] and layout.header_line > 1:
+            raise InvalidInput(
+                f"{place}: ``` ends a block of Markdown; remove it, and the line that opens it"
+            )
         if cells == header and len(names) > 1:
             log.warning("%s repeats the header, and is passed over", place)
             continue
