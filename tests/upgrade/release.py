@@ -1,51 +1,42 @@
-"""The release, unpacked from the frozen archive so that no test needs the repository's history."""
+"""A release's own code, from the repository's history. Freezing and benchmarks run it, and no test does."""
 
-import json
+import io
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from subprocess import PIPE
 
-from tests.support.processes import ROOT, Process, clean_environment, rollq_command
+from tests.support.processes import ROOT, Worker, clean_environment
+from tests.upgrade import snapshot
 
-COMMIT = "2e6d37e"
-FROZEN = Path(__file__).with_name("frozen")
-
-
-def unpack(archive, folder):
-    with tarfile.open(FROZEN / archive) as tar:
-        tar.extractall(folder, filter="data")
-    return Path(folder)
+COMMITS = {"0.1.0": "2e6d37e", "0.2.0": "b32f0a4"}
 
 
 class Release:
     """Runs processes in which `import rollq` finds the release."""
 
-    def __init__(self, folder):
-        self.folder = unpack("release.tar.xz", folder)
-        self.roles = (self.folder / "deploy/config/roles.conf").read_text()
-        self.env = {"PYTHONPATH": str(self.folder / "src")}
-        found = self.python("-c", "import rollq; print(rollq.__file__)")
-        assert Path(found).is_relative_to(self.folder), f"{found} is not the release"
+    def __init__(self, folder, version="0.1.0"):
+        folder = Path(folder)
+        archive = subprocess.check_output(["git", "archive", COMMITS[version]], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            tar.extractall(folder, filter="data")
+        self.version, self.folder, self.env = version, folder, {"PYTHONPATH": str(folder / "src")}
+        found = self.output("-c", "import rollq; print(rollq.__file__)")
+        assert Path(found).is_relative_to(folder), f"{found} is not the release"
 
-    def python(self, *arguments, **env):
-        done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            cwd=ROOT,
-            env=clean_environment(**self.env, **env),
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr[-6000:]
-        return done.stdout
+    def python(self, *arguments):
+        options = {"cwd": ROOT, "env": clean_environment(**self.env), "stdin": PIPE, "stdout": PIPE}
+        return subprocess.Popen([sys.executable, *arguments], text=True, **options)
 
-    def command(self, function, **arguments):
-        """The command that calls a function of `programs`, such as "tour:everything", and prints JSON."""
-        return [sys.executable, "-m", "tests.upgrade.programs", function, json.dumps(arguments, default=str)]
+    def output(self, *arguments):
+        with self.python(*arguments) as process:
+            output, _ = process.communicate()
+        assert process.returncode == 0
+        return output
 
-    def call(self, function, **arguments):
-        return json.loads(self.python(*self.command(function, **arguments)[1:]).splitlines()[-1])
+    def worker(self, nats, url, folder):
+        return Worker(nats.url, url, *snapshot.worker_flags(folder), env=self.env)
 
-    def worker(self, url, db, **settings):
-        env = {f"ROLLQ_{name.upper()}": str(value) for name, value in settings.items()}
-        return Process(rollq_command("worker", "--url", url, "--db", db), "worker ready", env=self.env | env)
+    def stories(self, part, nats, folder):
+        return "-m", "tests.upgrade.stories", part, self.version, nats.url, folder

@@ -1,4 +1,4 @@
-"""All that a released deployment keeps, frozen: its database, its publish streams, and its users' files."""
+"""All that a release left, frozen: its database, its payloads, its publish streams and its users' files."""
 
 import asyncio
 import base64
@@ -7,26 +7,55 @@ import json
 import re
 import sqlite3
 import subprocess
+import tarfile
 import time
+from pathlib import Path
 
 import asyncpg
 import nats
 
 from tests.support.processes import find_postgres
 
-# Leases, holds, staged parts and write ids all expire. Thawing moves these forward by the snapshot's age,
-# so that the upgrade always comes a moment after the release stopped.
-_TIMES = {
-    "buffers": ["written_at"],
-    "requests": ["created_at"],
-    "parts": ["created_at"],
-    "items": ["created_at", "used_at"],
-    "rewards": ["created_at"],
-    "consumers": ["lease_until", "waiting_until"],
-    "batches": ["created_at"],
-    "set_aside": ["created_at"],
-    "duties": ["held_until"],
+FROZEN = Path(__file__).with_name("frozen")
+
+# Leases, holds, staged parts, early rewards and write ids all expire. Thawing moves each release's times
+# forward by the snapshot's age, so that on any date the upgrade comes a moment after the release stopped.
+_IN_BOTH = {
+    "parts": "created_at",
+    "items": "created_at used_at",
+    "rewards": "created_at",
+    "consumers": "lease_until waiting_until",
+    "set_aside": "created_at",
 }
+_TIMES = {
+    "0.1.0": {
+        **_IN_BOTH,
+        "buffers": "written_at",
+        "requests": "created_at",
+        "batches": "created_at",
+        "duties": "held_until",
+    },
+    "0.2.0": {
+        **_IN_BOTH,
+        "ledgers": "written_at full_at",
+        "results": "created_at",
+        "batches": "created_at lapses_at",
+        "worker_duties": "held_until",
+        "slots": "created_at lease_until",
+        "explorers": "seen_at",
+        "objects": "since",
+    },
+}
+
+
+def unpack(archive, folder):
+    with tarfile.open(FROZEN / archive) as tar:
+        tar.extractall(folder, filter="data")
+    return folder
+
+
+def worker_flags(folder):
+    return ["--payloads", folder / "payloads"] if (folder / "payloads").exists() else []
 
 
 def take(folder, nats_url, database_url):
@@ -40,15 +69,15 @@ def take(folder, nats_url, database_url):
     (folder / "snapshot.json").write_text(json.dumps({"taken_at": time.time(), "streams": streams}))
 
 
-def thaw(folder, nats_url, postgres=None):
+def thaw(version, folder, nats_url, postgres=None):
     """Restore a snapshot into an empty NATS, and return the URL of its database."""
     snapshot = json.loads((folder / "snapshot.json").read_text())
     asyncio.run(_restore_streams(nats_url, snapshot["streams"]))
     age = time.time() - snapshot["taken_at"]
     rejuvenate = "".join(
         f"UPDATE rollq_{table} SET {column} = {column} + {age} WHERE {column} > 0;"
-        for table, columns in _TIMES.items()
-        for column in columns
+        for table, columns in _TIMES[version].items()
+        for column in columns.split()
     )
     if (folder / "rollq.db").exists():
         with contextlib.closing(sqlite3.connect(folder / "rollq.db")) as database:
@@ -81,6 +110,7 @@ async def _save_streams(url):
             for _ in range(stream["state"]["messages"]):
                 found = await _api(client, f"STREAM.MSG.GET.{name}", seq=sequence + 1, next_by_subj=">")
                 sequence = found["message"]["seq"]
+                assert "hdrs" not in found["message"], "headers would be lost"
                 messages.append(found["message"]["data"])
             consumers = [one["config"] for one in (await _api(client, f"CONSUMER.LIST.{name}"))["consumers"]]
             if messages:

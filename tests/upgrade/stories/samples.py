@@ -5,9 +5,12 @@ import hashlib
 import time
 
 import numpy as np
+import pydantic
 import torch
 
 import rollq
+
+_OF_A_BATCH = "number", "positions", "total_tokens", "probabilities"
 
 
 def rollout(number, *, version=0, task="", run=0, step=0, **fields):
@@ -25,6 +28,13 @@ def rollouts(numbers, **fields):
 
 def group(task, runs, **fields):
     return [rollout(run, task=task, run=run, **fields) for run in runs]
+
+
+def episodes(task, runs, steps=range(2), **fields):
+    """A group whose runs have several steps."""
+    return [
+        rollout(10 * run + step, task=task, run=run, step=step, **fields) for run in runs for step in steps
+    ]
 
 
 def with_every_field():
@@ -70,14 +80,15 @@ def plain(value):
     """A value as JSON that keeps its types apart."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return plain(f"{type(value).__name__} {value.dtype} {tuple(value.shape)} {value.tolist()}")
-    if isinstance(value, rollq.BufferConfig):
+    if isinstance(value, pydantic.BaseModel):
         return plain(value.model_dump())
     if dataclasses.is_dataclass(value):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {key if isinstance(key, str) else f"<{key!r}>": plain(one) for key, one in value.items()}
     if isinstance(value, rollq.Batch):
-        return {"number": value.number, "positions": value.positions, "items": plain(list(value))}
+        details = {name: getattr(value, name) for name in _OF_A_BATCH if hasattr(value, name)}
+        return plain({**details, "groups": [len(one) for one in value.groups], "items": list(value)})
     if isinstance(value, list):
         return [plain(one) for one in value]
     if isinstance(value, str) and len(value) > 200:
@@ -86,8 +97,8 @@ def plain(value):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 30
     while not (value := condition()):
-        assert time.monotonic() < deadline, "still false after a minute"
-        time.sleep(0.05)
+        assert time.monotonic() < deadline, "still false after 30 seconds"
+        time.sleep(0.02)
     return value

@@ -1,83 +1,15 @@
-"""What users did before an upgrade, and what they do after it.
+"""Stories that every release can tell."""
 
-The release runs each story's `before`, and the result is frozen. Then it runs `after` on a copy, and all that
-this yields is frozen too. Today's code must yield the same. Each story has a buffer of its own.
-"""
-
+import asyncio
 import contextlib
 import json
-from pathlib import Path
 
+import nats
 from msgspec import msgpack
 
 import rollq
-from tests.upgrade.programs.samples import group, plain, rollout, rollouts, wait_until, with_every_field
-from tests.upgrade.programs.wire import ask_once
-
-# No lease ends while a test runs.
-_LEASE = 86_400
-
-
-class Story:
-    def __init__(self, name, **config):
-        self.name = name
-        self.config = config
-
-    @contextlib.contextmanager
-    def connected(self, url, folder):
-        self.url, self.folder = url, Path(folder)
-        with contextlib.ExitStack() as self._clients:
-            self.admin = self._open(rollq.Admin)
-            self.producer = self._open(rollq.Producer, self.name, name="explorer")
-            yield
-
-    def _open(self, client, *arguments, **options):
-        return self._clients.enter_context(client(*arguments, url=self.url, timeout=60, **options))
-
-    def consumer(self, name="trainer", **options):
-        return self._open(rollq.Consumer, self.name, name=name, lease=_LEASE, **options)
-
-    def send(self, verb, data):
-        return ask_once(self.url, {f"rollq.v1.{self.name}.{verb}": data})[0]
-
-    def call(self, verb, **body):
-        reply = msgpack.decode(self.send(verb, msgpack.encode(body)))
-        assert "error" not in reply, reply
-        return reply["result"]
-
-    def file(self, suffix):
-        return self.folder / f"{self.name}{suffix}"
-
-    def stats(self):
-        return self.admin.stats(self.name)
-
-    def drain(self, consumer):
-        self.admin.end(self.name)
-        return list(consumer)
-
-    def report(self, *, sizes):
-        """What an operator sees. A later release may store new items in other `sizes`."""
-        stats = wait_until(lambda: (found := self.stats()).publish_backlog is not None and found)
-        report = {
-            "stats": plain(stats),
-            "items": plain(self.admin.list_items(self.name, limit=None)),
-            "contents": plain(self.admin.query(self.name, limit=None)),
-            "set_aside": plain(self.admin.list_set_aside(self.name)),
-        }
-        consumers = report["stats"]["consumer_stats"]
-        consumers.sort(key=lambda one: one["name"] or "")
-        unstable = ["seconds_since_write", "written_at", "at", "waiting_for"]
-        unstable += [] if sizes else ["id", "bytes", "bytes_written", "size", "stored", "reason"]
-        for record in (report["stats"], *consumers, *report["items"], *report["set_aside"]):
-            for key in unstable:
-                record.pop(key, None)
-        return report
-
-    def go_on(self, url, folder):
-        with self.connected(url, folder):
-            opened = self.report(sizes=True)
-            steps = {label: plain(value) for label, value in self.after()}
-            return {"opened": opened, "steps": steps, "ended": self.report(sizes=False)}
+from tests.upgrade.stories.samples import group, rollout, rollouts, wait_until, with_every_field
+from tests.upgrade.stories.story import Story
 
 
 class Ordered(Story):
@@ -169,12 +101,12 @@ class LateRewards(Story):
         first, second = group("half", range(2))
         self.producer.set_rewards({first.eid.uid: 99.0, second.eid.uid: 4.0})
         yield "the first value wins", trainer.read()
-        self.producer.set_rewards({"1/none/0": 5.0, "1/none/1": 6.0})
-        yield "held before, rewarded by run", trainer.read()
+        self.producer.set_rewards({one.eid.uid: 5.0 + one.eid.run for one in group("none", range(2))})
+        yield "held before", trainer.read()
         self.producer.write(group("early", range(2)))
         yield "rewards that came early", trainer.read()
         self.producer.write(group("one-run", [1], reward=2.0))
-        self.producer.set_rewards({"1/one-run/0": 1.0})
+        self.producer.set_rewards({rollout(0, task="one-run").eid.uid: 1.0})
         yield "held for both", trainer.read()
 
 
@@ -191,18 +123,13 @@ class LaterSteps(Story):
 
 
 class TimedOut(Story):
-    def time_out(self):
-        self.admin.update_buffer(self.name, hold_timeout=0.01)
-        wait_until(lambda: not self.stats().held)
-        self.admin.update_buffer(self.name, hold_timeout=1800)
-
     def before(self):
         self.producer.write(group("short", [0], reward=1.0) + group("unrewarded", range(2)))
-        self.time_out()
+        self.time_out("held")
         self.producer.write(group("short-too", [0], reward=1.0))
 
     def after(self):
-        self.time_out()
+        self.time_out("held")
         yield "dropped", self.stats().dropped
 
 
@@ -246,7 +173,7 @@ class Retained(Story):
         self.producer.write(rollouts(range(10)))
         trainer = self.consumer(batch_size=2, keep_checkpoints=1)
         trainer.read().ack()
-        self.file(".json").write_text(json.dumps(trainer.state_dict()))
+        self.save(trainer)
         trainer.read()
         trainer.read().ack()
         self.admin.update_buffer(self.name, retention_bytes=0)
@@ -254,7 +181,7 @@ class Retained(Story):
 
     def after(self):
         trainer = self.consumer(batch_size=2, keep_checkpoints=1)
-        trainer.load_state_dict(json.loads(self.file(".json").read_text()))
+        self.restore(trainer)
         yield "since the checkpoint", [trainer.read() for _ in range(3)]
         trainer.read().ack()
         trainer.state_dict()
@@ -309,7 +236,7 @@ class Checkpointed(Story):
         self.producer.write([rollout(number, version=3) for number in range(16)])
         trainer = self.consumer(batch_size=2)
         trainer.read(min_model_version=1)
-        self.file(".json").write_text(json.dumps(trainer.state_dict()))
+        self.save(trainer)
         trainer.read()
         trainer.read().nack()
         trainer.close()
@@ -318,7 +245,7 @@ class Checkpointed(Story):
 
     def after(self):
         trainer = self.consumer(batch_size=2, max_batches=7)
-        trainer.load_state_dict(json.loads(self.file(".json").read_text()))
+        self.restore(trainer)
         yield "the same batches, then new ones", list(trainer)
 
 
@@ -335,13 +262,13 @@ class Ended(Story):
         self.producer.write(rollouts(range(3)))
         self.producer.release()
         trainer = self.consumer(batch_size=2)
-        self.file(".json").write_text(json.dumps(trainer.state_dict()))
+        self.save(trainer)
         assert len(list(trainer)) == 1
         trainer.close()
 
     def after(self):
         trainer = self.consumer(batch_size=2)
-        trainer.load_state_dict(json.loads(self.file(".json").read_text()))
+        self.restore(trainer)
         yield "up to the end", list(trainer)
         yield "reopened", self.producer.acquire()
         self.producer.write(rollouts([3]))
@@ -369,37 +296,34 @@ class Ranks(Story):
 
 
 class Unnamed(Story):
-    """A consumer that outlives the upgrade goes on under the id that it has."""
+    """A consumer without a name has a batch in flight."""
 
     def before(self):
-        self.producer.write(rollouts(range(6)))
-        consumer = self.call("join", lease=_LEASE)["consumer"]
-        self.call("read", consumer=consumer, number=1, size=2)
+        self.producer.write(rollouts(range(8)))
+        consumer = self.consumer(None, batch_size=2)
+        consumer.read()
+        consumer.read()
 
     def after(self):
-        consumer = self.stats().consumer_stats[0].id
-        for label, request in ("repeated", {"number": 1}), ("next", {"number": 2, "ack": [1]}):
-            batch = self.call("read", consumer=consumer, size=2, **request)
-            yield label, [[entry[:7] for entry in batch["items"]], [one.hex() for one in batch["records"]]]
-        self.call("leave", consumer=consumer)
-        yield "what it gave back", self.consumer().read(4)
+        [dead] = self.stats().consumer_stats
+        trainer = self.consumer(batch_size=2)
+        yield "while its lease lasts", trainer.read()
+        self.admin.drop_consumer(self.name, dead.id)
+        yield "what it gave back, and the rest", self.drain(trainer)
 
 
 class Repeats(Story):
-    """Retries that straddle the upgrade."""
+    """Write ids and open writers."""
 
     def before(self):
         self.producer.acquire()
-        self.call("acquire", request_id="first", writer="other")
+        self.explorer("other").acquire()
         self.producer.write(rollouts(range(3)), write_id="step-1")
-        self.call("discard", request_id="second", filters={"position_min": 3})
 
     def after(self):
-        yield "a write", self.producer.write(rollouts(range(5)), write_id="step-1")
-        self.producer.write(rollouts([3]))
-        yield "a discard", self.call("discard", request_id="second", filters={"position_min": 3})
+        yield "a repeated write", self.producer.write(rollouts(range(5)), write_id="step-1")
         yield "writers left", self.producer.release()
-        yield "none left", self.call("release", request_id="third", writer="other")
+        yield "none left", self.explorer("other").release()
 
 
 class UnfinishedLoad(Story):
@@ -416,38 +340,61 @@ class UnfinishedLoad(Story):
         yield "the mended file", self.load(json.dumps({"question": number}) for number in range(5))
 
 
+def _send(story, verb, message):
+    """For what a release's client sends only if it dies half way, or never."""
+
+    async def send():
+        async with await nats.connect(story.url) as client:
+            return (await client.request(f"rollq.v1.{story.name}.{verb}", message, 60)).data
+
+    return asyncio.run(send())
+
+
 def _in_two_parts():
-    # Only the release runs this, so its internals are safe to use.
-    from rollq.core.records import seal_task
-    from rollq.producers.parts import split
+    # Only a release runs this, so its internals are safe to use.
+    try:
+        from rollq.client.upload import split
+        from rollq.items.records import seal_task
+
+        header = [{"write_id": "in-parts", "kind": "task"}]
+    except ImportError:
+        from rollq.core.records import seal_task
+        from rollq.producers.parts import split
+
+        header = ["in-parts", "task"]
 
     tasks = [seal_task({"part": number}) for number in range(2)]
-    return [b"".join(part.message()) for part in split("in-parts", "task", tasks, room=150)]
+    tries = (list(split(*header, tasks, room=room)) for room in range(200, 0, -1))
+    return [b"".join(part.message()) for part in next(parts for parts in tries if len(parts) == 2)]
 
 
 class StagedParts(Story):
+    """The writer died after the first part of two."""
+
     def before(self):
-        first, last = _in_two_parts()
-        assert msgpack.decode(self.send("write", first)) == {"result": {}}
-        self.file(".part").write_bytes(last)
+        first, _ = _in_two_parts()
+        assert msgpack.decode(_send(self, "write", first)) == {"result": {}}
 
     def after(self):
-        yield "the last part", msgpack.decode(self.send("write", self.file(".part").read_bytes()))
-        yield "the whole write", self.consumer().read(2)
+        yield "the write again", self.producer.write([{"part": 0}, {"part": 1}], write_id="in-parts")
+        yield "each once", self.drain(self.consumer(batch_size=2))
 
 
 class Backlog(Story):
     """The buffer is full, so publishes wait in the stream. The first part of one is staged already."""
 
+    def at_rest(self, stats):
+        return stats.publish_backlog == 3
+
     def before(self):
         self.producer.write([{"question": 0}])
         first, last = _in_two_parts()
-        self.send("publish", first)
+        _send(self, "publish", first)
         wait_until(lambda: self.stats().publish_backlog == 0)
-        self.send("publish", last)
+        _send(self, "publish", last)
         for _ in range(2):
             self.producer.publish([{"question": 1}, {"question": 2}], write_id="repeated")
-        wait_until(lambda: self.stats().publish_backlog == 3)
+        wait_until(lambda: self.at_rest(self.stats()))
 
     def after(self):
         self.admin.update_buffer(self.name, capacity=None)
@@ -455,18 +402,37 @@ class Backlog(Story):
         yield "each once", self.drain(self.consumer(batch_size=2))
 
 
-class SetAside(Story):
-    def refuse(self, message, count):
-        self.send("publish", message)
-        wait_until(lambda: (stats := self.stats()).set_aside == count and stats.publish_backlog == 0)
+class PublishedWhileDown(Story):
+    """The stream holds a write in several parts between two small ones, and a repeat of a stored write."""
+
+    def large(self, task):
+        return group(task, range(2), response_text="long " * 150_000)
 
     def before(self):
-        self.refuse(b"not msgpack", 1)
-        self.refuse(msgpack.encode({"write_id": "no-tokens", "items": [{"reward": 1.0}]}), 2)
+        self.producer.publish(self.large("stored"), write_id="stored")
+        wait_until(lambda: self.stats().written == 2)
+
+    def while_down(self):
+        self.producer.publish(group("first", range(2), reward=0.5), write_id="first")
+        self.producer.publish(self.large("in-parts"), write_id="in-parts")
+        self.producer.publish(group("stored", range(2)), write_id="stored")
+        self.producer.publish(group("last", range(2)), write_id="last")
 
     def after(self):
-        self.refuse(b"nor is this", 3)
-        yield "write ids", [one.write_id for one in self.admin.list_set_aside(self.name)]
+        yield "a repeat", self.producer.write(group("last", range(2)), write_id="last")
+        yield "each once", self.drain(self.consumer(groups=2))
+
+
+class SetAside(Story):
+    def before(self):
+        _send(self, "publish", b"not msgpack")
+        _send(self, "publish", msgpack.encode({"write_id": "no-tokens", "items": [{"reward": 1.0}]}))
+        wait_until(lambda: (stats := self.stats()).set_aside == 2 and stats.publish_backlog == 0)
+
+    def after(self):
+        self.producer.publish(rollouts([0]), write_id="no-tokens")
+        yield "the mended write", self.consumer().read(1)
+        wait_until(lambda: self.stats().publish_backlog == 0)
 
 
 class Exported(Story):
@@ -487,51 +453,36 @@ class Exported(Story):
 
 
 _KINDS = "experience", "task"
-STORIES = {
-    story.name: story
-    for story in [
-        *(
-            Ordered(f"{order}-{kind}s", kind=kind, order=order, seed=5, noise=0.5 * (order == "priority"))
-            for order in ("fifo", "newest", "shuffle", "priority")
-            for kind in _KINDS
-        ),
-        EveryField("every-field"),
-        Stale("stale"),
-        StaleGroups("stale-groups"),
-        HeldForRuns("held-for-runs", group_size=3),
-        LateRewards("late-rewards", group_size=2, require_reward=True),
-        LaterSteps("later-steps", require_reward=True),
-        TimedOut("timed-out", group_size=2, require_reward=True),
-        Evicted("evicted", capacity=4, when_full="evict"),
-        Discarded("discarded"),
-        GivenBack("given-back", max_attempts=2),
-        Retained("retained"),
-        OwedUses("owed-uses", kind="task", max_uses=3),
-        Reset("reset", kind="task", workflow_key="flow", default_reward_fn="exact"),
-        CarriedRun("carried-run", order="priority", max_uses=None),
-        Checkpointed("checkpointed"),
-        Prefetched("prefetched"),
-        Ended("ended"),
-        Ranks("ranks"),
-        Unnamed("unnamed"),
-        Repeats("repeats"),
-        UnfinishedLoad("unfinished-load", kind="task"),
-        StagedParts("staged-parts", kind="task"),
-        Backlog("backlog", kind="task", capacity=1),
-        SetAside("set-aside"),
-        *(Exported(f"exported-{kind}s", kind=kind) for kind in _KINDS),
-    ]
-}
-_left_open = []
-
-
-def before(url, folder):
-    for story in STORIES.values():
-        _left_open.append(connection := story.connected(url, folder))
-        connection.__enter__()
-        story.admin.create_buffer(rollq.BufferConfig(name=story.name, **story.config))
-        story.before()
-
-
-def after(url, folder):
-    return {name: story.go_on(url, folder) for name, story in STORIES.items()}
+STORIES = [
+    *(
+        Ordered(f"{order}-{kind}s", kind=kind, order=order, seed=5, noise=0.5 * (order == "priority"))
+        for order in ("fifo", "newest", "shuffle", "priority")
+        for kind in _KINDS
+    ),
+    EveryField("every-field"),
+    Stale("stale"),
+    StaleGroups("stale-groups"),
+    HeldForRuns("held-for-runs", group_size=3),
+    LateRewards("late-rewards", group_size=2, require_reward=True),
+    LaterSteps("later-steps", require_reward=True),
+    TimedOut("timed-out", group_size=2, require_reward=True),
+    Evicted("evicted", capacity=4, when_full="evict"),
+    Discarded("discarded"),
+    GivenBack("given-back", max_attempts=2),
+    Retained("retained"),
+    OwedUses("owed-uses", kind="task", max_uses=3),
+    Reset("reset", kind="task", workflow_key="flow", default_reward_fn="exact"),
+    CarriedRun("carried-run", order="priority", max_uses=None),
+    Checkpointed("checkpointed"),
+    Prefetched("prefetched"),
+    Ended("ended"),
+    Ranks("ranks"),
+    Unnamed("unnamed"),
+    Repeats("repeats"),
+    UnfinishedLoad("unfinished-load", kind="task"),
+    StagedParts("staged-parts", kind="task"),
+    Backlog("backlog", kind="task", capacity=1),
+    PublishedWhileDown("published-while-down"),
+    SetAside("set-aside"),
+    *(Exported(f"exported-{kind}s", kind=kind) for kind in _KINDS),
+]

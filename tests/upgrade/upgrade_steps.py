@@ -1,0 +1,11 @@
+"""What CHANGELOG.md tells users to change, applied to the programs of 0.2.0 before they run."""
+
+# Each is the file, its old text, and the new text. Add one only for a break that the changelog lists.
+STEPS = []
+
+
+def apply(folder):
+    for file, old, new in STEPS:
+        text = (folder / file).read_text()
+        assert old in text, f"{file} has no {old!r}"
+        (folder / file).write_text(text.replace(old, new))
