@@ -1,11 +1,9 @@
-"""`make model`: the model test with more seeds, or against the release."""
+"""`make model`: the model test with more seeds."""
 
 import argparse
-import contextlib
 import itertools
 import logging
 import math
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,29 +14,14 @@ from pathlib import Path
 from tests.model.driver import Driver
 from tests.model.machine import Machine
 from tests.model.reference.rules import Violation
-
-# The release's known faults. Each has the features that it takes, and the rule that it breaks.
-FAULTS = {
-    "ranks with prefetch and floors": (
-        {"names", "ranks", "prefetch", "floors", "long polls"},
-        "a prefetch keeps to the latest read's floor",
-    ),
-    "a replaced trainer that wakes up": (
-        {"names", "zombies"},
-        "an acknowledged batch is voided only after a restore",
-    ),
-    "rewards for ids that come again": ({"rewards"}, "a reward goes to the rollout that it was for"),
-    "a full buffer with open groups": ({"assembly", "capacity"}, "a run that an open group lacks is let in"),
-}
+from tests.support.processes import Nats
 
 
-def explore(driver, seeds, steps, features=None, until=None):
+def explore(driver, seeds, steps):
     """The failed runs by the rule that they broke, shortest first."""
     found = defaultdict(list)
     for seed in seeds:
-        if until in found:
-            break
-        machine = Machine(driver, seed, features)
+        machine = Machine(driver, seed)
         try:
             machine.run(steps)
         except Violation as violation:
@@ -58,28 +41,19 @@ def report(found, lines):
             print(f"      {line}")
 
 
-def work(options):
-    """Returns whether the outcome is the expected one: each known fault of the release, or none at all."""
+def work(options, nats_url, database_url):
+    """Returns whether every run kept the rules."""
     seeds = range(options.seed, options.seed + options.runs)
     logging.disable(logging.WARNING)
-    with Driver(options.nats, options.db) as driver:
-        if not options.known_faults:
-            deadline, rest = time.monotonic() + options.minutes * 60, iter(seeds)
-            in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, rest)
-            found = explore(driver, in_time, options.steps)
-            # `takewhile` has taken one seed more than it gave, unless they ran out.
-            runs = next(rest, seeds.stop + 1) - 1 - seeds.start
-            report(found, options.lines)
-            print(f"{sum(map(len, found.values()))} of {runs} runs broke a rule.")
-            return not found
-        missed = []
-        for fault, (features, rule) in FAULTS.items():
-            print(f"{fault}:")
-            found = explore(driver, seeds, options.steps, features, until=rule if options.first else None)
-            report(found, options.lines)
-            missed += [fault] * (rule not in found)
-        print(f"Not found: {missed}" if missed else f"Found all {len(FAULTS)} faults.")
-        return not missed
+    with Driver(nats_url, database_url) as driver:
+        deadline, rest = time.monotonic() + options.minutes * 60, iter(seeds)
+        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, rest)
+        found = explore(driver, in_time, options.steps)
+    # `takewhile` has taken one seed more than it gave, unless they ran out.
+    runs = next(rest, seeds.stop + 1) - 1 - seeds.start
+    report(found, options.lines)
+    print(f"{sum(map(len, found.values()))} of {runs} runs broke a rule.")
+    return not found
 
 
 def main():
@@ -91,28 +65,13 @@ def main():
     parser.add_argument(
         "--lines", type=int, default=20, help="of a failed run to show (default: %(default)s)"
     )
-    parser.add_argument("--release", action="store_true", help="look for the release's known faults in it")
-    parser.add_argument("--first", action="store_true", help="with --release, stop at each fault's first run")
     parser.add_argument("--db", help="default: a new SQLite file")
-    # For the process that runs on the release's code.
-    parser.add_argument("--nats", help=argparse.SUPPRESS)
-    parser.add_argument("--known-faults", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.nats:
-        return not work(options)
-
-    from tests.support.processes import ROOT, Nats, clean_environment
-    from tests.upgrade.release import Release
-
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollq-model-")))
-        options.nats = stack.enter_context(Nats(folder / "nats", jetstream=False)).url
-        options.db = options.db or f"sqlite:///{folder / 'rollq.db'}"
-        if not options.release:
-            return not work(options)
-        command = [sys.executable, "-m", "tests.model", *sys.argv[1:], "--known-faults"]
-        command += ["--nats", options.nats, "--db", options.db]
-        return subprocess.call(command, cwd=ROOT, env=clean_environment(**Release(folder / "release").env))
+    with (
+        tempfile.TemporaryDirectory(prefix="rollq-model-") as folder,
+        Nats(Path(folder, "nats"), jetstream=False) as nats,
+    ):
+        return not work(options, nats.url, options.db or f"sqlite:///{folder}/rollq.db")
 
 
 if __name__ == "__main__":

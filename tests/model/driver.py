@@ -1,30 +1,24 @@
 """A worker in this process, with its verbs called one at a time and nothing running by itself.
 
-This is the only file that knows the worker's insides, and it knows those of the release too.
+This is the only file that knows the worker's insides.
 """
 
 import asyncio
 import contextlib
 import math
-import time
-from importlib import import_module
-from importlib.util import find_spec
 from unittest import mock
 
-from sqlalchemy import Engine, event
-
+from rollq.client.upload import split
 from rollq.core.errors import RollqError
 from rollq.core.packing import pack, unpack
+from rollq.items.codec import encode_late
+from rollq.transport import protocol
 from rollq.worker import service
+from rollq.worker.api import dispatch
 from rollq.worker.settings import WorkerSettings
+from rollq.worker.store.reading import reads
 from rollq.worker.upkeep import Upkeep
 from tests.model.reference.rules import TICK
-
-RELEASED = find_spec("rollq.transport") is None
-_MODULES = ("worker.dispatch", "worker.store.reads", "core.protocol")
-if not RELEASED:
-    _MODULES = ("worker.api.dispatch", "worker.store.reading.reads", "transport.protocol")
-dispatch, reads, protocol = (import_module(f"rollq.{name}") for name in _MODULES)
 
 
 class _Upkeep(Upkeep):
@@ -38,12 +32,7 @@ class Driver(contextlib.ExitStack):
         self._run = self.enter_context(asyncio.Runner()).get_loop().run_until_complete
         # A read counts as waiting for a second after its poll. Real time must not decide anything here.
         self.enter_context(mock.patch.object(reads, "_BETWEEN_POLLS", TICK / 2))
-        self._skew, self._parked = 0, None
-        if RELEASED:
-            # The release has no clock to move, so SQLite's is replaced.
-            event.listen(
-                Engine, "connect", lambda db, _: db.create_function("julianday", 1, self._julian_day)
-            )
+        self._parked = None
         self._worker = self._run(self._open(WorkerSettings(url=nats_url, db=database_url)))
         self._upkeep = _Upkeep(self._worker)
         self.callback(lambda: self._run(self._close()))
@@ -61,13 +50,8 @@ class Driver(contextlib.ExitStack):
             await part.close()
         await self._worker.store.database.close()
 
-    def _julian_day(self, _):
-        return (time.time() + self._skew) / 86400 + 2440587.5
-
     def tick(self):
-        self._skew += TICK
-        if not RELEASED:
-            self._worker.store.database.clock.advance(TICK)
+        self._worker.store.database.clock.advance(TICK)
 
     def upkeep(self):
         """Run the chores until none has more to do."""
@@ -130,16 +114,11 @@ class Driver(contextlib.ExitStack):
 
 
 def late_size(value):
-    from rollq.items.codec import encode_late
-
     return encode_late("ref", value).row.size
 
 
 def _late_fields(write_id, setter, name, values):
-    """`set` takes only records, which the release cannot make."""
-    from rollq.client.upload import split
-    from rollq.items.codec import encode_late
-
+    """`set` takes only records."""
     records = [encode_late(name, value) for value in values.values()]
     [part] = split({"write_id": write_id, "setter": setter}, records, 2**20, list(values))
     return b"".join(part.message())
