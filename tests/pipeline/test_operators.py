@@ -29,10 +29,25 @@ def scores(name, experiences, **args):
     return [one.advantages[0].item() for one in apply(name, experiences, **args)[0]]
 
 
+def recorded(kind):
+    """The cases of one way in which rollq departs from Trinity-RFT, or of none."""
+    departures = {"gigpo", "reinforceplusplus", "rank_penalty"}
+    cases = [
+        case
+        for case in RECORDED["cases"]
+        if next(iter(departures & {case["operator"], *case["args"]}), None) == kind
+    ]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["operator"])
+
+
+def inputs_of(case, **changes):
+    return [Experience(**fields | changes) for fields in RECORDED["inputs"][case["input"]]]
+
+
 @pytest.mark.parametrize("kind", [torch.Tensor, np.ndarray])
-@pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["operator"])
+@recorded(None)
 def test_outputs_match_those_of_trinity(case, kind):
-    given = [Experience(**fields) for fields in RECORDED["inputs"][case["input"]]]
+    given = inputs_of(case)
     for one in given if kind is np.ndarray else ():
         vars(one).update({name: value.numpy() for name, value in vars(one).items() if torch.is_tensor(value)})
     result, metrics = apply(case["operator"], given, **case["args"])
@@ -49,8 +64,40 @@ def test_outputs_match_those_of_trinity(case, kind):
             assert (type(found), np.asarray(found).dtype) == (kind, np.float32)
             assert found.tolist() == pytest.approx(wanted.get(name, wanted["advantages"]), abs=1e-4)
         assert not np.shares_memory(np.asarray(one.returns), np.asarray(one.advantages))
-    recorded = case.get("metrics", {})
-    assert {name: metrics[name] for name in recorded} == pytest.approx(recorded, abs=1e-4)
+    reported = case.get("metrics", {})
+    assert {name: metrics[name] for name in reported} == pytest.approx(reported, abs=1e-4)
+
+
+@recorded("rank_penalty")
+def test_rank_penalty_matches_trinity_without_masks_where_rewards_vary(case):
+    result = apply("grpo", inputs_of(case, action_mask=None), **case["args"])[0]
+    varied = {
+        one.eid.tid
+        for one in result
+        for other in result
+        if one.eid.tid == other.eid.tid and one.reward != other.reward
+    }
+    found = {one.eid.suffix: one.advantages[0].item() for one in result if one.eid.tid in varied}
+    assert len(found) >= 4
+    assert found == pytest.approx({name: case["output"][name]["advantages"][0] for name in found}, abs=1e-4)
+
+
+@recorded("reinforceplusplus")
+def test_returns_match_those_of_trinity_without_masks(case):
+    for one in apply("reinforceplusplus", inputs_of(case, action_mask=None), **case["args"])[0]:
+        assert one.returns.tolist() == pytest.approx(case["output"][one.eid.suffix]["returns"], abs=1e-4)
+
+
+@recorded("gigpo")
+def test_gigpo_matches_trinity_if_the_steps_of_all_tasks_are_compared(case):
+    def scored(pooled, **args):
+        given = inputs_of(case)
+        for one in given if pooled else ():
+            one.eid.task, one.eid.run = "all", 10 * one.eid.task + one.eid.run
+        return np.array(scores("gigpo", given, **case["args"] | args))
+
+    found = scored(False, omega=0) + scored(True) - scored(True, omega=0)
+    assert found == pytest.approx([one["advantages"][0] for one in case["output"].values()], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

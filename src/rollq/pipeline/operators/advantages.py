@@ -1,88 +1,84 @@
-"""Advantage functions that compare the rewards of a group, and spread each score over an action mask."""
+"""Advantage functions that compare the episodes of a group, and spread each score over an action mask."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field
 
+from rollq.core import advantages as rules
+from rollq.core.advantages import Epsilon, Rule, Yardstick, deviation, mean, unit_of
 from rollq.core.checks import Finite
 from rollq.items.experience import Experience
-from rollq.pipeline.operators.base import copy_of, deviation, mean, number_of, summary
-from rollq.pipeline.operators.episodes import Episode, each_experience, each_run
-from rollq.pipeline.operators.groups import Group, GroupOperator, GroupResult, chance_for, flat, need_tasks
-from rollq.pipeline.operators.tensors import assign, per_token
+from rollq.pipeline.operators.base import copy_of, number_of, summary
+from rollq.pipeline.operators.episodes import Episode, each_rewarded, each_run
+from rollq.pipeline.operators.groups import Group, GroupOperator, GroupResult, chance_for, flat
+from rollq.pipeline.operators.tensors import assign, mask_of, per_token
 
-Epsilon = Annotated[Finite, Field(ge=0)]
 Discount = Annotated[Finite, Field(ge=0, le=1)]
 
 
 class Advantage(GroupOperator):
-    def episodes(self, group: Group) -> list[Episode]:
-        """What gets compared within a group."""
-        return each_experience(group)
+    compares: ClassVar[bool] = True
+    """Whether it compares within a group."""
 
-    def _compared(self, groups: list[Group]) -> list[list[Episode]]:
-        need_tasks(groups)
-        return [self.episodes(group) for group in groups]
+    def episodes(self, group: Group) -> list[Episode]:
+        """What gets one reward."""
+        return each_run(group) if self.compares else each_rewarded(group)
 
 
 def _rewards(episodes: Iterable[Episode]) -> list[float]:
     return [episode.finite_reward for episode in episodes]
 
 
-def _moments(rewards: list[float], *, sample: bool = True) -> tuple[float, float]:
-    """The mean and deviation. A lone reward has nothing to be compared with, so it stays as it is."""
-    return (mean(rewards), deviation(rewards, sample=sample)) if len(rewards) > 1 else (0.0, 1.0)
+def _spread(episodes: list[Episode], scores: Iterable[float]) -> None:
+    for episode, score in zip(episodes, scores, strict=True):
+        for step in episode.steps:
+            assign(step, score)
 
 
-def _scale(spread: float, epsilon: float) -> float:
-    # With epsilon=0, equal rewards would otherwise score 0/0.
-    return spread + epsilon or 1.0
+def _report(
+    rewards: Sequence[Sequence[float]], prefix: str = "group_advantages/", *, sample: bool = True
+) -> dict[str, float]:
+    means = summary(f"{prefix}reward_mean", [mean(some) for some in rewards])
+    return means | summary(f"{prefix}reward_std", [deviation(some, sample=sample) for some in rewards])
 
 
-def _report(moments: list[tuple[float, float]], prefix: str = "group_advantages/") -> dict[str, float]:
-    means, deviations = [centre for centre, _ in moments], [spread for _, spread in moments]
-    return summary(f"{prefix}reward_mean", means) | summary(f"{prefix}reward_std", deviations)
-
-
-class _Standardised(Advantage):
-    """Scores a reward by how many deviations it lies above the mean of its group."""
-
-    epsilon: Epsilon = 1e-6
+class _Standardised(rules.Grpo, Advantage):
     std_threshold: Finite | None = None
     std_cal_level: Literal["group", "batch"] = "group"
 
     def process_groups(self, groups: list[Group]) -> GroupResult:
-        compared = self._compared(groups)
-        moments = [_moments(self._yardstick(episodes)) for episodes in compared]
-        overall = None
-        if self.std_cal_level == "batch":
-            _, overall = _moments([reward for episodes in compared for reward in _rewards(episodes)])
+        compared = [self.episodes(group) for group in groups]
+        measured = [self._measured(episodes) for episodes in compared]
+        spreads = [deviation(rewards, sample=True) for rewards in measured]
+        unit = None
+        # Where no group varies, only lone rewards score, and a deviation near 0 would blow them up.
+        if self.std_cal_level == "batch" and any(spreads):
+            rewards = [reward for episodes in compared for reward in _rewards(episodes)]
+            unit = unit_of(deviation(rewards, sample=True), self.epsilon)
 
         kept = []
-        for episodes, (centre, spread) in zip(compared, moments, strict=True):
+        for group, episodes, rewards, spread in zip(groups, compared, measured, spreads, strict=True):
             if self.std_threshold is not None and (len(episodes) == 1 or spread <= self.std_threshold):
                 continue
-            scale = _scale(spread if overall is None else overall, self.epsilon)
-            for episode in episodes:
-                score = self._per_step((episode.reward - centre) / scale, len(episode.steps))
-                for step in episode.steps:
-                    assign(step, score)
-            kept.append(flat(episode.steps for episode in episodes))
+            own = self.yardstick(rewards)
+            yardstick = Yardstick(own.baseline, unit or own.unit)
+            _spread(episodes, [yardstick.score(one.reward) / self._shares(one) for one in episodes])
+            kept.append(group)
         return kept, {
             "filtered_count": sum(map(len, groups)) - sum(map(len, kept)),
             "skipped_group_ratio": (len(groups) - len(kept)) / max(len(groups), 1),
-            **_report(moments),
+            **_report(measured),
         }
 
-    def _yardstick(self, episodes: list[Episode]) -> list[float]:
+    def _measured(self, episodes: list[Episode]) -> list[float]:
         """The rewards that the group's mean and deviation are taken of."""
         return _rewards(episodes)
 
-    def _per_step(self, score: float, steps: int) -> float:
-        return score
+    def _shares(self, episode: Episode) -> int:
+        return 1
 
 
 class Grpo(_Standardised):
@@ -101,31 +97,32 @@ class Grpo(_Standardised):
                     one.eid.suffix = chance.randbytes(6).hex()
         return kept, metrics
 
-    def _yardstick(self, episodes: list[Episode]) -> list[float]:
+    def _measured(self, episodes: list[Episode]) -> list[float]:
         rewards = _rewards(episodes)
-        if self.rank_penalty is not None and len(episodes) > 1:
-            logprobs = [per_token(episode.last, "logprobs") for episode in episodes]
-            # An empty response has no mean, and ranks as the likeliest.
-            likelihoods = [float(one.mean()) if one.size else math.inf for one in logprobs]
+        # Lowering the mean of equal rewards would raise every answer alike.
+        if self.rank_penalty is not None and min(rewards) < max(rewards):
+            likelihoods = [_likelihood(episode) for episode in episodes]
             for rank, index in enumerate(sorted(range(len(rewards)), key=likelihoods.__getitem__)):
                 rewards[index] *= 1 - self.rank_penalty * rank / len(rewards)
         return rewards
 
 
+def _likelihood(episode: Episode) -> float:
+    """The mean log-probability of the trained tokens. An episode without any ranks as the likeliest."""
+    trained = np.concatenate([per_token(step, "logprobs")[mask_of(step) != 0] for step in episode.steps])
+    return float(trained.mean()) if trained.size else math.inf
+
+
 class StepWiseGrpo(_Standardised):
-    """GRPO over the last step of each run, whose score goes to all the steps of that run."""
-
     enable_step_norm: bool = False
+    """Divide an episode's score among its steps."""
 
-    def episodes(self, group: Group) -> list[Episode]:
-        return each_run(group)
-
-    def _per_step(self, score: float, steps: int) -> float:
-        return score / steps if self.enable_step_norm else score
+    def _shares(self, episode: Episode) -> int:
+        return len(episode.steps) if self.enable_step_norm else 1
 
 
 class Gigpo(Advantage):
-    """Compares whole runs, and also the steps that were taken from the same state (arXiv:2505.10978)."""
+    """Compares a group's runs, and also its steps that were taken from the same state (arXiv:2505.10978)."""
 
     omega: Finite = 1.0
     gamma: Discount = 1.0
@@ -148,22 +145,22 @@ class Gigpo(Advantage):
         return [number_of(step, step.info.get(key, 0), f"info[{key!r}]") for step in run.steps]
 
     def process_groups(self, groups: list[Group]) -> GroupResult:
-        moments = []
+        rule = rules.Grpo(epsilon=self.epsilon) if self.fnorm == "std" else rules.Rec()
+        rewards = []
         of_run: dict[Experience, float] = {}
-        states: dict[tuple[str | None, str], dict[Experience, float]] = {}
-        for runs in self._compared(groups):
-            scores, group_moments = self._normalise(_rewards(runs))
-            moments.append(group_moments)
-            for run, score in zip(runs, scores, strict=True):
+        states: dict[tuple[int, str], dict[Experience, float]] = {}
+        for number, runs in enumerate(map(self.episodes, groups)):
+            rewards.append(_rewards(runs))
+            for run, score in zip(runs, rule.advantages(rewards[-1]), strict=True):
                 of_run |= dict.fromkeys(run.steps, score)
                 for step, to_come in self._returns(run):
                     if (state := step.info.get(self.env_state_hash_key)) is not None:
-                        states.setdefault((step.source, str(state)), {})[step] = to_come
+                        states.setdefault((number, str(state)), {})[step] = to_come
 
         shared = [returns for returns in states.values() if len(returns) > 1]
         of_step = dict.fromkeys(of_run, 0.0)
         for returns in shared:
-            of_step |= zip(returns, self._normalise(list(returns.values()))[0], strict=True)
+            of_step |= zip(returns, rule.advantages(list(returns.values())), strict=True)
         for step, score in of_run.items():
             assign(step, score + self.omega * of_step[step])
         return groups, {
@@ -172,7 +169,7 @@ class Gigpo(Advantage):
             "gigpo/anchor_group_hit_ratio": len(shared) / max(len(states), 1),
             "gigpo/mean_abs_A_E": sum(map(abs, of_run.values())) / max(len(of_run), 1),
             "gigpo/mean_abs_A_S": sum(map(abs, of_step.values())) / max(len(of_step), 1),
-            **_report(moments, "gigpo/episode_"),
+            **_report(rewards, "gigpo/episode_"),
         }
 
     def _returns(self, run: Episode) -> Iterable[tuple[Experience, float]]:
@@ -183,103 +180,54 @@ class Gigpo(Advantage):
             to_come = reward + self.gamma * to_come
             yield step, to_come
 
-    def _normalise(self, values: list[float]) -> tuple[list[float], tuple[float, float]]:
-        centre, spread = _moments(values)
-        spread = spread if self.fnorm == "std" else 1.0
-        return [(value - centre) / _scale(spread, self.epsilon) for value in values], (centre, spread)
 
-
-class Rec(Advantage):
-    """Scores against the mean. `drop="balance"` first silences bad answers until they match the good ones."""
-
-    epsilon: Epsilon = 1e-6
-    std_normalize: bool = False
+class Rec(rules.Rec, Advantage):
     drop: Literal["balance"] | None = None
+    """First silence bad episodes until they are no more than the good ones."""
 
     def process_groups(self, groups: list[Group]) -> GroupResult:
-        moments, shares = [], []
-        for group, episodes in zip(groups, self._compared(groups), strict=True):
-            rewards = dict(zip(group, _rewards(episodes), strict=True))
-            if self.drop == "balance":
-                centre = mean(list(rewards.values()))
-                bad = [one for one in group if rewards[one] < centre]
-                for one in chance_for(group).sample(bad, max(2 * len(bad) - len(group), 0)):
-                    del rewards[one]
-            centre, spread = _moments(list(rewards.values()), sample=False)
-            scale = _scale(spread, self.epsilon) if self.std_normalize else 1.0
-            for one in group:
-                assign(one, (rewards.get(one, centre) - centre) / scale)
-            moments.append((centre, spread))
-            shares.append(1 - len(rewards) / len(group))
-        return groups, _report(moments) | summary("group_advantages/drop_balance", shares)
-
-
-class _Baselined(Advantage):
-    """Scores a reward by how far it lies above a baseline of its group."""
-
-    groups_matter: ClassVar[bool] = True
-
-    @abstractmethod
-    def _baseline(self, rewards: list[float]) -> float:
-        """The baseline of a group of two or more."""
-
-    def _gain(self, size: int) -> float:
-        return 1.0
-
-    def process_groups(self, groups: list[Group]) -> GroupResult:
-        if self.groups_matter:
-            need_tasks(groups)
-        means, baselines = [], []
+        counted, shares = [], []
         for group in groups:
-            rewards = _rewards(self.episodes(group))
-            baseline, gain = (self._baseline(rewards), self._gain(len(group))) if len(group) > 1 else (0, 1)
-            for one, reward in zip(group, rewards, strict=True):
-                assign(one, (reward - baseline) * gain)
+            episodes = self.episodes(group)
+            rewards = _rewards(episodes)
+            silenced = []
+            if self.drop == "balance":
+                centre = mean(rewards)
+                bad = [index for index, reward in enumerate(rewards) if reward < centre]
+                silenced = chance_for(group).sample(bad, max(2 * len(bad) - len(rewards), 0))
+            heard = [None if index in silenced else reward for index, reward in enumerate(rewards)]
+            _spread(episodes, self.advantages(heard))
+            counted.append([reward for reward in heard if reward is not None])
+            shares.append(len(silenced) / len(rewards))
+        return groups, _report(counted, sample=False) | summary("group_advantages/drop_balance", shares)
+
+
+class _Baselined(Rule, Advantage):
+    def process_groups(self, groups: list[Group]) -> GroupResult:
+        means, baselines = [], []
+        for episodes in map(self.episodes, groups):
+            rewards = _rewards(episodes)
+            yardstick = self.yardstick(rewards)
+            _spread(episodes, map(yardstick.score, rewards))
             means.append(mean(rewards))
-            baselines.append(baseline)
+            baselines.append(yardstick.baseline)
         return groups, {
             **summary("group_advantages/reward_mean", means),
             **summary("group_advantages/group_baseline", baselines),
         }
 
 
-class Reinforce(_Baselined):
-    """The score is the reward."""
-
-    groups_matter: ClassVar[bool] = False
-
-    def _baseline(self, rewards: list[float]) -> float:
-        return 0.0
+class Reinforce(rules.Reinforce, _Baselined):
+    compares: ClassVar[bool] = False
 
 
-class Rloo(_Baselined):
-    """A reward is compared with the mean of the others, which comes to a multiple of its lead over all."""
-
-    def _baseline(self, rewards: list[float]) -> float:
-        return mean(rewards)
-
-    def _gain(self, size: int) -> float:
-        return size / (size - 1)
+class Rloo(rules.Rloo, _Baselined):
+    pass
 
 
-class Opmd(_Baselined):
-    """The baseline is the mean, or a soft maximum with the temperature `tau`."""
-
-    opmd_baseline: Literal["mean", "logavgexp"] = "mean"
-    tau: Annotated[Finite, Field(gt=0)] = 1.0
-
-    def _baseline(self, rewards: list[float]) -> float:
-        if self.opmd_baseline == "mean":
-            return mean(rewards)
-        # Taking out the largest reward keeps exp from overflowing at a small tau.
-        top = max(rewards)
-        return top + self.tau * math.log(mean([math.exp((reward - top) / self.tau) for reward in rewards]))
+class Opmd(rules.Opmd, _Baselined):
+    pass
 
 
-class Asymre(_Baselined):
-    """The baseline is the mean, shifted."""
-
-    baseline_shift: Finite = -0.1
-
-    def _baseline(self, rewards: list[float]) -> float:
-        return mean(rewards) + self.baseline_shift
+class Asymre(rules.Asymre, _Baselined):
+    pass

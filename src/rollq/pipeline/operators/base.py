@@ -1,11 +1,11 @@
 """What an operator is, and what the built-in ones share."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
+from rollq.core.advantages import mean
 from rollq.core.checks import brief, check_number
 from rollq.core.errors import InvalidInput, RollqError
 from rollq.items.experience import CONTAINERS, Experience
@@ -53,17 +53,6 @@ def number_of(experience: Experience, value: object, what: str) -> float:
         return check_number(value, what)
     except InvalidInput as error:
         raise refuse(experience, f"is unusable: {error}") from None
-
-
-def mean(values: Sequence[float]) -> float:
-    # Measured from the first value, so that equal values have exactly their mean, and a deviation of 0.
-    first = values[0]
-    return first + sum(value - first for value in values) / len(values)
-
-
-def deviation(values: Sequence[float], *, sample: bool) -> float:
-    centre = mean(values)
-    return math.hypot(*(value - centre for value in values)) / math.sqrt(len(values) - sample)
 
 
 def summary(name: str, values: Sequence[float]) -> dict[str, float]:

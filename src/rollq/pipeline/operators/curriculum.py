@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
@@ -21,6 +21,7 @@ class Curriculum(ByEpisode, GroupOperator):
     It remembers nothing, so any number of explorers can run it, and a repeated call does no harm.
     """
 
+    compares: ClassVar[bool] = True
     tasks: Name
     target: Annotated[Finite, Field(gt=0, lt=1)] = 0.5
     """The pass rate that gets the full weight of 1."""

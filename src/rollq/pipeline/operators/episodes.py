@@ -5,8 +5,10 @@ never keep half of one, nor judge it by a reward that the advantage function wil
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from rollq.items.experience import Experience
@@ -65,11 +67,47 @@ def each_experience(group: Group) -> list[Episode]:
 def each_run(group: Group) -> list[Episode]:
     """The highest step of a run carries its reward."""
     need_tasks([group])
+    episodes = []
+    for steps in _runs(group):
+        numbers = {step.eid.step for step in steps}
+        if len(numbers) == len(steps):
+            episodes.append(Episode(steps, steps[-1].reward))
+        elif len(numbers) == 1:
+            # Rollouts of one step each, whose explorer left `eid.run` as it was.
+            episodes += each_experience(steps)
+        else:
+            twin = next(one for one, later in pairwise(steps) if one.eid.step == later.eid.step)
+            raise refuse(
+                twin,
+                "shares its eid.run and eid.step with another, so its episode is unknown; "
+                "give each episode of a task its own EID(run=...)",
+            )
+    return episodes
+
+
+def each_rewarded(group: Group) -> list[Episode]:
+    """Each experience, but a run whose last step has its only reward stays whole."""
+    episodes = []
+    for steps in _runs(group):
+        *earlier, last = steps
+        is_run = last.eid.task != "" and len({step.eid.step for step in steps}) == len(steps)
+        if is_run and all(step.reward is None and step.token_level_reward is None for step in earlier):
+            episodes.append(Episode(steps, last.reward))
+        else:
+            episodes += each_experience(steps)
+    return episodes
+
+
+def count_runs(group: Group) -> int:
+    """How many rollouts these experiences are from. A step that comes twice is from two."""
+    return sum(max(Counter(step.eid.step for step in steps).values()) for steps in _runs(group))
+
+
+def _runs(group: Group) -> list[list[Experience]]:
     runs: dict[int, list[Experience]] = {}
     for one in group:
         runs.setdefault(one.eid.run, []).append(one)
-    ordered = [sorted(steps, key=lambda one: one.eid.step) for steps in runs.values()]
-    return [Episode(steps, steps[-1].reward) for steps in ordered]
+    return [sorted(steps, key=lambda one: one.eid.step) for steps in runs.values()]
 
 
 Per = Literal["experience", "run"]

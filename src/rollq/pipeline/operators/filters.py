@@ -1,20 +1,23 @@
 """Operators that drop experiences. Each keeps or drops an episode whole."""
 
 from abc import abstractmethod
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import PrivateAttr
 
+from rollq.core.advantages import deviation, mean
 from rollq.core.checks import Checked, Finite
 from rollq.items.experience import Experience
-from rollq.pipeline.operators.base import Operator, Result, deviation, mean, summary
-from rollq.pipeline.operators.episodes import SPLITS, Episode, Per, Split, each_experience
+from rollq.pipeline.operators.base import Operator, Result, summary
+from rollq.pipeline.operators.episodes import SPLITS, Episode, Per, Split, each_experience, each_run
 from rollq.pipeline.operators.groups import Group, GroupOperator, GroupResult, groups_in, need_tasks
 
 
 class ByEpisode(Checked):
     """An operator that looks at the episodes which its pipeline's advantage function will compare."""
 
+    compares: ClassVar[bool] = False
+    """Whether it compares within a group, and so must count a run once whatever follows it."""
     per: Per | None = None
     """Says what an episode is, where the advantage function runs elsewhere."""
     _split: Split | None = PrivateAttr(None)
@@ -26,7 +29,8 @@ class ByEpisode(Checked):
         return twin
 
     def _episodes(self, group: Group) -> list[Episode]:
-        return (SPLITS[self.per] if self.per else self._split or each_experience)(group)
+        usual = each_run if self.compares else each_experience
+        return (SPLITS[self.per] if self.per else self._split or usual)(group)
 
 
 class _EpisodeFilter(ByEpisode, Operator):
@@ -58,6 +62,8 @@ class InvalidRewardFilter(_EpisodeFilter):
 
 class _GroupFilter(ByEpisode, GroupOperator):
     """Drops groups that would teach nothing. A lone episode has nothing to be compared with, so it goes."""
+
+    compares: ClassVar[bool] = True
 
     @abstractmethod
     def _choose(self, groups: list[tuple[Group, list[Episode]]]) -> GroupResult: ...

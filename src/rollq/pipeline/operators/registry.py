@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, cast
 
-from pydantic import Field
-
-from rollq.core.checks import Checked, brief, suggest
+from rollq.core.advantages import NamedFunction
+from rollq.core.checks import brief, suggest
 from rollq.core.errors import InvalidInput
 from rollq.pipeline.operators import advantages, filters, mappers, token_advantages
 from rollq.pipeline.operators.base import Operator
 from rollq.pipeline.operators.curriculum import Curriculum
-from rollq.pipeline.operators.episodes import Split, each_run
+from rollq.pipeline.operators.episodes import SPLITS, Split, each_run
 
 ENTRY_POINTS = "rollq.operators"
 
@@ -53,11 +52,6 @@ OperatorSpec = str | Mapping[str, Any] | Operator
 """A name, `{"name": ..., "args": {...}}`, or the operator itself."""
 
 
-class OperatorConfig(Checked):
-    name: str
-    args: dict[str, Any] = Field(default_factory=dict)
-
-
 def create_operator(name: str, /, **args: Any) -> Operator:
     """Build a built-in operator, one from the entry point group "rollq.operators", or "module:Class"."""
     factory = _find(name)
@@ -82,11 +76,11 @@ def resolve_all(
     if isinstance(operators, str | Mapping) or not isinstance(operators, Iterable):
         raise InvalidInput(f"operators takes a list, not one {type(operators).__name__}")
     steps = [_resolve(spec) for spec in (*operators, *([] if advantage_fn is None else [advantage_fn]))]
-    splits = [_split_of(step) for step in steps]
     for index, step in enumerate(steps):
-        nearest = next(filter(None, [*splits[index:], *reversed(splits[:index])]), None)
-        if nearest is not None and isinstance(step, filters.ByEpisode):
-            steps[index] = step = step.following(nearest)
+        if isinstance(step, filters.ByEpisode):
+            splits = (_split_of(other, step) for other in (*steps[index:], *reversed(steps[:index])))
+            if nearest := next(filter(None, splits), None):
+                steps[index] = step = step.following(nearest)
         if isinstance(step, Curriculum):
             _check_nothing_is_hidden(steps[:index])
             steps[index] = step.connecting(client_options or {})
@@ -103,19 +97,19 @@ def _check_nothing_is_hidden(before_curriculum: list[Operator]) -> None:
             )
 
 
-def _split_of(operator: Operator) -> Split | None:
-    """What an advantage function compares. A user's own says so in its attribute `per`."""
+def _split_of(operator: Operator, follower: filters.ByEpisode) -> Split | None:
+    """What an advantage function gives one reward. A user's own says so in its attribute `per`."""
     if isinstance(operator, advantages.Advantage):
-        return operator.episodes
-    by_run = not isinstance(operator, filters.ByEpisode) and getattr(operator, "per", None) == "run"
-    return each_run if by_run else None
+        return each_run if follower.compares and not operator.compares else operator.episodes
+    per = None if isinstance(operator, filters.ByEpisode) else getattr(operator, "per", None)
+    return next((split for name, split in SPLITS.items() if name == per), None)
 
 
 def _resolve(spec: OperatorSpec) -> Operator:
     if isinstance(spec, str):
         return create_operator(spec)
     if isinstance(spec, Mapping):
-        config = OperatorConfig(**spec)
+        config = NamedFunction(**spec)
         return create_operator(config.name, **config.args)
     return _checked(spec, brief(spec))
 

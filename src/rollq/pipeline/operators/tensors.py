@@ -21,7 +21,10 @@ def _numbers(value: Any) -> Array:
 def mask_of(experience: Experience) -> Array:
     if experience.action_mask is None:
         raise refuse(experience, "has no action_mask to spread an advantage over")
-    return _numbers(experience.action_mask)
+    mask = _numbers(experience.action_mask)
+    if mask.ndim != 1:
+        raise refuse(experience, f"has an action_mask of shape {mask.shape}, which is not one row")
+    return mask
 
 
 def per_token(experience: Experience, name: str) -> Array:
