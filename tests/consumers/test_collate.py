@@ -1,12 +1,14 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollq import EID, CustomField, Experience, InvalidInput, Task, collate
+from rollq.items.arrays import DTYPE_NAMES
 from tests.items.support import round_trip
 
 PAD = 99
@@ -243,7 +245,8 @@ def test_named_fields_and_routing_stay_beside_their_tokens(shapes, as_numpy):
         assert form.fields["ids"].dtype == torch.int64 or not form.action_mask.any()
         assert torch.equal(form.fields["top"], response[..., None, None].expand(*tokens.shape, 2, 3))
         assert torch.equal(form.fields["whole"], whole)
-        assert torch.equal(form.routed_experts.long(), whole * ~torch.isin(whole, unrouted))
+        routed = whole.where(~torch.isin(whole, unrouted) & (whole != 0), torch.arange(3))
+        assert torch.equal(form.routed_experts.long(), routed)
         assert (form.fields["top"].dtype, form.routed_experts.dtype) == (torch.bfloat16, torch.uint16)
 
 
@@ -331,3 +334,78 @@ def test_no_other_missing_reward_is_filled_in(batch):
 def test_a_scored_step_whose_episode_ends_in_another_batch_has_no_reward():
     batch = [step("a", 0, 1, reward=1, advantages=[1, 1]), step("b", advantages=[2, 2])]
     assert collate(batch).rewards.isnan().tolist() == [False, True]
+
+
+DTYPES = [getattr(torch, name) for name in sorted(DTYPE_NAMES)]
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_any_two_dtypes_that_can_be_written_can_be_joined():
+    for first, second in itertools.product(DTYPES, repeat=2):
+        ones, other = torch.ones(2).to(first), torch.ones(2).to(second)
+        batch = [
+            rollout(logprobs=values, action_mask=values, routed_experts=values.view(2, 1, 1))
+            for values in (ones, other)
+        ]
+        more = {"routed_experts": other.view(2, 1, 1)}
+        longer = batch[0].extend([5, 6], logprobs=other, action_mask=other, per_token=more)
+        for joined in (collate(batch), collate(batch, packed=True), longer):
+            for values in (joined.logprobs, joined.action_mask, joined.routed_experts):
+                assert values.to(torch.complex128).sum() == 4, (first, second)
+
+
+@pytest.mark.parametrize("tensors", ["torch", "numpy"])
+def test_ids_of_different_widths_keep_their_values(tensors):
+    def routed(expert, dtype, ids):
+        routing = np.full((3, 1, 1), expert, dtype)
+        return round_trip(rollout(tokens=np.arange(4, dtype=ids), routed_experts=routing), tensors=tensors)
+
+    low, high = routed(7, "u1", "u1"), routed(60_000, "u2", "u8")
+    padded = collate([low, high, rollout(tokens=[1, 2, 3], routed_experts=[[[1]]] * 2)], pad_token_id=70_000)
+    assert (padded.routed_experts[:, 0].flatten().tolist(), padded.tokens[2, 3]) == ([7, 60_000, 1], 70_000)
+    longer = high.extend([4], per_token={"routed_experts": low.routed_experts[:1]})
+    assert longer.routed_experts.flatten().tolist() == [60_000] * 3 + [7]
+    assert collate([longer]).tokens.tolist() == [[0, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("rows", [lambda length: length - 1, lambda length: length - 2])
+def test_no_token_is_routed_to_one_expert_twice(form, rows):
+    batch = [
+        rollout(tokens=[1] * length, routed_experts=torch.tensor([7, 3, 5]).expand(rows(length), 2, 3))
+        for length in (4, 7)
+    ]
+    routes = collate([*batch, rollout(info={"is_expert": True})], **form).routed_experts
+    assert {tuple(row) for row in routes.flatten(0, -2).tolist()} == {(7, 3, 5), (0, 1, 2)}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_default_device_changes_nothing(form):
+    more = {"routed_experts": [[1]] * 3, "custom_fields": [CustomField("n", "n")], "info": {"n": 1}}
+    with torch.device("meta"):
+        batches = [[rollout(reward=1, **more), rollout(info={"is_expert": True})], [pair()]]
+        for collated in [collate(batch, **form) for batch in batches]:
+            values = [*vars(collated).values(), *collated.custom_fields.values()]
+            values += collated.model_inputs().values()
+            assert {value.device.type for value in values if torch.is_tensor(value)} == {"cpu"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logprobs": torch.ones(2).to_sparse()},
+        {"logprobs": torch.ones(2, device="meta")},
+        {"info": {"is_expert": np.ones(2)}},
+        {"prompt_length": 1.5, "action_mask": [1, 1]},
+    ],
+)
+def test_no_error_comes_raw_from_torch_or_numpy(fields):
+    with pytest.raises(InvalidInput, match=r"item 0 .*(not dense|true or false|must be an integer)"):
+        collate([rollout(**fields)])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_model_inputs_do_not_leave_images_out_in_silence(form):
+    assert "input_ids" in collate([rollout(multi_modal_inputs={"video": None})], **form).model_inputs()
+    with pytest.raises(InvalidInput, match="multi_modal_inputs"):
+        collate([rollout(multi_modal_inputs={"pixels": [1.0]})], **form).to("cpu").model_inputs()

@@ -11,9 +11,10 @@ import numpy as np
 
 from rollq.core.checks import brief, check_int
 from rollq.core.errors import InvalidInput
+from rollq.items.dtypes import common_dtype, has_values
 from rollq.items.fields import BUILT_IN, PER_TOKEN, TENSOR_FIELDS, Document, check_custom_names, to_array
 from rollq.items.records import new_suffix
-from rollq.items.tensors import find_torch, from_array
+from rollq.items.tensors import find_torch, from_array, torch_dtype
 from rollq.items.values import Misfit, is_tensor
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def extended(
     version = None if model_version is None else check_int(model_version, "model_version")
     if (versions := joint.versions(old["fields"].get(VERSIONS), old["info"], version)) is not None:
         new["fields"][VERSIONS] = versions
-        version = int(versions.min()) if len(versions) else version
+        version = min(versions.tolist(), default=version)
     if version is not None:
         new["info"]["model_version"] = version
     return new
@@ -90,10 +91,17 @@ class _Joint:
         self.mask = self._join("action_mask", before, after)
 
     def _convert(self, name: str, value: Any) -> Any:
-        if is_tensor(value) and self._torch:
-            return value
         try:
+            if is_tensor(value):
+                if not has_values(value):
+                    raise InvalidInput("is a tensor that is not dense, or has no data")
+                if self._torch:
+                    return value
+                narrow_float = value.is_floating_point() and value.element_size() < 4
+                value = (value.float() if narrow_float else value).numpy(force=True)
             array = to_array(value, name)
+            if array.dtype.kind not in "biufc":
+                raise InvalidInput("must hold numbers only")
             return from_array(array) if self._torch else array
         except InvalidInput as error:
             raise Misfit.within(name, error) from None
@@ -115,6 +123,9 @@ class _Joint:
                 f"{name} has entries of shape {list(before.shape[1:])}, "
                 f"but those for the new tokens have {list(after.shape[1:])}"
             )
+        if parts[0].dtype != parts[-1].dtype:
+            dtype = common_dtype(part.dtype for part in parts)
+            parts = [part.to(torch_dtype(dtype)) if self._torch else part.astype(dtype) for part in parts]
         if self._torch:
             return self._torch.cat([part.to(parts[0].device) for part in parts])
         return np.concatenate(parts)
@@ -173,6 +184,8 @@ class _Joint:
                 before = version
             last = before
         before = self._fit(VERSIONS, before, [self._response], "the response")
+        if before.ndim != 1 or (len(before) and "int" not in str(before.dtype)):
+            raise InvalidInput(f"fields[{VERSIONS!r}] must be a row of integers")
         if self._response:
             last = int(before[-1])
         after = self._fit(VERSIONS, last if version is None else version, [self._added], "the extension")
