@@ -2,16 +2,18 @@
 """TRL's `GRPOTrainer`, on rollouts from a buffer. docs/trl.md has the lines to add."""
 
 import logging
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import trl
+from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 
-from rollq import Batch, Consumer, EndOfStream, Experience, InvalidInput, new_launch
+from rollq import Batch, Consumer, EndOfStream, InvalidInput, RollqError, new_launch
 from rollq.integrations.seams import require
+from rollq.integrations.trl_rollouts import check_fresh, columns
+from rollq.integrations.trl_start import Start
 
 require(
     trl,
@@ -54,6 +56,7 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
     reward_processing_classes: list[Any]
     reward_weights: torch.Tensor
     rollout_func: Any
+    mask_truncated_completions: bool
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
         **options: Any,
     ) -> None:
         _check_arguments(consumer, args, options)
+        _check_settings(args, evaluates=eval_dataset is not None)
         if eval_dataset is not None and not reward_funcs:
             raise InvalidInput(
                 "eval_dataset is generated and scored by the trainer, so it needs reward_funcs"
@@ -79,6 +83,8 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
         # TRL's loop is driven by a data set. With this length, its epochs end only between updates.
         blanks = Dataset.from_dict({"prompt": [""] * self._groups * args.gradient_accumulation_steps})
         super().__init__(model, reward_funcs or stored, args, blanks, eval_dataset, *arguments, **options)
+        if self.get_tp_size() > 1:
+            raise InvalidInput("tensor parallelism is not supported, since each process reads its own groups")
         if reward_funcs:
             self.reward_funcs = [*self.reward_funcs, stored]
             self.reward_func_names.append(stored.__name__)
@@ -95,22 +101,30 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
             dp_rank=self.accelerator.process_index,
             dp_size=self.accelerator.num_processes,
         )
-        # The batches that are read and not yet trained to the end.
-        self._batches: deque[Batch] = deque()
-        self._buffered_inputs, self._placed = None, False
+        # The batches that are read and not yet wholly in the weights, by the micro-step that each begins at.
+        self._batches: dict[int, Batch] = {}
+        self._start = Start(self._consumer, self.args.output_dir)
+        self._buffered_inputs, self._placed, self._checked = None, False, False
         with self._consumer:
-            return super().train(*arguments, **options)
+            output = super().train(*arguments, **options)
+        if self.accelerator.is_main_process:
+            self._start.settle()
+        return output
+
+    def _beginning(self, step: int) -> int:
+        """The first micro-step on the batch that this one is on."""
+        return step - step % self._steps_per_batch
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """Read all that the next update needs before it begins, so that the stream cannot end inside it."""
         if not self._placed:
             self._go_to_saved_place()
-        first = self._step - self._step % self._steps_per_batch
-        starts = range(first, self._step + num_batches, self._steps_per_batch)
+        starts = range(self._beginning(self._step), self._step + num_batches, self._steps_per_batch)
+        self._batches = {start: batch for start, batch in self._batches.items() if start in starts}
         try:
             for start in starts[len(self._batches) :]:
                 version = start // self.args.gradient_accumulation_steps
-                self._batches.append(self._consumer.read(groups=self._groups, model_version=version))
+                self._batches[start] = self._consumer.read(groups=self._groups, model_version=version)
         except EndOfStream as end:
             log.warning("training stops after step %d: %s", self.state.global_step, end)
             self.control.should_training_stop = True
@@ -119,25 +133,40 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def _go_to_saved_place(self) -> None:
-        if place := self.state.stateful_callbacks.get(_STATE_KEY):
+        place = self.state.stateful_callbacks.get(_STATE_KEY)
+        self._refuse_other_experiments(resuming=bool(place))
+        if place:
             self._consumer.load_state_dict(place)
         else:
             # These weights have seen no batch, though a start that never saved may have read some.
             self._consumer.seek(1)
-            self._consumer.state_dict()
+            consumer_id = self._consumer.state_dict()["consumer"]
+            if self.accelerator.is_main_process:
+                self._start.begin(consumer_id)
+            self.accelerator.wait_for_everyone()
         self._step = self.state.global_step * self.args.gradient_accumulation_steps
         self._placed = True
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        unfinished = self._batches[0].number - 1 if self._batches else None
-        self.state.stateful_callbacks[_STATE_KEY] = self._consumer.state_dict(after=unfinished)
-        super()._save_checkpoint(model, trial)
+    def _refuse_other_experiments(self, *, resuming: bool) -> None:
+        """One process decides, before any other joins, and all stop together."""
+        refusal: list[RollqError | None] = [None]
+        if self.accelerator.is_main_process:
+            try:
+                self._start.check(resuming=resuming)
+            except RollqError as error:
+                refusal = [error]
+        if found := broadcast_object_list(refusal)[0]:
+            raise found
 
-    def training_step(self, *arguments: Any, **options: Any) -> Any:
-        loss = super().training_step(*arguments, **options)
-        if self._step % self._steps_per_batch == 0:
-            self._batches.popleft()
-        return loss
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # A preempted run saves within an update, so the place goes by the optimizer's steps alone.
+        trained = self.state.global_step * self.args.gradient_accumulation_steps
+        unfinished = self._batches.get(self._beginning(trained))
+        after = None if unfinished is None else unfinished.number - 1
+        self.state.stateful_callbacks[_STATE_KEY] = self._consumer.state_dict(after=after)
+        super()._save_checkpoint(model, trial)
+        if self.accelerator.is_main_process:
+            self._start.settle()
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
         if not self.model.training:
@@ -150,16 +179,37 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         if not self.model.training:
             return super()._generate_and_score_completions(inputs)
-        rollouts = _columns(self._batches[0], self.num_generations)
+        batch = self._batches[self._beginning(self._step)]
+        rollouts = columns(batch, self.num_generations)
+        self._checked = self._checked or check_fresh(self, batch)
         prompts = self._tokenizer.batch_decode(rollouts["prompt_ids"], skip_special_tokens=True)
-        self.rollout_func = lambda prompts, trainer: rollouts
+        # TRL would take for truncated whatever does not end in EOS, such as an answer with a stop string.
+        self.rollout_func, self.mask_truncated_completions = lambda prompts, trainer: rollouts, False
         try:
             output = super()._generate_and_score_completions([{"prompt": prompt} for prompt in prompts])
         finally:
-            self.rollout_func = None
+            self.rollout_func, self.mask_truncated_completions = None, self.args.mask_truncated_completions
+        self._apply_truncation(output, torch.tensor(rollouts["truncated"], device=self.accelerator.device))
         # Left alone, TRL takes the rollouts to be from the current weights, and corrects for nothing.
         output["old_per_token_logps"] = output["sampling_per_token_logps"]
         return output
+
+    def _apply_truncation(self, output: dict[str, Any], truncated: torch.Tensor) -> None:
+        """Set the masks and the metrics that depend on it."""
+        lengths = self.accelerator.gather((output["completion_mask"] * output["tool_mask"]).sum(1))
+        cut = self.accelerator.gather(truncated)
+        ended = lengths[~cut].tolist() or [0]
+        metrics = {
+            "clipped_ratio": cut.float().mean().item(),
+            "mean_terminated_length": sum(ended) / len(ended),
+            "min_terminated_length": min(ended),
+            "max_terminated_length": max(ended),
+        }
+        for name, value in metrics.items():
+            self._metrics["train"][f"completions/{name}"][-1] = value
+        if self.mask_truncated_completions:
+            output["completion_mask"] = output["completion_mask"] * ~truncated[:, None]
+            output["num_items_in_batch"] = lengths[~cut].sum()
 
     def _calculate_rewards(
         self, inputs: list[dict[str, Any]], prompts: Any, completions: Any, completion_ids_list: Any
@@ -190,41 +240,17 @@ def _check_arguments(consumer: Consumer, args: Any, options: dict[str, Any]) -> 
         )
 
 
-def _columns(batch: Batch, num_generations: int) -> dict[str, list[Any]]:
-    """A batch as a `rollout_func` returns it, group after group."""
-    positions = dict(zip(map(id, batch), batch.positions, strict=True))
-    rows = []
-    for group in batch.groups:
-        for one in group:
-            if flaw := _flaw(one, len(group), num_generations):
-                raise InvalidInput(f"the rollout at position {positions[id(one)]} ({one.eid.uid}) {flaw}")
-            rows.append(
-                {
-                    "prompt_ids": one.tokens[: one.prompt_length].tolist(),
-                    "completion_ids": one.tokens[one.prompt_length :].tolist(),
-                    # A tool's tokens may have NaN here, which a mask of 0 would not cancel.
-                    "logprobs": one.logprobs.where(one.action_mask.bool(), 0).tolist(),
-                    "env_mask": one.action_mask.long().tolist(),
-                    "reward": one.reward,
-                }
-            )
-    return {name: [row[name] for row in rows] for name in rows[0]}
-
-
-def _flaw(one: Experience, group_size: int, num_generations: int) -> str | None:
-    response = len(one.tokens) - one.prompt_length
-    if group_size != num_generations:
-        return f"is in a group of {group_size}, but num_generations is {num_generations}"
-    if one.prompt_length < 1 or response < 1:
-        return "has an empty prompt or response"
-    if one.reward is None:
-        return "has no reward"
-    if one.multi_modal_inputs:
-        return "has multi_modal_inputs, and this trainer takes only text"
-    if one.logprobs is None or one.logprobs.shape != (response,):
-        return f"needs logprobs for each of its {response} response tokens"
-    if one.action_mask is None or one.action_mask.shape != (response,):
-        return f"needs an action_mask for each of its {response} response tokens"
-    if not one.logprobs[one.action_mask.bool()].isfinite().all():
-        return "has logprobs that are not finite, which would ruin the weights"
-    return None
+def _check_settings(args: Any, *, evaluates: bool) -> None:
+    """Refuse those that describe a generation in the trainer, and would change the loss or do nothing."""
+    # Identity tells the default from an equal number that the user gave.
+    unset = args.max_completion_length is trl.GRPOConfig.max_completion_length
+    if args.loss_type == "dr_grpo" and (unset or not args.max_completion_length):
+        raise InvalidInput(
+            "loss_type='dr_grpo' divides by max_completion_length, so set that to the most tokens that the "
+            "explorers generate for a rollout"
+        )
+    if args.use_vllm and (not evaluates or args.vllm_importance_sampling_correction):
+        raise InvalidInput(
+            "use_vllm serves only to generate for an eval_dataset, and needs "
+            "vllm_importance_sampling_correction=False: the stored logprobs already correct for the engine"
+        )

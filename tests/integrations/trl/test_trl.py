@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
@@ -10,6 +11,9 @@ from statistics import fmean
 import pytest
 import torch
 from datasets import Dataset
+from transformers import TrainerCallback
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from trl import GRPOConfig
 
 import rollq
 from tests.integrations.trl import toy
@@ -173,6 +177,8 @@ def test_reward_functions_score_only_the_evaluation(rq, tmp_path):
         (lambda one: {"logprobs": None}, "position 1 .* needs logprobs for each of its 3 response tokens"),
         (lambda one: {"logprobs": one.logprobs * torch.nan}, "has logprobs that are not finite"),
         (lambda one: {"reward": None}, "has no reward"),
+        (lambda one: {"reward": -math.inf}, "has the reward -inf"),
+        (lambda one: {"eid": rollq.EID(task=one.eid.task, step=one.eid.run)}, "one of several steps"),
         (lambda one: {"eid": rollq.EID(task=one.eid.uid)}, "group of 1, but num_generations is 4"),
     ],
 )
@@ -192,8 +198,170 @@ def test_training_goes_on_once_a_flawed_group_is_discarded(rq, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"max_steps": -1}, "max_steps"), ({"options": {"tools": [print]}}, "tools belongs in the explorers")],
+    [
+        ({"max_steps": -1}, "max_steps"),
+        ({"options": {"tools": [print]}}, "tools belongs in the explorers"),
+        ({"loss_type": "dr_grpo", "max_completion_length": GRPOConfig.max_completion_length}, "divides by"),
+        ({"loss_type": "dr_grpo", "max_completion_length": None}, "divides by"),
+        ({"use_vllm": True}, "use_vllm serves only"),
+    ],
 )
 def test_impossible_arguments_are_refused(rq, tmp_path, settings, message):
     with pytest.raises(rollq.InvalidInput, match=message):
         toy.trainer(rq.consumer(rq.buffer(), name="trainer"), tmp_path, **settings)
+
+
+@pytest.mark.parametrize("moment", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"steps_per_generation": 1, "gradient_accumulation_steps": 2}, {"num_iterations": 3}],
+    ids=str,
+)
+def test_a_preempted_run_resumes_with_the_batch_that_its_weights_lack(rq, tmp_path, moment, settings):
+    settings = settings | {"max_steps": 4}
+    expected, buffer = (
+        toy.weights(train(rq, filled(rq, 16), tmp_path / "straight", **settings)),
+        filled(rq, 16),
+    )
+    preempted = toy.trainer(
+        rq.consumer(buffer, name="trainer"), tmp_path, enable_jit_checkpoint=True, **settings
+    )
+    callbacks = preempted.callback_handler.callbacks
+    [manager] = [one.jit_manager for one in callbacks if isinstance(one, JITCheckpointCallback)]
+
+    def preempt(self, args, state, control, **_):
+        manager.is_checkpoint_requested = state.global_step == 2
+
+    callbacks.insert(0, type("Preempt", (TrainerCallback,), {moment: preempt})())
+    preempted.train()
+    assert [folder.name for folder in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    resumed = toy.trainer(rq.consumer(buffer, name="trainer"), tmp_path, **settings)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(toy.weights(resumed), expected)
+
+
+def test_truncation_goes_by_the_stored_status(rq, tmp_path):
+    def cut(one):
+        return {"truncate_status": "response_truncated"} if one.eid.run == 0 else {}
+
+    def masked(one):
+        return {"action_mask": one.action_mask & (one.eid.run != 0)}
+
+    def run(change, **settings):
+        return train(rq, filled(rq, 6, change), tmp_path, **settings)
+
+    told = run(cut, mask_truncated_completions=True)
+    torch.testing.assert_close(toy.weights(told), toy.weights(run(masked)), atol=1e-4, rtol=0)
+    assert told.state.log_history[0]["completions/clipped_ratio"] == 1 / toy.GROUP
+    assert torch.equal(toy.weights(run(unchanged, mask_truncated_completions=True)), toy.weights(run(cut)))
+
+
+@pytest.mark.parametrize("reader", [None, rollq.ReaderConfig(name="second")])
+def test_a_buffer_that_another_experiment_trained_on_is_refused(rq, tmp_path, reader):
+    buffer = filled(rq)
+
+    def start(folder, name="trainer", **settings):
+        toy.trainer(rq.consumer(buffer, name=name, reader=reader), tmp_path / folder, **settings).train()
+
+    with pytest.raises(toy.Crash):
+        start("first", options=toy.crash_at(2))
+    with pytest.raises(rollq.InvalidInput, match="trained on by an earlier run"):
+        start("second")
+    start("first")
+    with pytest.raises(rollq.InvalidInput, match="trained on by an earlier run"):
+        start("first")
+
+
+def test_a_refused_start_leaves_the_running_experiment_alone(rq, tmp_path):
+    buffer = filled(rq)
+
+    def intrude(step, model):
+        for name in ("trainer", "other"):
+            with pytest.raises(rollq.InvalidInput, match="trained on by"):
+                toy.trainer(rq.consumer(buffer, name=name), tmp_path / "other").train()
+
+    trainer = train(rq, buffer, tmp_path, options={"callbacks": [toy.AfterStep(intrude)]}, max_steps=2)
+    assert trainer.state.global_step == 2
+
+
+def sampled(temperature, *, shift=0.0, **info):
+    """Gives a rollout the first weights' own log-probabilities."""
+    model = toy.model()
+
+    @torch.no_grad()
+    def change(one):
+        logprobs = (model(one.tokens[None]).logits[0, 1:-1] / temperature).log_softmax(-1)
+        return {"logprobs": logprobs.gather(1, one.tokens[2:, None])[:, 0] + shift, "info": info}
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("stored", "temperature", "message"),
+    [
+        (sampled(1.0, model_version=0), 0.7, "from before temperature, as vLLM's"),
+        (sampled(1.0), 0.9, "from before temperature"),
+        (sampled(0.6, model_version=0), 1.0, "fit a temperature of 0.6"),
+        (sampled(1.0, shift=-1, model_version=0), 1.0, "that the explorers had these weights"),
+    ],
+)
+def test_fresh_rollouts_whose_ratio_is_not_1_stop_training(rq, tmp_path, stored, temperature, message):
+    trainer = toy.trainer(
+        rq.consumer(filled(rq, 2, stored), name="trainer"), tmp_path, temperature=temperature
+    )
+    with pytest.raises(rollq.InvalidInput, match=message):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("stored", [sampled(0.73, model_version=0), sampled(1.0, model_version=-1)])
+def test_right_or_older_logprobs_pass(rq, tmp_path, stored):
+    assert train(rq, filled(rq, 6, stored), tmp_path, temperature=0.73).state.global_step == 3
+
+
+SETTINGS = {
+    "matter": [
+        *({"loss_type": kind} for kind in ("grpo", "cispo", "sapo", "vespo", "luspo")),
+        {"loss_type": "dr_grpo", "max_completion_length": 512},
+        {"beta": 0.5},
+        {"epsilon": 0.01},
+        {"epsilon_high": 0.01},
+        {"delta": 1.01},
+        {"temperature": 1.1},
+        {"importance_sampling_level": "sequence"},
+        {"scale_rewards": "batch"},
+        {"reward_weights": [-1.0]},
+        {"multi_objective_aggregation": "normalize_then_sum"},
+        {"top_entropy_quantile": 0.5},
+        {"entropy_coef": 0.5},
+        {"off_policy_mask_threshold": -1.0},
+    ],
+    "harmless": [
+        {"top_p": 0.5, "top_k": 2, "min_p": 0.2, "repetition_penalty": 2.0, "max_completion_length": 1},
+        {"generation_kwargs": {"temperature": 5.0}, "chat_template_kwargs": {"enable_thinking": False}},
+        {"vllm_importance_sampling_mode": "token_mask", "vllm_importance_sampling_clip_max": 0.5},
+        {"shuffle_dataset": False, "ignore_data_skip": True, "dataloader_drop_last": True},
+        {"num_train_epochs": 0.1, "remove_unused_columns": True, "include_num_input_tokens_seen": True},
+        {"pad_to_multiple_of": 16, "gradient_checkpointing": True, "cast_lm_head_to_fp32": True},
+        {"log_completions": True, "disable_dropout": True},
+    ],
+}
+
+
+def test_each_setting_acts_on_the_loss_or_changes_nothing(rq, tmp_path):
+    # A reference model is loaded from where the model came from.
+    toy.model().save_pretrained(tmp_path / "model")
+
+    def weights(settings):
+        consumer = rq.consumer(filled(rq, 6), name="trainer")
+        trainer = toy.trainer(consumer, tmp_path, source=str(tmp_path / "model"), optim="sgd", **settings)
+        trainer.train()
+        assert toy.weights(trainer).isfinite().all(), settings
+        return toy.weights(trainer)
+
+    usual = weights({})
+    for kind, tried in SETTINGS.items():
+        for settings in tried:
+            assert torch.allclose(weights(settings), usual, atol=1e-7, rtol=0) == (kind == "harmless"), (
+                settings
+            )

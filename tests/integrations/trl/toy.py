@@ -44,7 +44,7 @@ def rollouts(groups):
             )
 
 
-def trainer(consumer, folder, *, options=None, **settings):
+def trainer(consumer, folder, *, options=None, source=None, **settings):
     usual = {
         "use_cpu": True,
         "bf16": False,
@@ -61,7 +61,7 @@ def trainer(consumer, folder, *, options=None, **settings):
     }
     args = GRPOConfig(str(folder), **usual | settings)
     return RollqGRPOTrainer(
-        model(), args=args, processing_class=tokenizer(), consumer=consumer, **options or {}
+        source or model(), args=args, processing_class=tokenizer(), consumer=consumer, **options or {}
     )
 
 
