@@ -29,11 +29,5 @@ def load_model(args):
 def response_logprobs(model, padded):
     """The model's log-probability of each response token of a collated batch."""
     responses = padded.tokens[:, padded.prompt_length :]
-    logits = model(
-        input_ids=padded.tokens,
-        attention_mask=padded.attention_mask,
-        position_ids=padded.position_ids,
-        logits_to_keep=responses.shape[1] + 1,
-        use_cache=False,
-    ).logits[:, :-1]
+    logits = model(**padded.model_inputs(), logits_to_keep=responses.shape[1] + 1).logits[:, :-1]
     return logits.log_softmax(-1).gather(-1, responses[..., None])[..., 0]

@@ -137,8 +137,8 @@ def test_the_loss_and_the_data_set(open_page, rq_sqlite):
         producer.write(batch)
     rq_sqlite.admin.end(page.buffers["rollouts"])
 
-    def uniform(tokens, attention_mask, position_ids):
-        return SimpleNamespace(logits=torch.zeros(*tokens.shape, 4))
+    def uniform(input_ids, **_):
+        return SimpleNamespace(logits=torch.zeros(*input_ids.shape, 4))
 
     tokenizer = SimpleNamespace(pad_token_id=0)
     page.run(*page.under("Collate"), batch=batch, model=uniform, tokenizer=tokenizer, device="cpu")
