@@ -41,12 +41,13 @@ class Grid:
         present = telling(values)
         dtype = torch_dtype(common_dtype({value.dtype for value in present}))
         column = self.prompt_length if whole else 0
-        shape = (sum(self.lengths),) if self._packed else (len(self._rows), column + self._response_length)
+        width = column + self._response_length
+        shape = [sum(self.lengths)] if self._packed else [len(self._rows), width]
         pieces: list[Tensor | int] = []
         filled = start = 0
         for number, row in enumerate(self._rows):
             if not self._packed:
-                start = number * shape[1] + column - self._prompts[number]
+                start = number * width + column - self._prompts[number]
             for index in row:
                 value = values[index]
                 if value is None or not (size := value.shape[0]):
@@ -61,10 +62,10 @@ class Grid:
             start += self.lengths[number]
         pieces.append(math.prod(shape) - filled)
 
-        gaps, entry = {piece for piece in pieces if type(piece) is int}, present[0].shape[1:]
+        gaps, entry = {piece for piece in pieces if isinstance(piece, int)}, present[0].shape[1:]
         blank = torch.as_tensor(padding, device="cpu").to(dtype).expand(max(gaps), *entry).contiguous()
         blanks = {gap: blank[:gap] for gap in gaps}
-        joined = torch.cat([blanks[piece] if type(piece) is int else piece for piece in pieces])
+        joined = torch.cat([blanks[piece] if isinstance(piece, int) else piece for piece in pieces])
         return joined.view(*shape, *entry)
 
     def cover(self, line: Tensor) -> Tensor:

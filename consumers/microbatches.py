@@ -92,6 +92,6 @@ def _idle(like: PackedBatch) -> PackedBatch:
 
 def _placeholder(per_token: list[str]) -> PackedBatch:
     """An empty share shows no fields, so this has those that a loss may read."""
-    zeros: dict[str, Any] = {name: [0.0] for name in PER_TOKEN}
-    packed = collate([Experience(tokens=[0, 0], reward=0.0, **zeros)], packed=True)
+    zeros: dict[str, Any] = {"tokens": [0, 0], "reward": 0.0} | {name: [0.0] for name in PER_TOKEN}
+    packed = collate([Experience(**zeros)], packed=True)
     return dataclasses.replace(packed, fields=dict.fromkeys(per_token, packed.action_mask.float()))

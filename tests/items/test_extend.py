@@ -98,6 +98,8 @@ def test_routing_for_the_whole_sequence_replaces_the_earlier():
         (begun(), {"logprobs": [[0, 0]]}, "logprobs has entries of shape"),
         (begun(), {"action_mask": [1, 1]}, "action_mask has length 2, but the extension"),
         (begun(logprobs=[0, 0]), {}, "logprobs has length 2, but the response has 1 tokens"),
+        (begun(), {"logprobs": torch.ones(1).to_sparse()}, "logprobs is a tensor that is not dense"),
+        (begun(fields={"versions": [0.5]}), {}, "must be a row of integers"),
         (begun(), {"tokens": [[4]]}, "tokens must be a row of integers"),
         (begun(), {"tokens": [0.5]}, "tokens must be a row of integers"),
         (begun(), {"model_version": 1.5}, "model_version must be an integer"),

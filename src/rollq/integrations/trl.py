@@ -79,7 +79,7 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
             log.warning("rollouts and rewards come from rollq: train_dataset and reward_funcs take no part")
         self._groups = args.generation_batch_size // args.num_generations
         # TRL counts in steps of one micro-batch, and takes this many on each batch of rollouts.
-        self._steps_per_batch = args.steps_per_generation * args.num_iterations
+        self._steps_per_batch: int = args.steps_per_generation * args.num_iterations
         # TRL's loop is driven by a data set. With this length, its epochs end only between updates.
         blanks = Dataset.from_dict({"prompt": [""] * self._groups * args.gradient_accumulation_steps})
         super().__init__(model, reward_funcs or stored, args, blanks, eval_dataset, *arguments, **options)

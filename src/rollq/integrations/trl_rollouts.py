@@ -67,7 +67,7 @@ def check_fresh(trainer: Any, batch: Batch) -> bool:
     """
     step, temperature, accelerator = trainer.state.global_step, trainer.temperature, trainer.accelerator
 
-    def is_fresh(one: Experience) -> bool:
+    def is_fresh(one: Any) -> bool:
         return bool(one.info.get("model_version", 0) == step and one.action_mask[:_TOKENS].any())
 
     def total(values: Any) -> list[Any]:
@@ -110,7 +110,7 @@ def check_fresh(trainer: Any, batch: Batch) -> bool:
 
 
 @torch.no_grad()
-def _distances(trainer: Any, one: Experience, temperatures: list[float]) -> torch.Tensor:
+def _distances(trainer: Any, one: Any, temperatures: list[float]) -> torch.Tensor:
     """At each temperature, how far the stored log-probabilities of the first tokens are from the model's."""
     device, model = trainer.accelerator.device, trainer.model
     ids = one.tokens[: one.prompt_length + _TOKENS].long().to(device)

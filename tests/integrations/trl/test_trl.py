@@ -16,8 +16,9 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from trl import GRPOConfig
 
 import rollq
+from tests.deploy.support import login, make_passwords, nats_with_roles
 from tests.integrations.trl import toy
-from tests.support.processes import ROOT, Process, free_port
+from tests.support.processes import ROOT, Process, Worker, free_port
 
 
 @pytest.fixture
@@ -48,6 +49,10 @@ def train(rq, buffer, folder, **settings):
         pytest.param({"steps_per_generation": 2, "num_iterations": 2}, id="saved in the middle of a batch"),
         pytest.param(
             {"steps_per_generation": 1, "gradient_accumulation_steps": 2}, id="two batches an update"
+        ),
+        pytest.param(
+            {"num_iterations": 2, "ignore_data_skip": True, "restore_callback_states_from_checkpoint": True},
+            id="other ways to resume",
         ),
     ],
 )
@@ -270,6 +275,22 @@ def test_a_buffer_that_another_experiment_trained_on_is_refused(rq, tmp_path, re
     start("first")
     with pytest.raises(rollq.InvalidInput, match="trained on by an earlier run"):
         start("first")
+
+
+def test_the_consumers_role_is_enough_to_train_and_to_be_refused(tmp_path):
+    passwords = make_passwords()
+    with (
+        nats_with_roles(tmp_path, passwords) as nats,
+        Worker(nats.url, f"sqlite:///{tmp_path}/db", **login(passwords, "worker")),
+    ):
+        with rollq.Producer(
+            rollq.BufferConfig(name="b"), url=nats.url, **login(passwords, "admin")
+        ) as producer:
+            producer.write(list(toy.rollouts(12)))
+        consumer = rollq.Consumer("b", name="trainer", url=nats.url, **login(passwords, "consumer"))
+        toy.trainer(consumer, tmp_path / "first").train()
+        with pytest.raises(rollq.InvalidInput, match="trained on by an earlier run"):
+            toy.trainer(consumer, tmp_path / "second").train()
 
 
 def test_a_refused_start_leaves_the_running_experiment_alone(rq, tmp_path):

@@ -34,7 +34,8 @@ class ReinforcePlusPlus(Advantage):
 
     def process_groups(self, groups: list[Group]) -> GroupResult:
         returns: dict[Experience, Array] = {}
-        trained, rollouts = [], 0
+        trained: list[Array] = []
+        rollouts = 0
         for group in groups:
             for episode in self.episodes(group):
                 returns |= self._returns(episode)
@@ -97,7 +98,7 @@ class _Distillation(Advantage):
         with np.errstate(invalid="ignore"):
             divergence = self._divergence(student, teacher)
             assign(one, -self.kl_coef * divergence)
-        return divergence[trained]
+        return divergence.compress(trained)
 
 
 class OnPolicyDistill(_Distillation):
