@@ -58,9 +58,20 @@ services:
       ROLLQ_PAYLOADS:
       AWS_ACCESS_KEY_ID:
       AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
       AWS_REGION:
+      AWS_DEFAULT_REGION:
       AWS_ENDPOINT_URL:
-    volumes: ["./config:/etc/rollq:ro"]
+      AWS_ENDPOINT_URL_S3:
+      AWS_SERVER_SIDE_ENCRYPTION:
+      AWS_SSE_KMS_KEY_ID:
+      AWS_SSE_BUCKET_KEY_ENABLED:
+      AWS_PROFILE:
+      # Put these files in ./aws, readable by user 10001, and name them as /etc/aws/FILE.
+      AWS_CA_BUNDLE:
+      AWS_CONFIG_FILE:
+      AWS_SHARED_CREDENTIALS_FILE:
+    volumes: ["./config:/etc/rollq:ro", "./aws:/etc/aws:ro"]
     deploy: {replicas: 2}
     depends_on:
       nats: {condition: service_healthy}

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import errno
 import functools
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +11,8 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from rollq.client.session import Session
-from rollq.client.store_access import Access
+from rollq.client.store_access import Access, Patience
 from rollq.client.upload import OutgoingPart, upload
-from rollq.core.complaints import Complaints
 from rollq.core.errors import RollqError, Unavailable
 from rollq.core.limits import MAX_PAGE_ITEMS, MAX_RESERVED_OBJECTS, MIB
 from rollq.core.packing import Chunks, pack
@@ -23,17 +20,7 @@ from rollq.items.records import Row
 from rollq.producers.bundling import Bundle, Bundler
 from rollq.producers.encoding import Encoding
 from rollq.transport import protocol
-from rollq.transport.flow_control import Deadline, backoff
-
-log = logging.getLogger(__name__)
-
-# The store is there, so going through a worker would only fill the database instead.
-_WORTH_WAITING = {
-    errno.ENOSPC: "is full",
-    errno.EDQUOT: "is full",
-    errno.EFBIG: "is full",
-    errno.EBUSY: "is busy, failing or full",
-}
+from rollq.transport.flow_control import Deadline
 
 
 @functools.cache
@@ -92,7 +79,6 @@ class Placer:
     def __init__(self, buffer: str, session: Session) -> None:
         self._buffer = buffer
         self._session = session
-        self._complaints = Complaints(log)
         # A reservation costs a commit, so a producer that keeps writing asks for more and more at a time.
         self._spares: list[_Reservation] = []
         self._asked = 2
@@ -107,6 +93,7 @@ class Placer:
                 receipt = await self._attempt(write_id, encoding, unused, deadline)
                 if not receipt["duplicate"]:
                     unused.clear()
+                    self._session.detour.forget()
                 return receipt
             except _OutOfReach:
                 return None
@@ -147,25 +134,19 @@ class Placer:
 
     async def _put(self, chunks: Chunks, taken: list[_Reservation], deadline: Deadline) -> int:
         """Store an object and return its key. Each try has a key of its own, and so a URL that is fresh."""
-        pauses, probe = backoff(0.1, 5.0), False
+        patience, probe = Patience(deadline), False
         while True:
             taken.append(reservation := await self._reserve(deadline, probe=probe))
+            store = reservation.store
             try:
-                await reservation.store.put(reservation.address, chunks, deadline)
+                await store.put(reservation.address, chunks, deadline)
                 return reservation.key
             except OSError as error:
-                label, cause = reservation.store.label, error.strerror or str(error)
-                state = _WORTH_WAITING.get(error.errno or 0)
-            if state:
-                failure = Unavailable(f"{label} {state} ({cause})")
-                if not deadline.remaining:
-                    raise failure
-                self._complaints.note("a write is waiting", failure)
-                await asyncio.sleep(min(next(pauses), deadline.remaining))
-            elif probe:
-                self._session.detour.begin(label, cause)
-                raise _OutOfReach
-            probe = not state
+                busy = await patience.waits_out(store.label, error)
+                if probe and not busy:
+                    self._session.detour.begin(store.label, error.strerror or str(error))
+                    raise _OutOfReach from None
+            probe = not busy
 
     async def _reserve(self, deadline: Deadline, *, probe: bool) -> _Reservation:
         """With `probe`, this waits until the worker itself can reach the store."""

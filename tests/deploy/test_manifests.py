@@ -118,6 +118,21 @@ def test_pods_are_bounded_and_hold_no_password(folder):
         assert f"{service.replace('-', '_')}_port".removeprefix("rollq_") not in {"port", "http_port"}
 
 
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_a_role_for_the_workers_reaches_no_other_pod(overlay):
+    manifests = render(overlay) + render("examples")
+    pods = {name: one["spec"]["template"]["spec"] for name, one in workloads(manifests).items()}
+    account = pods.pop("rollq-worker")["serviceAccountName"]
+    assert of_kind(manifests, "ServiceAccount")[account]["metadata"]["namespace"] == "rollq"
+    assert account not in {"default", *(pod.get("serviceAccountName") for pod in pods.values())}
+
+
+def test_compose_passes_on_every_aws_variable_that_the_docs_name():
+    named = set(re.findall(r"AWS_[A-Z_]+\b", (ROOT / "docs/payloads.md").read_text()))
+    assert "AWS_SESSION_TOKEN" in named
+    assert named <= COMPOSE["worker"]["environment"].keys()
+
+
 def test_the_grace_period_outlasts_the_drain():
     pod = workloads(render("base"))["rollq-worker"]["spec"]["template"]["spec"]
     drain = WorkerSettings.load(**SETTINGS).drain_timeout

@@ -1,8 +1,11 @@
+import base64
 import contextlib
+import os
+from unittest import mock
 
 import pytest
 
-from tests.payloads.support import BucketStore, FolderStore, Inside
+from tests.payloads.support import KMS_KEY, BucketStore, FolderStore, Inside
 from tests.support.proxy import Proxy
 from tests.support.s3 import S3
 from tests.support.service import Service, unique
@@ -11,7 +14,11 @@ from tests.support.wire import Wire
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    with S3(tmp_path_factory.mktemp("s3")) as server, Proxy(server.port) as proxy:
+    with mock.patch.dict(
+        os.environ, MINIO_KMS_SECRET_KEY=f"{KMS_KEY}:{base64.b64encode(bytes(32)).decode()}"
+    ):
+        server = S3(tmp_path_factory.mktemp("s3"))
+    with server, Proxy(server.port) as proxy:
         yield server, proxy
 
 

@@ -17,6 +17,16 @@ from rollq.worker.store.managing import retention
 from tests.support.s3 import BUCKET
 from tests.support.service import eventually, unique
 
+KMS_KEY = "rollouts"
+
+
+def _environment(given):
+    """None of the developer's own AWS settings, and no search for a role. A value of None unsets."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    env |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+    env |= {"AWS_EC2_METADATA_DISABLED": "true"} | given
+    return {name: value for name, value in env.items() if value is not None}
+
 
 class FolderStore:
     def __init__(self, path):
@@ -84,7 +94,7 @@ class Inside:
 
     def __enter__(self):
         self._running = running_worker(self.settings)
-        with contextlib.ExitStack() as undo, mock.patch.dict(os.environ, self._env):
+        with contextlib.ExitStack() as undo, mock.patch.dict(os.environ, _environment(self._env), clear=True):
             undo.callback(self._thread.stop)
             self.facilities = self.run(self._running.__aenter__())
             undo.pop_all()

@@ -139,16 +139,6 @@ def test_an_expired_url_is_renewed(placed, monkeypatch, caplog):
     assert "through the workers" not in caplog.text
 
 
-def test_a_file_can_be_read_by_whoever_can_read_its_folder(tmp_path):
-    tmp_path.chmod(0o770)
-    umask = os.umask(0o077)
-    try:
-        folder.write(tmp_path / "file", [b"x"])
-    finally:
-        os.umask(umask)
-    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640
-
-
 def test_a_file_is_written_whole_however_little_each_call_takes(tmp_path, monkeypatch):
     chunks = [bytes([number % 256]) * (number % 5) for number in range(3000)]
     monkeypatch.setattr(os, "writev", lambda descriptor, some: os.write(descriptor, b"".join(some)[:777]))

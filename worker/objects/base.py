@@ -1,7 +1,7 @@
 """What a worker needs of a payload store. A failure is `Transient`, and names the store."""
 
 import abc
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Literal
 
 from rollq.core.packing import Bytes
@@ -16,6 +16,8 @@ class ObjectStore(abc.ABC):
     label: str
     """Names the store in logs and errors."""
     folder: str | None = None
+    headers: Mapping[str, str] = {}
+    """What a client must send with each put."""
 
     @abc.abstractmethod
     async def marker(self) -> str:
@@ -40,8 +42,8 @@ class ObjectStore(abc.ABC):
         """As much of each range as there is: nothing, of an object that is missing."""
 
     @abc.abstractmethod
-    async def delete(self, names: Sequence[str]) -> None:
-        """One that is missing is no error."""
+    async def delete(self, names: Sequence[str]) -> dict[str, str]:
+        """Returns those that stay, each with the reason. One that is missing counts as deleted."""
 
     @abc.abstractmethod
     def names(self) -> AsyncIterator[list[str]]:

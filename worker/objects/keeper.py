@@ -55,7 +55,12 @@ class Keeper:
     def describe(self) -> dict[str, Any] | None:
         if (store := self._store) is None:
             return None
-        return {"label": store.label, "marker": self._marker, "folder": store.folder}
+        return {
+            "label": store.label,
+            "marker": self._marker,
+            "folder": store.folder,
+            "headers": store.headers,
+        }
 
     async def addresses(
         self, method: Literal["GET", "PUT"], buffer: str, keys: Sequence[int]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollq.core.errors import InvalidInput, Unavailable
 from rollq.transport.folder import MARKER
+from rollq.transport.protocol import Transient
 from rollq.worker.objects.base import ObjectStore
 from rollq.worker.objects.folder import Folder
 from rollq.worker.store.db.base import Database
@@ -37,7 +38,10 @@ async def pair(database: Database, store: ObjectStore | None) -> str:
     bound, found = await database.write(binding.begin), await store.marker()
     if not found and bound.marker is None:
         await store.mark(f"{bound.deployment}-{secrets.token_hex(8)}")
-        found = await store.marker()
+        if not (found := await store.marker()):
+            raise Transient(
+                f"the {MARKER} in {store.label} is empty; unless another worker is just writing it, delete it"
+            )
     if found.startswith(f"{bound.deployment}-"):
         bound = await database.write(partial(binding.bind, marker=found, label=store.label))
     if found == bound.marker:

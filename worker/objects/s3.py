@@ -1,50 +1,36 @@
-"""A payload store in an S3 bucket. Its endpoint, region and credentials come from the AWS_* variables."""
+"""A payload store in an S3 bucket.
+
+A worker reaches objects as its clients do, by signed URLs, so that a wrong setting shows at its own start.
+"""
 
 import asyncio
-import contextlib
-import math
-import os
+import errno
+import functools
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from datetime import timedelta
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Literal, TypeVar
 
-import obstore
-from obstore.exceptions import (
-    AlreadyExistsError,
-    BaseError,
-    GenericError,
-    PermissionDeniedError,
-    UnauthenticatedError,
-)
-from obstore.store import S3Store
+from botocore.exceptions import BotoCoreError, ClientError, CredentialRetrievalError, HTTPClientError
+from botocore.exceptions import ConnectionError as EndpointError
 
+from rollq.client.signed_urls import Requests
 from rollq.core.errors import InvalidInput
 from rollq.core.packing import Bytes
+from rollq.transport import blocking
 from rollq.transport.folder import MARKER
 from rollq.transport.protocol import Transient
 from rollq.worker.objects.base import ObjectStore, Refused
+from rollq.worker.objects.signing import Signer, encryption_headers
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _AT_ONCE = 16
-_REFUSALS = PermissionDeniedError, UnauthenticatedError, FileNotFoundError
-
-
-async def _each(call: Callable[[T], Awaitable[R]], arguments: Iterable[T]) -> list[R]:
-    turns = asyncio.Semaphore(_AT_ONCE)
-
-    async def one(argument: T) -> R:
-        async with turns:
-            return await call(argument)
-
-    tasks = [asyncio.create_task(one(argument)) for argument in arguments]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+# Clients ask again, and in between they are told what is wrong.
+_RETRIES, _JOB_SECONDS = 3, 25.0
+# It has to cover the difference between this machine's clock and the store's.
+_OWN_URL_SECONDS = 900
+_PASSING = EndpointError, HTTPClientError, CredentialRetrievalError
 
 
 class Bucket(ObjectStore):
@@ -54,76 +40,83 @@ class Bucket(ObjectStore):
                 "payloads must look like s3://bucket/prefix, with credentials in AWS_* variables"
             )
         self.label = f"the payload store {url}"
-        endpoints = (value for name, value in os.environ.items() if name.startswith("AWS_ENDPOINT"))
-        try:
-            self._store = S3Store(
-                found[1],
-                prefix=(found[2] or "").strip("/") or None,
-                client_options={
-                    "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
-                    "connect_timeout": timedelta(seconds=3),
-                    "timeout": timedelta(seconds=15),
-                },
-                # Clients ask again, and in between they are told what is wrong.
-                retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=3)},
-            )
-        except (BaseError, ValueError) as error:
-            raise InvalidInput(f"cannot use {self.label}: {str(error).splitlines()[0]}") from None
+        self._bucket, self._prefix = found[1], f"{(found[2] or '').strip('/')}/".lstrip("/")
+        # A URL outlives its commit, and must not be good for replacing what was confirmed.
+        self.headers = {"If-None-Match": "*"} | encryption_headers()
 
-    @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
+    @functools.cached_property
+    def _signer(self) -> Signer:
+        return Signer(self._bucket, self._prefix)
+
+    @property
+    def _requests(self) -> Requests:
+        return Requests(self._signer.authorities, _RETRIES)
+
+    def _sign(self, method: str, names: Sequence[str], seconds: float = _OWN_URL_SECONDS) -> list[str]:
+        return self._signer.sign(method, names, seconds, self.headers if method == "PUT" else {})
+
+    async def _run(self, job: Callable[[], R]) -> R:
         try:
-            yield
-        except (BaseError, OSError) as error:
-            said = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            kind = Refused if isinstance(error, _REFUSALS) else Transient
-            raise kind(f"cannot use {self.label}: {said[:400]}") from None
+            return await asyncio.wait_for(blocking.in_thread(job), _JOB_SECONDS)
+        except OSError as error:
+            said, lasting = error.strerror or "it does not answer", error.errno == errno.EACCES
+        except (BotoCoreError, ClientError, ValueError) as error:
+            said, lasting = " ".join(str(error).split())[:400], not isinstance(error, _PASSING)
+        raise (Refused if lasting else Transient)(f"cannot use {self.label}: {said}")
+
+    async def _each(self, job: Callable[[T], R], arguments: Sequence[T]) -> list[R]:
+        turns = asyncio.Semaphore(_AT_ONCE)
+
+        async def one(argument: T) -> R:
+            async with turns:
+                return await self._run(lambda: job(argument))
+
+        tasks = [asyncio.create_task(one(argument)) for argument in arguments]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def marker(self) -> str:
         [marker] = await self.read([(MARKER, 0, 256)])
         return bytes(marker).decode(errors="replace").strip()
 
     async def mark(self, marker: str) -> None:
-        with self._asking(), contextlib.suppress(AlreadyExistsError):
-            await self._store.put_async(MARKER, f"{marker}\n".encode(), mode="create")
+        text = f"{marker}\n".encode()
+        await self._run(lambda: self._requests.put(self._sign("PUT", [MARKER])[0], self.headers, [text]))
 
     async def addresses(
         self, method: Literal["GET", "PUT"], names: list[str], seconds: float
     ) -> Sequence[str]:
-        with self._asking():
-            return await obstore.sign_async(self._store, method, names, timedelta(seconds=math.ceil(seconds)))
-
-    async def _size(self, name: str) -> int | None:
-        try:
-            return (await self._store.head_async(name))["size"]
-        except FileNotFoundError:
-            return None
+        return await self._run(lambda: self._sign(method, names, seconds))
 
     async def sizes(self, names: Sequence[str]) -> list[int | None]:
-        with self._asking():
-            return await _each(self._size, names)
-
-    async def _read(self, where: tuple[str, int, int]) -> Bytes:
-        name, start, stop = where
-        try:
-            return memoryview(await self._store.get_range_async(name, start=start, end=stop))
-        except FileNotFoundError:
-            return b""
-        except GenericError:
-            # A range past the end of a short object is an error like any other.
-            if (await self._size(name) or 0) <= start:
-                return b""
-            raise
+        return await self._each(lambda name: self._requests.size(self._sign("HEAD", [name])[0]), names)
 
     async def read(self, ranges: Sequence[tuple[str, int, int]]) -> list[Bytes]:
-        with self._asking():
-            return await _each(self._read, ranges)
+        def read(where: tuple[str, int, int]) -> Bytes:
+            name, start, stop = where
+            return self._requests.get(self._sign("GET", [name])[0], start, stop)
 
-    async def delete(self, names: Sequence[str]) -> None:
-        with self._asking():
-            await self._store.delete_async(list(names))
+        return await self._each(read, ranges)
+
+    async def delete(self, names: Sequence[str]) -> dict[str, str]:
+        staying = {}
+
+        # One by one, which every server knows, and which gives each object an answer of its own.
+        def delete(name: str) -> None:
+            try:
+                self._requests.delete(self._sign("DELETE", [name])[0])
+            except OSError as error:
+                if error.errno == errno.EHOSTUNREACH:
+                    raise
+                staying[name] = error.strerror or str(error)
+
+        await self._each(delete, names)
+        return staying
 
     async def names(self) -> AsyncIterator[list[str]]:
-        with self._asking():
-            async for page in self._store.list(chunk_size=1000):
-                yield [one["path"] for one in page]
+        pages = await self._run(lambda: self._signer.pages())
+        while (page := await self._run(lambda: next(pages, None))) is not None:
+            yield page

@@ -1,3 +1,10 @@
+# Bind a cloud role for the payload store to this account. Every other pod runs as the default one.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: rollq-worker
+automountServiceAccountToken: false
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,6 +21,7 @@ spec:
     spec:
       # A Service named rollq would set ROLLQ_PORT, and one named rollq-http ROLLQ_HTTP_PORT.
       enableServiceLinks: false
+      serviceAccountName: rollq-worker
       automountServiceAccountToken: false
       # drain_timeout, and time to say goodbye to a NATS or a database that does not answer.
       terminationGracePeriodSeconds: 45

@@ -167,4 +167,6 @@ async def read(
         if route is Route.DIRECT or progress:
             return Route.RENEWED
         session.detour.begin(store.label, error.strerror or str(error))
+    else:
+        session.detour.forget()
     return Route.WORKERS

@@ -1,6 +1,7 @@
 """The files of a payload folder, as clients and workers both use them. Every call blocks."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -28,7 +29,12 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 def sync(folder: Path) -> None:
     with _opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
-        _sync(descriptor)
+        try:
+            _sync(descriptor)
+        except OSError as error:
+            # Some shares have no such call for a folder. Their server has made the name durable.
+            if error.errno != errno.EINVAL:
+                raise
 
 
 def _sync(descriptor: int) -> None:
@@ -41,12 +47,21 @@ def _sync(descriptor: int) -> None:
         os.fsync(descriptor)
 
 
+def _mode_within(folder: Path) -> int:
+    """For whoever can open the folder, whatever the writer's umask, and whichever group the file gets.
+
+    The folder keeps all others out, but for those who may pass through it without reading it.
+    """
+    mode = folder.stat().st_mode
+    return 0o644 & ~((mode & 0o011) << 2 & ~mode)
+
+
 def write(path: Path, chunks: Chunks) -> None:
     """Create a file, and return once both it and its name would survive a power cut."""
     with _opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-        # The folder says who may read it, whatever this writer's umask. Not every file system has modes.
+        # Not every file system has modes.
         with contextlib.suppress(OSError):
-            os.fchmod(descriptor, path.parent.stat().st_mode & 0o644)
+            os.fchmod(descriptor, _mode_within(path.parent))
         try:
             _write_all(descriptor, chunks)
             _sync(descriptor)
@@ -67,22 +82,36 @@ def _write_all(descriptor: int, chunks: Chunks) -> None:
             left[-1] = left[-1][written:]
 
 
+@contextlib.contextmanager
+def _regular(path: Path) -> Iterator[tuple[int, int] | None]:
+    """A descriptor and the size, or None if there is no such regular file.
+
+    NFS renews what it has cached of a file, its size included, only when the file is opened.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = stack.enter_context(_opened(path, os.O_RDONLY))
+            found = os.fstat(descriptor)
+        except OSError as error:
+            # Nothing, a link or a socket.
+            if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENXIO):
+                raise
+            found = None
+        yield (descriptor, found.st_size) if found and stat.S_ISREG(found.st_mode) else None
+
+
 def size(path: Path) -> int | None:
-    """None if there is no such regular file."""
-    try:
-        found = path.lstat()
-    except FileNotFoundError:
-        return None
-    return found.st_size if stat.S_ISREG(found.st_mode) else None
+    with _regular(path) as file:
+        return file[1] if file else None
 
 
 def read(path: Path, start: int, stop: int, allocate: Callable[[int], Bytes] = bytearray) -> memoryview:
     """As much of a range as there is: nothing, if the file is missing."""
-    data, filled = memoryview(allocate(max(min(stop, size(path) or 0) - start, 0))), 0
-    if data:
-        with contextlib.suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as descriptor:
-            while filled < len(data) and (count := os.preadv(descriptor, [data[filled:]], start + filled)):
-                filled += count
+    with _regular(path) as file:
+        descriptor, end = file or (-1, 0)
+        data, filled = memoryview(allocate(max(min(stop, end) - start, 0))), 0
+        while filled < len(data) and (count := os.preadv(descriptor, [data[filled:]], start + filled)):
+            filled += count
     return data[:filled]
 
 

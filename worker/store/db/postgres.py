@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -54,8 +53,6 @@ _BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
 _TRANSIENT = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
 # Login, a missing database or schema, privileges, and corruption.
 _FATAL = ("28", "3D", "3F", "42501", "XX")
-# Some writes that fail for want of space are reported as internal errors, with no code of their own.
-_FAILED_WRITE = re.compile(r"could not (write|create|extend)|no space left|quota exceeded", re.IGNORECASE)
 
 
 @compiles(Now, "postgresql")
@@ -259,8 +256,11 @@ class Postgres(Database):
         if isinstance(error, DBAPIError) and error.orig is not None:
             cause = error.orig.__cause__ or error.orig
         state = getattr(cause, "sqlstate", None) or ""
-        if state == "53100" or (state == "XX000" and _FAILED_WRITE.search(str(cause))):
+        if state == "53100":
             return Transient(f"the disk of {self.label} is full; free some space, or set retention")
+        # Some writes that fail for want of space have only this code, which any internal error has.
+        if state == "XX000":
+            return Transient(f"{cause}; see whether the disk of {self.label} is full")
         lost = isinstance(cause, OSError | asyncpg.InterfaceError | asyncpg.InternalClientError)
         if state.startswith(_TRANSIENT) or (lost and not isinstance(cause, ValueError)):
             return Transient(f"{self.label} is not available: {str(cause) or 'timed out'}")
