@@ -273,7 +273,7 @@ def test_trl(page, admin, tmp_path):
 
     page.shrink("max_steps=500", "max_steps=2, use_cpu=True, bf16=False, report_to='none'")
     # These are not the model's own log-probabilities, so they must be from older weights.
-    per_token = {"length": 4, "logprobs": [-3.0] * 3}
+    per_token = {"length": 4, "logprobs": [toy_model.LOGPROB] * 3}
     fill("rollouts", [experience(-1, task=n // 8, run=n % 8, reward=n % 2, **per_token) for n in range(32)])
     trainer = page.run(0, model=toy_model.save(tmp_path / "model")).trainer
     assert trainer.state.global_step == 2
