@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from rollq.transport.connection import Connection
 from rollq.transport.protocol import Transient
 from rollq.transport.settings import ConnectionSettings
-from tests.chaos import payloads
+from tests.chaos import payloads, standby
 from tests.support.processes import Nats, Postgres, Worker, free_port
 from tests.support.proxy import Proxy
 
@@ -18,6 +18,7 @@ LAYOUTS = {
     "postgres": "PostgreSQL, 3 workers, 3 NATS nodes",
     "s3": "SQLite and S3",
     "folder": "PostgreSQL, 2 workers and a folder",
+    "standby": "PostgreSQL with a standby, 2 workers",
 }
 WITH_STORE = ("s3", "folder")
 
@@ -27,6 +28,7 @@ class Deployment:
     nodes: list[Nats]
     workers: list[Worker] = field(default_factory=list)
     postgres: Postgres | None = None
+    pair: standby.Pair | None = None
     store: payloads.Folder | payloads.Bucket | None = None
     proxies: dict[str, list[Proxy]] = field(default_factory=dict)
     """By whose connections they carry."""
@@ -105,6 +107,10 @@ def deploy(layout, folder, seed, worker=Worker):
             site.postgres = stack.enter_context(Postgres())
             site.proxies["database"] = [proxy(site.postgres)]
             database = f"postgresql://rollq@127.0.0.1:{site.proxies['database'][0].port}/postgres"
+        elif layout == "standby":
+            site.pair = stack.enter_context(standby.Pair())
+            site.proxies["database"] = [proxy(server) for server in site.pair.servers]
+            database = standby.url_of(one.port for one in site.proxies["database"])
         if layout == "s3":
             site.store = launch("s3", payloads.Bucket(folder))
         elif layout == "folder":
@@ -112,7 +118,7 @@ def deploy(layout, folder, seed, worker=Worker):
         settings = {"stream_replicas": len(nodes), **(site.store.settings if site.store else {})}
         site.workers = [
             launch(f"worker-{n}", worker(site.url("workers"), database, **settings))
-            for n in range(2 if layout == "folder" else len(nodes))
+            for n in range(2 if layout in ("folder", "standby") else len(nodes))
         ]
         for server in site.nodes + site.workers:
             server.wait_for(server.ready)

@@ -19,6 +19,7 @@ from tests.support.service import eventually
 
 # Long enough for NATS to drop a silent peer, for a lease to run out, and for PostgreSQL to end an idle lock.
 _LONG_SECONDS = 10.0
+_REPEAT_SECONDS = 2.0
 
 
 def _down(victims, stop, fault):
@@ -52,6 +53,22 @@ def _kill_node(site, fault):
 
 def _crash_postgres(site, fault):
     _down([site.postgres], "crash", fault)
+
+
+def _fail_over(site, fault):
+    site.pair.primary.crash()
+    time.sleep(fault.seconds)
+    site.pair.promote()
+
+
+def _fail_over_to_a_standby_that_is_behind(site, fault):
+    pair = site.pair
+    pair.standby.crash()
+    eventually(pair.cut_waits, timeout=120)
+    _down([pair.primary], "stop", fault)
+    # Time for the repeats of what was cut off, which only this primary has.
+    time.sleep(_REPEAT_SECONDS)
+    _fail_over(site, fault)
 
 
 def _kill_store(site, fault):
@@ -105,15 +122,21 @@ KINDS = {
     "kill a worker": Kind(_kill_worker, "workers"),
     "freeze a worker": Kind(_freeze_worker, "workers"),
     "restart NATS": Kind(_restart_nats, "nats"),
-    "kill NATS": Kind(_kill_node, "nats", ("sqlite", *WITH_STORE)),
+    "kill NATS": Kind(_kill_node, "nats", ("sqlite", "standby", *WITH_STORE)),
     "kill a NATS node": Kind(_kill_node, "nats", ("postgres",)),
     "crash PostgreSQL": Kind(_crash_postgres, "postgres", ("postgres", "folder")),
+    "fail over": Kind(_fail_over, "postgres", ("standby",)),
+    "fail over to a standby that is behind": Kind(
+        _fail_over_to_a_standby_that_is_behind, "postgres", ("standby",)
+    ),
     "kill clients": Kind(_kill_clients, "clients"),
     "kill an explorer that holds a slot": Kind(_kill_slot_holder, "clients"),
     ZOMBIE: Kind(_make_zombie, "clients"),
     "cut clients from NATS": Kind(partial(_cut, "clients"), "client links"),
     "cut workers from NATS": Kind(partial(_cut, "workers"), "worker links"),
-    "cut workers from PostgreSQL": Kind(partial(_cut, "database"), "database links", ("postgres", "folder")),
+    "cut workers from PostgreSQL": Kind(
+        partial(_cut, "database"), "database links", ("postgres", "folder", "standby")
+    ),
     "kill the payload store": Kind(_kill_store, "store", WITH_STORE),
     "kill a client between put and commit": Kind(payloads.kill_before_commit, "clients", WITH_STORE),
 }

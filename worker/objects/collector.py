@@ -33,6 +33,8 @@ class Collector:
             await database.write(partial(objects.expire, buffer_id=buffer_id, names=names))
         if due:
             await keeper.probe()
+            # A failover must not bring back items whose objects are gone.
+            await database.write(lambda _: None)
             staying = await keeper.store.delete(due)
             due = [name for name in due if name not in staying]
             await database.write(partial(objects.forget, names=due))

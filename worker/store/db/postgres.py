@@ -17,10 +17,10 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.types import NullType
 from sqlalchemy.util import await_only as await_
 
-from rollq.core.errors import Unavailable
+from rollq.core.errors import RollqError, Unavailable
 from rollq.core.limits import MIB
 from rollq.transport.protocol import Transient
-from rollq.worker.store.db.base import Database, T, Work
+from rollq.worker.store.db.base import VERSION_TABLE, Database, T, Work
 from rollq.worker.store.db.postgres_login import Login, is_pooled
 from rollq.worker.store.db.statements import ZERO, Among, Lookup, Now, Query, Rows, Transaction, or_add
 
@@ -42,12 +42,18 @@ SET {scope} enable_mergejoin = off;
 SET {scope} jit = off;
 -- The arrays of a bulk insert would otherwise spill to disk.
 SET {scope} work_mem = '64MB';
+-- A commit that gives up on the standby says so only in a warning.
+SET {scope} client_min_messages = warning;
 -- Confirmed means synced, whatever the server's default is or becomes. A stricter setting stays.
 SELECT set_config('synchronous_commit', CASE WHEN now = 'off' THEN 'on' ELSE now END, '{scope}' = 'LOCAL')
 FROM current_setting('synchronous_commit') AS now;
 """
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
 _BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
+# A transaction that writes nothing waits for no standby, though it may answer a repeated request from a commit
+# that the standby lacks. Locking a row is a write, and standbys receive writes in order.
+_COMMIT = f"SELECT FROM {VERSION_TABLE} WHERE pg_current_xact_id_if_assigned() IS NULL FOR KEY SHARE; COMMIT"
+_PLAIN_WARNING = "01000"
 # Classes of SQLSTATE: connection, rollback, resources, operator intervention, system error; then a lock
 # timeout, the idle timeout above, and a primary that has become a standby.
 _TRANSIENT = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
@@ -189,6 +195,7 @@ class Postgres(Database):
         self._login = Login(url)
         super().__init__(self._login.label, retries, retry_interval)
         self._command_timeout: float | None = _COMMAND_TIMEOUT
+        self._has_tables = False
         # The limit is ours, not the pool's: a pool that is emptied never wakes those who wait for it.
         self._connections = asyncio.Semaphore(connections)
         self._engine = create_async_engine(
@@ -217,30 +224,42 @@ class Postgres(Database):
         self._command_timeout = None
         try:
             await super().open()
+            self._has_tables = True
         finally:
             self._command_timeout = _COMMAND_TIMEOUT
             await self.close()
 
     async def _transact(self, work: Work[T], *, writing: bool) -> T:
+        def in_transaction(connection: Connection, driver: Any) -> T:
+            begin = _BEGIN_BEHIND_A_POOLER if is_pooled(driver) else _BEGIN
+            await_(driver.execute(begin))
+            try:
+                result = work(transaction := _Transaction(connection))
+            except RollqError:
+                # A refusal is an answer too: to a repeated delete, "no such buffer" means that it is done.
+                if writing:
+                    await_(driver.execute(f"ROLLBACK; {begin}"))
+                    await_(self._commit(driver))
+                raise
+            transaction.send_changes()
+            await_(self._commit(driver) if writing else driver.execute("COMMIT"))
+            return result
+
         def run(connection: Connection) -> T:
             driver: Any = connection.connection.driver_connection
             try:
-                own_session = not is_pooled(driver)
-                if own_session and not writing:
-                    # Each statement sees what was committed before it, in a transaction or not.
-                    return work(_Transaction(connection))
-                await_(driver.execute(_BEGIN if own_session else _BEGIN_BEHIND_A_POOLER))
-                result = work(transaction := _Transaction(connection))
-                transaction.send_changes()
-                await_(driver.execute("COMMIT"))
+                if writing or is_pooled(driver):
+                    return in_transaction(connection, driver)
+                # Each statement sees what was committed before it, in a transaction or not.
+                return work(_Transaction(connection))
             except BaseException as error:
                 if isinstance(error, Exception) and self._diagnose(error) is None:
-                    await_(driver.execute("ROLLBACK"))
+                    if driver.is_in_transaction():
+                        await_(driver.execute("ROLLBACK"))
                 else:
                     driver.terminate()
                     connection.invalidate()
                 raise
-            return result
 
         try:
             async with self._connections, self._engine.connect() as connection:
@@ -250,6 +269,23 @@ class Postgres(Database):
                 # The idle connections went the same way, and each would cost an attempt.
                 await self.close()
             raise
+
+    async def _commit(self, driver: Any) -> None:
+        """Return once all that the transaction has seen or done would survive a failover."""
+        warnings = []
+
+        def note(_: object, message: Any) -> None:
+            if message.sqlstate == _PLAIN_WARNING:
+                warnings.append(message.message)
+
+        driver.add_log_listener(note)
+        try:
+            await driver.execute(_COMMIT if self._has_tables else "COMMIT")
+        finally:
+            driver.remove_log_listener(note)
+        # If its wait for the standby is cancelled, a commit succeeds with a warning.
+        if warnings:
+            raise ConnectionError(warnings[0])
 
     def _diagnose(self, error: Exception) -> Unavailable | None:
         cause: Any = error
