@@ -50,7 +50,7 @@ FROM current_setting('synchronous_commit') AS now;
 """
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
 _BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
-# A transaction that writes nothing waits for no standby, though it may answer a repeated request from a commit
+# A transaction that writes nothing waits for no standby, though it may answer a repeat from a commit
 # that the standby lacks. Locking a row is a write, and standbys receive writes in order.
 _COMMIT = f"SELECT FROM {VERSION_TABLE} WHERE pg_current_xact_id_if_assigned() IS NULL FOR KEY SHARE; COMMIT"
 _PLAIN_WARNING = "01000"
