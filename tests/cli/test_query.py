@@ -46,8 +46,8 @@ def test_every_filter_lists_and_counts(rq, name):
 def test_pages(rq, name):
     page = invoke(rq, "query", name, "--offset", 1, "--limit", 2, "--newest-first").stdout
     assert rows(page)[1:3] == [
-        ["5", "ready", "0", "5", "0.5", "4", "t3"],
-        ["4", "ready", "0", "4", "0.4", "4", "t2"],
+        ["5", "ready", "0", "5", "0.5", "4", "t3", "ids", "1", "2", "3"],
+        ["4", "ready", "0", "4", "0.4", "4", "t2", "ids", "1", "2", "3"],
     ]
     assert "--offset 3" in page
     assert "--offset" not in invoke(rq, "query", name, "--limit", 6).stdout
@@ -73,7 +73,7 @@ def test_sources_and_custom_and_late_fields(rq):
 
     header, first, second = rows(invoke(rq, "query", name).stdout)
     assert header[-4:] == ["source", "set", "late", "text"]
-    assert (first[-4:], second[-3:]) == (["a", "math", "reward,", "verdict"], ["b", "-", "-"])
+    assert (first[6:10], second[6:9]) == (["a", "math", "reward,", "verdict"], ["b", "-", "-"])
     full = rows(invoke(rq, "query", name, "--full", "--source", "math").stdout)
     for row in ("state ready", "source math", "fields.state [b]odd", "fields.verdict fine"):
         assert row.split() in full

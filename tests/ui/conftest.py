@@ -3,6 +3,10 @@ from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollq import EID, Experience
+from rollq.producers import writer
+from tests.support.processes import Worker
+from tests.support.s3 import BUCKET, S3
+from tests.support.service import Service, unique
 from tests.ui.browsers import launch
 from tests.ui.support import Viewer
 
@@ -19,27 +23,49 @@ def tokenizer():
     return tokenizer
 
 
-@pytest.fixture(scope="session")
-def _viewers():
-    started = []
-    yield started
-    for viewer in started:
-        assert viewer.stop() == 0
+@pytest.fixture(scope="package")
+def _with_bucket(nats, postgres, tmp_path_factory):
+    """The options of a service on PostgreSQL that keeps its payloads in S3."""
+    prefix = unique("t")
+    with S3(tmp_path_factory.mktemp("s3")) as s3:
+        settings = {"env": s3.credentials(), "prefix": prefix, "payloads": f"s3://{BUCKET}/ui"}
+        with Worker(nats.url, postgres.create_database(), **settings) as worker:
+            yield {"url": nats.url, "prefix": prefix}
+    assert "Traceback" not in worker.output
 
 
 @pytest.fixture
-def rq(rq_sqlite):
-    return rq_sqlite
+def rq(request, monkeypatch):
+    if getattr(request, "param", None) == "sqlite":
+        yield request.getfixturevalue("rq_sqlite")
+        return
+    # Or these small writes would all stay in the database.
+    monkeypatch.setattr(writer, "PLACED_WRITE_BYTES", 1)
+    with Service(**request.getfixturevalue("_with_bucket")) as service:
+        yield service
+        service.delete_buffers()
+
+
+@pytest.fixture(scope="package")
+def _viewers(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("viewer")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    started = {}
+
+    def viewer_of(rq):
+        if (prefix := rq.options["prefix"]) not in started:
+            started[prefix] = Viewer(rq, folder, "--tokenizer", folder).start()
+        return started[prefix]
+
+    yield viewer_of
+    assert {viewer.stop() for viewer in started.values()} <= {0}
 
 
 @pytest.fixture
-def viewer(rq, _viewers, tokenizer, tmp_path):
-    """One viewer, with a tokenizer, for all tests."""
-    if not _viewers:
-        tokenizer.save(str(tmp_path / "tokenizer.json"))
-        _viewers.append(Viewer(rq, tmp_path, "--tokenizer", tmp_path).start())
-    yield _viewers[0]
-    assert "Traceback" not in _viewers[0].output
+def viewer(rq, _viewers):
+    """One viewer, with a tokenizer, for all tests of a service."""
+    yield (viewer := _viewers(rq))
+    assert "Traceback" not in viewer.output
 
 
 # Playwright runs an event loop in this thread, which must be gone before another module's async tests.

@@ -1,11 +1,15 @@
 """What the tests of the viewer and of the commands share."""
 
 import json
+import os
 
 import pytest
 
 from rollq.items import records
 from tests.support.processes import Process, rollq_command
+
+# The viewer's tests run on PostgreSQL with a bucket. Those that ask the store for more run on SQLite too.
+on_both_databases = pytest.mark.parametrize("rq", ["postgres", "sqlite"], indirect=True)
 
 
 def strict_json(text):
@@ -22,7 +26,7 @@ def write_undecodable(producer, item):
 def without_torch(folder):
     """Variables under which a child process cannot import torch."""
     (folder / "torch.py").write_text("raise ModuleNotFoundError('no torch here', name='torch')")
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 class Viewer(Process):
@@ -30,9 +34,9 @@ class Viewer(Process):
 
     def __init__(self, service, folder, *flags):
         command = rollq_command("ui", "--port", 0, *flags)
-        ready = r"viewer at (http://127\.0\.0\.1:(\d+))/"
+        ready = r"viewer at (http://127\.0\.0\.1:(\d+))/(\S*) "
         super().__init__(command, ready, env=service.env | without_torch(folder))
 
     def start(self):
-        self.url, self.port = super().start().wait_for(self.ready).groups()
+        self.url, self.port, self.query = super().start().wait_for(self.ready).groups()
         return self

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import Error, expect
@@ -11,11 +12,12 @@ from playwright.sync_api import Error, expect
 from rollq import Pace, Pipeline
 from tests.support.service import experience
 from tests.ui.browsers import numbers, positions
-from tests.ui.support import write_undecodable
+from tests.ui.support import on_both_databases, write_undecodable
 
 MARKUP = '</td><img src=x onerror="window.ran=1"><script>window.ran=1</script><a href="//x.test">'
 
 
+@on_both_databases
 def test_from_the_overview_through_filters_and_pages(rq, viewer, page):
     name = rq.buffer()
     rq.producer(name).write([experience(n // 10, task=f"t{n // 4}", run=n % 4, reward=n) for n in range(60)])
@@ -34,7 +36,7 @@ def test_from_the_overview_through_filters_and_pages(rq, viewer, page):
         page.get_by_role("link", name=button).click()
         expect(positions(page)).to_have_text(shown)
 
-    page.get_by_label("Version 2: mean 24.5 of 10 rewards").click()
+    page.get_by_label("Version 2: mean 24.5 of 10 runs").click()
     expect(positions(page)).to_have_text(numbers(30, 21))
     page.get_by_label("Reward from").fill("27")
     page.keyboard.press("Enter")
@@ -121,6 +123,8 @@ def test_rollout_text_stays_text(rq, viewer, page, rollout):
         name: "td.task",
         f"{name}/groups/1?view=tokens": ".tokens",
         f"{name}/items/1?view=text": "[data-part=response]",
+        f"{name}/task?{urlencode({'task_id': MARKUP, 'source': MARKUP})}": ".task-top .text",
+        f"{name}?{urlencode({'contains': MARKUP})}": "mark",
         f"{tasks}/items/1": "[data-part=task]",
     }.items():
         page.goto(f"{viewer.url}/#/{address}")
@@ -150,14 +154,14 @@ def test_pairs_long_rollouts_and_items_that_do_not_decode(rq, viewer, page, roll
     expect(page.locator("td.preview").first).to_contain_text("does not decode")
     page.get_by_role("link", name="1", exact=True).click()
     expect(page.locator(".pair .text")).to_have_text(["yes", "no"])
-    page.get_by_role("link", name="Next").click()
+    page.get_by_role("link", name="Previous").click()
     page.get_by_role("button", name="Show more (2,500 left)").click()
     expect(page.get_by_role("button", name="Show more (500 left)")).to_be_visible()
     expect(page.locator(".tokens")).to_have_text("word " * 800)
     page.reload()
     page.get_by_role("button", name="Skip to the end").click()
     expect(page.locator(".tokens")).to_have_text("word " * 400 + "500 tokens skipped" + "word " * 400)
-    page.get_by_role("link", name="Next").click()
+    page.get_by_role("link", name="Previous").click()
     expect(page.get_by_role("alert")).to_contain_text("format version 99")
 
 
@@ -211,6 +215,47 @@ def test_steps_show_what_they_add_with_tool_calls_formatted(rq, viewer, page):
     expect(page.locator(".step header")).to_contain_text(["step 10", "step 11"])
 
 
+def test_no_page_of_a_large_group_is_empty(rq, viewer, page):
+    name, lengths = rq.buffer(), [12] * 15 + [1] + [2] * 4
+    steps = [
+        experience(task="t", run=run, step=n) for run, length in enumerate(lengths) for n in range(length)
+    ]
+    rq.producer(name).write(steps)
+    page.goto(f"{viewer.url}/#/{name}/groups/1?view=text")
+    page.get_by_role("link", name="Later steps").click()
+    expect(page.locator(".member").last).to_contain_text("It has ended before these steps")
+    page.get_by_role("link", name="Later runs").click()
+    expect(page.locator(".step header")).to_contain_text(["step 0", "step 1"] * 4)
+    page.get_by_role("link", name="Earlier runs").click()
+    expect(page.locator(".step")).to_have_count(151)
+    page.goto(f"{viewer.url}/#/{name}/groups/1?view=text&start=99&step=99")
+    expect(page.locator(".step")).to_have_count(8)
+
+
+def test_a_response_is_shown_even_if_it_is_only_in_the_tokens(rq, viewer, page, rollout):
+    name, call = rq.buffer(), {"role": "assistant", "tool_calls": [{"name": "add", "arguments": "{}"}]}
+    history = [{"role": "user", "content": "2+2?"}, call, {"role": "tool", "content": "4"}]
+    whole = [*history, {"role": "assistant", "content": "Four"}]
+    items = [rollout("2+2?", "It is 4", messages=history), rollout("2+2?", "Four<end>", messages=whole)]
+    rq.producer(name).write([*items, rollout("3+3?", "Only tokens")])
+    page.goto(f"{viewer.url}/#/{name}")
+    expect(page.locator("td.preview")).to_have_text(["Only tokens", "Four", "It is 4"])
+    page.goto(f"{viewer.url}/#/{name}/items/1")
+    expect(page.locator(".member .text")).to_have_text(["2+2?", "", "4", "It is 4"])
+    page.goto(f"{viewer.url}/#/{name}/items/2")
+    expect(page.locator(".member .text")).to_have_text(["2+2?", "", "4", "Four"])
+
+
+def test_rewards_that_differ_read_differently(rq, viewer, page):
+    for rewards in (["100.04", "100.01"], ["0.50002", "0.50001"], ["2000000.5", "2000001"]):
+        name = rq.buffer()
+        rq.producer(name).write([experience(task="t", reward=float(one)) for one in rewards])
+        page.goto(f"{viewer.url}/#/{name}")
+        expect(page.locator(".items .reward")).to_have_text(rewards[::-1])
+        page.locator("td.task a").first.click()
+        expect(page.locator(".score .reward")).to_have_text(rewards)
+
+
 def test_custom_and_late_fields_are_listed_and_colour_the_tokens(rq, viewer, page, rollout):
     name = rq.buffer()
     rq.producer(name).write([rollout("ab", "cde", fields={"entropy": [0, 0, 1, 2.0, 4], "seed": 7})])
@@ -227,6 +272,7 @@ def test_custom_and_late_fields_are_listed_and_colour_the_tokens(rq, viewer, pag
     expect(tokens.first).to_have_attribute("title", re.compile("entropy 1 · kl -1"))
 
 
+@on_both_databases
 def test_readers_sources_slots_waste_and_batches(rq, viewer, page):
     name = rq.buffer(mix={"math": 3, "code": 1}, pace=Pace(groups_per_version=4, max_staleness=1))
     math_, code = (rq.producer(name, source=source) for source in ("math", "code"))
@@ -249,7 +295,7 @@ def test_readers_sources_slots_waste_and_batches(rq, viewer, page):
 
     page.locator("tr", has_text="trainer").get_by_role("link", name="batch 1").click()
     expect(positions(page)).to_have_text(["5", "3", "2", "1"])
-    expect(page.locator(".batch")).to_contain_text(re.compile("not acknowledged yet.*mean reward 1.*3 math"))
+    expect(page.locator(".batch")).to_contain_text(re.compile("not acknowledged yet.*mean reward 1"))
     batch.ack()
     expect(page.locator(".batch .badge").first).to_have_text("acknowledged")
     page.get_by_label("Source", exact=True).fill("code")
@@ -261,6 +307,7 @@ def test_readers_sources_slots_waste_and_batches(rq, viewer, page):
     expect(positions(page)).to_have_text(["1"])
 
 
+@on_both_databases
 def test_sorting_pages_through_ties_and_puts_missing_rewards_last(rq, viewer, page):
     name, rewards = rq.buffer(), [None, math.nan, *(n % 3 for n in range(38))]
     rq.producer(name).write([experience(-n, reward=one, length=n + 2) for n, one in enumerate(rewards)])
@@ -327,9 +374,7 @@ def test_a_large_buffer_is_sampled_and_says_when_it_is_scanned(rq, viewer, page)
     expect(positions(page)).to_have_text(numbers(9, 249, 10))
     assert "scanning, 0%" in page.evaluate("said")
     caption = page.locator("figcaption").first
-    expect(caption).to_have_text(
-        re.compile(r"Sampled: 5,000 of 12,000 experiences · about 1,[123]00 without")
-    )
+    expect(caption).to_have_text("Sampled: 5,000 of 12,000 experiences · 1,200 without a finite reward")
 
     rq.admin.discard(name, position_min=2, position_max=6501)
     rq.admin.update_buffer(name, retention_bytes=0)

@@ -8,7 +8,7 @@ from rollq import BufferConfig
 from tests.support.processes import Nats, Worker
 from tests.support.service import Service, experience
 from tests.ui.browsers import numbers, positions
-from tests.ui.support import Viewer
+from tests.ui.support import Viewer, on_both_databases
 
 
 def test_a_buffer_that_is_declared_again_starts_afresh(rq, viewer, page):
@@ -23,6 +23,18 @@ def test_a_buffer_that_is_declared_again_starts_afresh(rq, viewer, page):
     expect(page.get_by_role("status")).to_contain_text("its name now belongs to another")
     page.go_back()
     expect(page.locator("td.preview")).to_have_text(["new"] * 3)
+
+
+def test_a_buffer_that_is_deleted_while_open_is_said_to_be_deleted(rq, viewer, page):
+    for path, loaded in {"": ".items", "/groups/1": ".member", "/task?task_id=t": ".summary table"}.items():
+        name = rq.buffer()
+        rq.producer(name).write([experience(task="t")])
+        page.goto(f"{viewer.url}/#/{name}{path}")
+        expect(page.locator(loaded)).to_be_visible()
+        rq.admin.delete_buffer(name)
+        expect(page.get_by_role("alert")).to_have_text(f"The buffer {name} has been deleted.")
+    page.goto(f"{viewer.url}/#/never-there")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("^(?!.*deleted).*never-there"))
 
 
 def test_outages_end_by_themselves(page, tmp_path):
@@ -41,11 +53,36 @@ def test_outages_end_by_themselves(page, tmp_path):
             expect(positions(page)).to_have_text(numbers(5, 1))
             expect(page.get_by_role("alert")).to_have_count(0)
 
+            expect(page.locator("td.preview").first).to_have_text("ids 1 2 3")
             page.get_by_role("link", name="1", exact=True).click()
             expect(page.locator(".tokens .token")).to_have_text(["0", "1", "2", "3"])
             expect(page.get_by_text("--tokenizer")).to_be_visible()
+            rq.producer(name).write([experience(messages=[{"role": "user", "content": "Only the history"}])])
+            page.goto(f"{viewer.url}/#/{name}/items/31")
+            expect(page.locator("[data-part=response] .token")).to_have_text(["1", "2", "3"])
 
 
+def test_a_viewer_with_credentials_needs_its_token(page, tmp_path):
+    with (
+        Nats(tmp_path, 'authorization { token: "for-tests" }') as nats,
+        Worker(nats.url, f"sqlite:///{tmp_path}/rollq.db", token="for-tests"),
+        Service(url=nats.url, token="for-tests") as rq,
+        Viewer(rq, tmp_path) as viewer,
+    ):
+        name = rq.filled(2)
+        for query in ("", f"{viewer.query}x", "?token=五"):
+            page.goto(f"{viewer.url}/{query}")
+            expect(page.get_by_role("alert")).to_contain_text("needs its token")
+        assert page.request.get(f"{viewer.url}/api/buffers/{name}/items/1").status == 403
+        page.goto(f"{viewer.url}/{viewer.query}#/{name}")
+        expect(positions(page)).to_have_text(["2", "1"])
+        assert (page.url, page.context.cookies()) == (f"{viewer.url}/#/{name}", [])
+        other_tab = page.context.new_page()
+        other_tab.goto(page.url)
+        expect(positions(other_tab)).to_have_text(["2", "1"])
+
+
+@on_both_databases
 def test_what_retention_deletes_is_said_to_be_deleted(rq, viewer, page):
     name = rq.buffer(retention_bytes=0)
     rq.producer(name).write([experience(task=run // 4, run=run, reward=run) for run in range(9)])
@@ -110,18 +147,33 @@ def test_the_way_back_leads_to_the_same_rows_and_filters(rq, viewer, page):
     page.get_by_role("link", name="80", exact=True).click()
     expect(page.locator("h1")).to_have_text("Item 80")
     page.reload()
-    page.get_by_role("link", name="Previous").click()
+    # Next goes down the list, here as in a sorted one.
+    page.get_by_role("link", name="Next").click()
     expect(page.locator("h1")).to_have_text("Item 78")
-    following = page.get_by_role("link", name="Next")
-    following.focus()
+    above = page.get_by_role("link", name="Previous")
+    above.focus()
     for position in (80, 81, 82):
-        expect(following).to_be_enabled()
+        expect(above).to_be_enabled()
         page.keyboard.press("Enter")
         expect(page.locator("h1")).to_have_text(f"Item {position}")
-    expect(page.get_by_role("link", name="Previous")).to_be_enabled()
-    expect(following).to_be_disabled()
+    expect(page.get_by_role("link", name="Next")).to_be_enabled()
+    expect(above).to_be_disabled()
     page.locator("#trail a").click()
     expect(page.get_by_label("Reward from")).to_have_value("1")
+
+
+def test_back_from_older_rows_shows_the_rows_that_were_left(rq, viewer, page):
+    name = rq.filled(30)
+    for newest, (sort, onwards) in enumerate({"": "Older", "?sort=-model_version": "Next"}.items(), 30):
+        page.goto(f"{viewer.url}/#/{name}{sort}")
+        expect(positions(page)).to_have_text(numbers(newest, newest - 24))
+        page.get_by_role("link", name=onwards).click()
+        expect(positions(page)).to_have_text(numbers(newest - 25, 1))
+        rq.producer(name).write([experience(newest)])
+        page.go_back()
+        expect(positions(page)).to_have_text(numbers(newest, newest - 24))
+        page.get_by_role("button", name="Show 1 new item").click()
+        expect(positions(page)).to_have_text(numbers(newest + 1, newest - 23))
 
 
 def test_paging_keeps_what_was_just_typed_and_the_focus(rq, viewer, page):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from rollq.core.limits import MAX_INT, MIN_INT
-from rollq.ui import charts, chat, runs, tokens
+from rollq.ui import breakdowns, charts, chat, runs, tokens
 from rollq.ui.activity import Meter, Rates
 
 
@@ -53,11 +53,29 @@ def test_one_giant_does_not_flatten_a_histogram():
 
 def test_the_reward_curve_leaves_out_what_is_not_finite():
     pairs = [(1, 0.0), (1, 1.0), (1, math.nan), (2, None), (3, math.inf), (4, -2.0)]
-    items = [SimpleNamespace(model_version=version, reward=reward) for version, reward in pairs]
-    assert charts.reward_curve(items) == [
+    items = [SimpleNamespace(model_version=version, reward=reward, source=None) for version, reward in pairs]
+    [line] = charts.reward_lines(items)
+    assert line["points"] == [
         {"low": 1, "high": 1, "count": 2, "mean": 0.5, "error": pytest.approx(0.5)},
         {"low": 4, "high": 4, "count": 1, "mean": -2, "error": 0},
     ]
+
+
+@pytest.mark.parametrize(
+    ("values", "odd"),
+    [
+        ([0, 0.25, 0.5, 0.5, 0.75, 1, None], []),
+        ([0, 0, 0, 0, 0, 0, 0, 1], [1]),
+        ([0.4, 0.5, 0.6, 0.5, 0.4, 0.6, 0.5, 0.5, -90, 100], [-90, 100]),
+        ([300, 300, 300, 300, 301], []),
+        ([7, 7], []),
+        ([None], []),
+    ],
+)
+def test_only_what_is_far_from_the_rest_is_odd(values, odd):
+    assert [
+        one for one, score in zip(values, breakdowns.oddness(values, values), strict=True) if score > 3
+    ] == odd
 
 
 def test_windows_of_tokens_add_up_to_the_text(tokenizer):

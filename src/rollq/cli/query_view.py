@@ -1,39 +1,26 @@
 """What `rollq query` prints."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from rich.text import Text
 
 from rollq.admin.admin import AsyncAdmin
+from rollq.admin.opening import open_items, pages
 from rollq.admin.reports import ItemInfo
 from rollq.cli.output import printable
 from rollq.cli.tables import console, facts, natural_width, print_json, table, text
-from rollq.core.limits import MIB
 from rollq.items.records import Document
-from rollq.ui.contents import as_text, open_items, previews
+from rollq.ui.contents import as_text, previews
 from rollq.ui.plain import to_json
 
-_PAGE_BYTES = 64 * MIB
 _NAME_WIDTH = 14
 _LIST_WIDTH = 22
-
-
-def _pages(items: Sequence[ItemInfo]) -> Iterator[list[ItemInfo]]:
-    """Split a listing so that no more than a page's bytes are open at once."""
-    page: list[ItemInfo] = []
-    size = 0
-    for item in items:
-        page.append(item)
-        if (size := size + item.size) >= _PAGE_BYTES:
-            yield page
-            page, size = [], 0
-    yield page
 
 
 async def _opened(
     admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]
 ) -> AsyncIterator[tuple[ItemInfo, Document | str]]:
-    for page in _pages(items):
+    for page in pages(items):
         documents = await open_items(admin, name, page)
         for item in page:
             yield item, documents[item.position]
@@ -84,8 +71,8 @@ async def show_table(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) ->
     if not items:
         return
     lines: dict[int, str] = {}
-    for page in _pages(items):
-        lines |= await previews(admin, name, page)
+    for page in pages(items):
+        lines |= await previews(admin, name, page, None, None)
     columns: dict[str, list[object]] = {
         "position": [item.position for item in items],
         "state": [_state(item) for item in items],

@@ -6,12 +6,15 @@ from typer import Option
 
 from rollq.cli.options import client_command
 from rollq.cli.tables import Timeout
-from rollq.transport.settings import ConnectionOptions
+from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 
 
 @client_command
 def ui(
-    port: Annotated[int, Option(min=0, max=65_535, help="Port on 127.0.0.1; 0 picks a free one.")] = 8420,
+    host: Annotated[
+        str, Option(help="Address to listen on. Beyond loopback, it needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65_535, help="0 picks a free one.")] = 8420,
     tokenizer: Annotated[
         str | None,
         Option(help="Spell tokens out: a tokenizer.json, its folder, or a model's name on Hugging Face."),
@@ -22,8 +25,8 @@ def ui(
 ) -> None:
     """Browse buffers and rollouts in a read-only web viewer."""
     from rollq.admin.browsing import Browser
+    from rollq.admin.texts import load_tokenizer
     from rollq.ui.server import run_viewer
-    from rollq.ui.tokens import load_tokenizer
 
-    admin = Browser(timeout=timeout, **connection)
-    run_viewer(admin, port, None if tokenizer is None else load_tokenizer(tokenizer))
+    admin, settings = Browser(timeout=timeout, **connection), ConnectionSettings.load(**connection)
+    run_viewer(admin, settings, host, port, None if tokenizer is None else load_tokenizer(tokenizer))

@@ -1,19 +1,18 @@
 """What the page asks for. Every route only reads."""
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rollq.admin.browsing import Browser, Search
+from rollq.admin.opening import open_items
 from rollq.admin.reports import ItemInfo
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import MAX_BATCH_ITEMS, MAX_PAGE_ITEMS, MIB
+from rollq.core.limits import MAX_PAGE_ITEMS, MIB
 from rollq.items.records import Document
-from rollq.ui import charts, tokens
+from rollq.ui import breakdowns, charts, tokens
 from rollq.ui.activity import Observer
-from rollq.ui.contents import open_items, previews
+from rollq.ui.contents import previews
 from rollq.ui.detail import describe
 from rollq.ui.question import Question
 from rollq.ui.runs import compare, runs_of
@@ -39,6 +38,11 @@ def _digest(items: Sequence[ItemInfo]) -> int:
     return hash(repr([(one.position, one.reward, one.drop_reason, one.late_fields) for one in items])) % _LAST
 
 
+def _on_a_page(start: int, size: int, total: int) -> int:
+    """Past the end, that is the start of the last page."""
+    return start if start < total else (total - 1) // size * size
+
+
 class Api:
     def __init__(self, admin: Browser, tokenizer: "Tokenizer | None") -> None:
         self._admin = admin
@@ -51,9 +55,11 @@ class Api:
             "/{name}": self._buffer,
             "/{name}/consumers": self._consumers_of_readers,
             "/{name}/charts": lambda question: charts.stored_charts(self._admin, question.search),
+            "/{name}/unrewarded": lambda question: charts.count_unrewarded(self._admin, question.search),
             "/{name}/staleness": lambda question: charts.staleness_chart(self._admin, question.search),
             "/{name}/count": lambda question: self._admin.count_matches(question.search),
-            "/{name}/batch": self._batch,
+            "/{name}/batch": lambda question: breakdowns.batch(self._admin, question.search),
+            "/{name}/task": lambda question: breakdowns.task(self._admin, question.search),
             "/{name}/states": self._states,
             "/{name}/items": self._page,
             "/{name}/items/{position}": self._item,
@@ -76,28 +82,10 @@ class Api:
             if consumer.name
         ]
 
-    async def _batch(self, question: Question) -> dict[str, Any]:
-        if (batch := question.search.batch) is None:
-            raise InvalidInput("say which batch, with consumer and batch")
-        record = await self._admin.batch_record(question.name, batch)
-        items = await self._admin.page(Search(question.name, batch=batch), MAX_BATCH_ITEMS)
-        groups: dict[int, list[ItemInfo]] = defaultdict(list)
-        for item in items:
-            groups[item.group].append(item)
-        return record | {
-            "deleted": record["items"] - len(items),
-            "groups": len(groups),
-            "tokens": sum(one.tokens for one in items),
-            "mean_reward": compare([run for members in groups.values() for run in runs_of(members)])[0],
-            "versions": sorted({one.model_version for one in items}),
-            "sources": Counter(one.source for one in items if one.source).most_common(),
-        }
-
     async def _states(self, question: Question) -> dict[str, Any]:
         """What has become of the `rows` or the `group` on a page, without opening any item."""
         rows = {"positions": question.given.rows} if question.given.rows else {}
-        search = replace(question.search, filters=question.search.filters | rows)
-        items = await self._admin.page(search, MAX_PAGE_ITEMS)
+        items = await self._admin.page(question.search.narrowed(**rows), MAX_PAGE_ITEMS)
         return {"items": items, "digest": _digest(items), "id": await self._admin.buffer_id(question.name)}
 
     async def _page(self, question: Question) -> dict[str, Any]:
@@ -105,7 +93,7 @@ class Api:
         search, (past, backwards) = question.search, question.cursor
         found = await self._admin.page(search, PAGE_ITEMS + 1, past, backwards=backwards)
         items, more = found[:PAGE_ITEMS], len(found) > PAGE_ITEMS
-        lines = await previews(self._admin, question.name, items)
+        lines = await previews(self._admin, question.name, items, self._tokenizer, question.given.contains)
         behind = past is not None and 0 < past[1] < _LAST
         older, newer = (more, behind) if backwards else (behind, more)
         items.sort(key=search.place_of)
@@ -143,12 +131,13 @@ class Api:
         raise await self._missing(question.name, question.given.position, "item")
 
     async def _neighbours(self, question: Question) -> dict[str, int | None]:
-        """The matches on either side of an item. Unsorted, that works for a deleted one too."""
+        """The rows above and below an item in the list. Unsorted, that works for a deleted one too."""
         search = question.search
         place = search.place_of(await self._find(question)) if search.sort else (0, question.given.position)
         sides = {}
-        for side, backwards in (("previous", True), ("next", False)):
-            found = await self._admin.page(search, 1, place, backwards=backwards)
+        for side, upwards in (("previous", True), ("next", False)):
+            # Unsorted, the list has the highest position at the top.
+            found = await self._admin.page(search, 1, place, backwards=upwards == bool(search.sort))
             sides[side] = found[0].position if found else None
         return sides
 
@@ -183,12 +172,14 @@ class Api:
             raise await self._missing(name, asked.position, "such group")
         runs = runs_of(members)
         mean, differences = compare(runs)
-        shown = list(zip(runs, differences, strict=True))[asked.start : asked.start + PAGE_RUNS]
-        steps = [run.steps[asked.step : asked.step + PAGE_STEPS] for run, _ in shown]
+        start = _on_a_page(asked.start, PAGE_RUNS, len(runs))
+        shown = list(zip(runs, differences, strict=True))[start : start + PAGE_RUNS]
+        step = _on_a_page(asked.step, PAGE_STEPS, max(len(run.steps) for run, _ in shown))
+        steps = [run.steps[step : step + PAGE_STEPS] for run, _ in shown]
         return await self._described(name, steps, _GROUP_ROOM) | {
             "runs": [
-                vars(run)
-                | {"steps": len(run.steps), "difference": difference, "shown": [one.position for one in some]}
+                {"number": run.number, "reward": run.reward, "counted": run.counted, "difference": difference}
+                | {"steps": len(run.steps), "shown": [one.position for one in some]}
                 for (run, difference), some in zip(shown, steps, strict=True)
             ],
             "task_id": members[0].task_id,
@@ -196,6 +187,8 @@ class Api:
             "versions": sorted({one.model_version for one in members}),
             "size": len(members),
             "run_count": len(runs),
+            "start": start,
+            "step": step,
             "page_size": PAGE_RUNS,
             "page_steps": PAGE_STEPS,
             "mean_reward": mean,

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ import numpy as np
 from rollq.admin.browsing import LISTED_AT_ONCE, Browser, Search
 from rollq.admin.reports import ItemInfo, Stats
 from rollq.core.filters import State
+from rollq.ui.runs import counts
 
 SAMPLE = 5000
 _BARS = 30
@@ -29,17 +31,19 @@ def spread(first: int, last: int, count: int) -> list[int]:
     return [draw.randrange(low, high) for low, high in itertools.pairwise(edges)]
 
 
-async def _sample(admin: Browser, search: Search, stats: Stats) -> list[ItemInfo]:
-    """About `SAMPLE` items. Every position has the same chance, whatever has been deleted around it."""
-    total = stats.written - stats.deleted
-    if total <= SAMPLE:
-        return await admin.page(Search(search.buffer, {"position_max": stats.written}), SAMPLE)
+async def _sample(admin: Browser, search: Search, stats: Stats) -> tuple[list[ItemInfo], int]:
+    """All matches or about `SAMPLE` of them, each with the same chance, and how many there are."""
+    stored = stats.written - stats.deleted
+    total = await admin.count_matches(search) if search.filters or search.batch or search.needle else stored
+    search = replace(search, sort=None).narrowed(position_max=stats.written)
+    # To find a sample of rare matches, more positions would have to be tried than there are matches.
+    if search.batch or total * total <= SAMPLE * stored:
+        return (everything := await admin.page(search, max(total, SAMPLE))), len(everything)
+    listing = replace(search, needle=None)
     found: list[ItemInfo] = []
     last = covered = drawn = 0
-    # Each window of positions starts at a stored item, so that a deleted stretch costs nothing.
-    while start := await admin.list_items(
-        search.buffer, limit=1, position_min=last + 1, position_max=stats.written
-    ):
+    # Each window of positions starts at a listed item, so that a stretch without any costs nothing.
+    while start := await admin.page(listing.beyond(last), 1):
         if drawn >= SAMPLE + LISTED_AT_ONCE:
             await search.progress(min(len(found) / SAMPLE, 1))
         first = start[0].position
@@ -47,11 +51,11 @@ async def _sample(admin: Browser, search: Search, stats: Stats) -> list[ItemInfo
         covered += last - first + 1
         if count := covered * SAMPLE // total - drawn:
             async with admin.turn():
-                found += await admin.list_items(
-                    search.buffer, limit=count, positions=spread(first, last, count)
-                )
+                chosen = listing.narrowed(positions=spread(first, last, count)).filters
+                listed = await admin.list_items(search.buffer, limit=count, **chosen)
+            found += await admin.sift(search, listed)
             drawn += count
-    return found
+    return found, total
 
 
 def _round_width(low: int, high: int, most: int) -> int:
@@ -86,34 +90,36 @@ def histogram(series: Mapping[str, Mapping[int, int]], scale: float = 1) -> list
     ]
 
 
-def reward_curve(items: Sequence[ItemInfo]) -> list[dict[str, Any]]:
-    """The mean of the finite rewards of each model version, or range of them, with its standard error."""
-    pairs = [(i.model_version, i.reward) for i in items if i.reward is not None and math.isfinite(i.reward)]
-    if not pairs:
-        return []
-    width = _round_width(min(pairs)[0], max(pairs)[0], _POINTS)
-    bins = defaultdict(list)
-    for version, reward in pairs:
-        bins[version // width].append(reward)
+def _point(low: int, width: int, rewards: Sequence[float]) -> dict[str, Any]:
     with np.errstate(all="ignore"):
-        return [
-            {
-                "low": index * width,
-                "high": (index + 1) * width - 1,
-                "count": len(rewards),
-                "mean": np.mean(rewards),
-                "error": np.std(rewards, ddof=1) / math.sqrt(len(rewards)) if len(rewards) > 1 else 0.0,
-            }
-            for index, rewards in sorted(bins.items())
-        ]
+        error = np.std(rewards, ddof=1) / math.sqrt(len(rewards)) if len(rewards) > 1 else 0.0
+        mean = np.mean(rewards)
+    return {"low": low, "high": low + width - 1, "count": len(rewards), "mean": mean, "error": error}
+
+
+def reward_lines(items: Sequence[ItemInfo]) -> list[dict[str, Any]]:
+    """Each source's mean finite reward by model version or range of them, with its standard error.
+
+    Sources are never averaged together, since their rewards have different scales.
+    """
+    rewarded = [(one, one.reward) for one in items if one.reward is not None and math.isfinite(one.reward)]
+    if not rewarded:
+        return []
+    versions = [item.model_version for item, _ in rewarded]
+    width = _round_width(min(versions), max(versions), _POINTS)
+    bins: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for item, reward in rewarded:
+        bins[item.source or ""][item.model_version // width * width].append(reward)
+    return [
+        {"source": source, "points": [_point(low, width, some) for low, some in sorted(points.items())]}
+        for source, points in sorted(bins.items())
+    ]
 
 
 async def stored_charts(admin: Browser, search: Search) -> dict[str, Any]:
     """Rewards and lengths of experiences, or sizes and uses of tasks."""
     stats = await admin.stats(search.buffer)
-    items = await _sample(admin, search, stats)
-    total = stats.written - stats.deleted
-    total = total if total > SAMPLE else len(items)
+    items, total = await _sample(admin, search, stats)
     scale = total / max(len(items), 1)
 
     def bars(field: str) -> list[dict[str, Any]]:
@@ -122,9 +128,16 @@ async def stored_charts(admin: Browser, search: Search) -> dict[str, Any]:
     result = {"total": total, "sampled": len(items)}
     if stats.config.kind == "task":
         return result | {"size": bars("size"), "uses": bars("uses")}
-    curve = reward_curve(items)
-    unrewarded = round((len(items) - sum(point["count"] for point in curve)) * scale)
-    return result | {"reward": curve, "unrewarded": unrewarded, "tokens": bars("tokens")}
+    unrewarded = sum(item.reward is None or not math.isfinite(item.reward) for item in items)
+    lines = reward_lines([item for item in items if counts(item) or search.filters.get("state") == "dropped"])
+    return result | {"reward": lines, "unrewarded": unrewarded, "tokens": bars("tokens")}
+
+
+async def count_unrewarded(admin: Browser, search: Search) -> int:
+    """Those without a finite reward are often too few for a sample to tell how many."""
+    search = search.narrowed(position_max=(await admin.stats(search.buffer)).written)
+    finite = search.narrowed(reward_min=-sys.float_info.max, reward_max=sys.float_info.max)
+    return max(await admin.count_matches(search) - await admin.count_matches(finite), 0)
 
 
 async def staleness_chart(admin: Browser, search: Search) -> dict[str, Any]:
@@ -133,16 +146,14 @@ async def staleness_chart(admin: Browser, search: Search) -> dict[str, Any]:
     These are counted in full, because a long run's few unread items would vanish in a sample.
     """
     stats = await admin.stats(search.buffer)
-    states = [state for state in _UNREAD if getattr(stats, state)]
+    states = [one for one in _UNREAD if getattr(stats, one) and search.filters.get("state", one) == one]
     versions: dict[str, Counter[int]] = {}
 
     async def progress(share: float) -> None:
         await search.progress((len(versions) + share) / len(states))
 
     for state in states:
-        versions[state] = await admin.count_versions(
-            replace(search, filters={"state": state}, progress=progress)
-        )
+        versions[state] = await admin.count_versions(replace(search.narrowed(state=state), progress=progress))
     newest = max([stats.newest_model_version or 0, *itertools.chain(*versions.values())])
     ages = {
         state: {newest - version: count for version, count in one.items()} for state, one in versions.items()

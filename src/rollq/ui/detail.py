@@ -10,7 +10,7 @@ from rollq.admin.reports import ItemInfo
 from rollq.items.arrays import Array
 from rollq.items.records import TENSOR_FIELDS, Document
 from rollq.ui.chat import Block, message_blocks, text_blocks
-from rollq.ui.contents import as_text, shape_of
+from rollq.ui.contents import as_text, is_answered, shape_of
 from rollq.ui.tokens import decode_after, per_token, sequences
 
 if TYPE_CHECKING:
@@ -114,13 +114,16 @@ def describe(
 ) -> dict[str, Any]:
     """`room` is the most characters of any part. What its run's `previous` step shows is left out."""
     if isinstance(document, str):
-        nothing: dict[str, Any] = {"parts": {}, "lengths": {}, "extras": {}, "per_token": {}, "fields": []}
-        return vars(item) | nothing | {"error": document}
+        nothing: dict[str, Any] = {"parts": {}, "lengths": {}, "extras": {}, "per_token": {}}
+        return vars(item) | nothing | {"fields": [], "only_ids": [], "error": document}
     previous = previous if isinstance(previous, dict) else {}
     ids, parts, numbers = sequences(document), _text_parts(document, previous, room), per_token(document)
-    if tokenizer is not None and "messages" not in parts:
+    unspoken = ids.keys() - parts.keys()
+    if "messages" in parts:
+        unspoken &= set() if is_answered(document) else {"response"}
+    if tokenizer is not None:
         history = previous.get("tokens", np.zeros(0)).ravel()
-        parts |= {name: _decoded(name, ids, history, tokenizer, room) for name in ids.keys() - parts.keys()}
+        parts |= {name: _decoded(name, ids, history, tokenizer, room) for name in unspoken}
     extras = {name: as_text(document[name]) for name in _EXTRAS if document.get(name)}
     if tensors := [f"{name}: {shape_of(document[name])}" for name in TENSOR_FIELDS if name in document]:
         extras["tensors"] = "\n".join(tensors)
@@ -131,6 +134,7 @@ def describe(
         "truncate_status": document.get("truncate_status", "")[:80],
         "advantage": _advantage(numbers),
         "parts": parts,
+        "only_ids": sorted(unspoken - parts.keys() - {"prompt"}),
         "lengths": {name: one.size for name, one in ids.items()},
         "per_token": {name: _range(values) for name, values in numbers.items() if name != "action_mask"},
         "fields": _fields(item, document),

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
 from rollq.admin.browsing import BatchId, Place, Progress, Search
+from rollq.admin.texts import Needle
 from rollq.core.checks import Checked, Count, Id, Name, Positive
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import Bound, Filters, Sort
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 
 class Parameters(Checked):
@@ -26,6 +30,7 @@ class Parameters(Checked):
     key: Bound | None = None
     """The `sort_key` at `before` or `after`."""
     sort: Sort | None = None
+    contains: str | None = None
 
     consumer: Id | None = None
     batch: Positive | None = None
@@ -34,15 +39,17 @@ class Parameters(Checked):
 
 
 class Question:
-    def __init__(self, given: Mapping[str, Any], progress: Progress) -> None:
+    def __init__(self, given: Mapping[str, Any], progress: Progress, tokenizer: "Tokenizer | None") -> None:
         own = Parameters.model_fields
         self.given = asked = Parameters(**{key: value for key, value in given.items() if key in own})
         filters = Filters(**{key: value for key, value in given.items() if key not in own})
         if (asked.consumer is None) != (asked.batch is None):
-            raise InvalidInput("a batch is named by both its consumer and its number")
+            raise InvalidInput("a batch is named by both its consumer and its number: consumer=NAME&batch=N")
         batch = BatchId(asked.consumer, asked.batch, asked.reader) if asked.consumer and asked.batch else None
         self.name = asked.name
-        self.search = Search(asked.name, filters.model_dump(exclude_none=True), batch, asked.sort, progress)
+        needle = Needle(asked.contains, tokenizer) if asked.contains else None
+        chosen = filters.model_dump(exclude_none=True)
+        self.search = Search(asked.name, chosen, batch, asked.sort, progress, needle)
 
     @property
     def cursor(self) -> tuple[Place | None, bool]:

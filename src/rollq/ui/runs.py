@@ -19,10 +19,16 @@ _PRECISION = 1e-7
 class Run:
     number: int
     steps: list[ItemInfo]
+    last: ItemInfo
+    """Its highest step that still counts, whose reward is the run's."""
     reward: float | None
-    """That of its highest step."""
     counted: bool
     """Whether the group's mean includes it."""
+
+
+def counts(item: ItemInfo) -> bool:
+    """Whether it is still part of its group."""
+    return item.drop_reason not in _WITHDRAWN
 
 
 def _run_and_step(item: ItemInfo) -> tuple[int, int]:
@@ -41,9 +47,10 @@ def runs_of(members: Sequence[ItemInfo]) -> list[Run]:
     runs = []
     for (number, _), by_step in sorted(rollouts.items()):
         steps = [item for _, item in sorted(by_step.items())]
-        kept = [item for item in steps if item.drop_reason not in _WITHDRAWN]
-        reward = (kept or steps)[-1].reward
-        runs.append(Run(number, steps, reward, bool(kept) and reward is not None and math.isfinite(reward)))
+        kept = [item for item in steps if counts(item)]
+        last = (kept or steps)[-1]
+        counted = bool(kept) and last.reward is not None and math.isfinite(last.reward)
+        runs.append(Run(number, steps, last, last.reward, counted))
     return runs
 
 

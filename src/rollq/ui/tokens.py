@@ -1,11 +1,11 @@
 """An experience's tokens, spelled out, with their mask and every field that has a number for each."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rollq.admin.texts import decode
 from rollq.core.errors import InvalidInput
 from rollq.items.arrays import Array
 from rollq.items.fields import PER_TOKEN
@@ -18,23 +18,6 @@ if TYPE_CHECKING:
 WINDOW = 2000
 # No character has more bytes than this, so none has more tokens.
 _LONGEST_CHARACTER = 4
-
-
-def load_tokenizer(source: str) -> "Tokenizer":
-    try:
-        from tokenizers import Tokenizer
-    except ModuleNotFoundError:
-        raise InvalidInput("--tokenizer needs the library `tokenizers`: pip install tokenizers") from None
-    path = Path(source).expanduser()
-    try:
-        if path.is_dir():
-            return Tokenizer.from_file(str(path / "tokenizer.json"))
-        if path.exists() or path.is_absolute() or path.suffix == ".json" or source.startswith("."):
-            return Tokenizer.from_file(str(path))
-        return Tokenizer.from_pretrained(source)
-    except Exception as error:  # The library raises no narrower class.
-        hint = "If there is only a SentencePiece model, transformers' save_pretrained writes one"
-        raise InvalidInput(f"cannot load a tokenizer.json from {source!r}: {error}. {hint}") from None
 
 
 def sequences(document: Document) -> dict[str, Array]:
@@ -76,11 +59,6 @@ def per_token(document: Document) -> dict[str, dict[str, Array]]:
 
 def _known(tokenizer: "Tokenizer", token: Any) -> bool:
     return type(token) is int and 0 <= token < 2**32 and tokenizer.id_to_token(token) is not None
-
-
-def decode(tokenizer: "Tokenizer", ids: Array) -> str:
-    known = [token for token in ids.tolist() if _known(tokenizer, token)]
-    return str(tokenizer.decode(known, skip_special_tokens=False))
 
 
 def decode_after(tokenizer: "Tokenizer", before: Array, ids: Array) -> str:

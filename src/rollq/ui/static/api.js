@@ -3,6 +3,15 @@
 import { failure, fill, h, refill } from "./dom.js";
 
 const LINES = "application/x-ndjson";
+// The buffers that have answered. One of them that is then unknown was deleted, and not mistyped.
+const seen = new Set();
+
+// The token is kept for other tabs and taken out of the address, so that a link can be passed on without it.
+const token = new URLSearchParams(location.search).get("token");
+if (token) {
+  localStorage.setItem("token", token);
+  history.replaceState(null, "", `/${location.hash}`);
+}
 
 function address(steps, parameters) {
   const given = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
@@ -17,7 +26,8 @@ export const link = (steps, parameters = {}) => `#${address(steps, parameters)}`
 export async function get(steps, parameters, signal, scanning) {
   let status, answer;
   try {
-    const headers = scanning ? { Accept: LINES } : {};
+    const headers = { Accept: scanning ? LINES : "application/json" };
+    if (localStorage.token) headers.Authorization = `Bearer ${encodeURIComponent(localStorage.token)}`;
     const response = await fetch(`/api/buffers${address(steps, parameters)}`, { signal, headers });
     status = response.status;
     if (response.headers.get("Content-Type") === LINES)
@@ -27,8 +37,13 @@ export async function get(steps, parameters, signal, scanning) {
     throw new Error("The viewer does not answer. Is rollq ui still running?");
   }
   signal.throwIfAborted();
-  if (status === 200) return answer;
-  throw new Error(answer.message);
+  if (status === 200) {
+    seen.add(steps[0]);
+    return answer;
+  }
+  const deleted = answer.code === "unknown_buffer" && seen.has(steps[0]);
+  const message = deleted ? `The buffer ${steps[0]} has been deleted.` : answer.message;
+  throw Object.assign(new Error(message), { refused: status < 500 });
 }
 
 /** Pass on the lines of progress, and return the last line. */
@@ -87,7 +102,8 @@ export function poll(milliseconds, signal, step) {
         // A slow question is asked less often, so that an open tab never keeps a worker busy.
         pause = Math.max(pause, 5 * (performance.now() - start));
       } catch (error) {
-        if (!signal.aborted) refill(trouble, failure({ message: `Still trying: ${error.message}` }));
+        const message = error.refused ? error.message : `Still trying: ${error.message}`;
+        if (!signal.aborted) refill(trouble, failure({ message }));
       }
       await sleep(Math.min(pause, 30 * milliseconds));
       while (!signal.aborted && (document.hidden || !trouble.isConnected)) await sleep(200);

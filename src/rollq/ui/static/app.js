@@ -6,6 +6,7 @@ import { detailPage } from "./detail.js";
 import { empty, fill, h } from "./dom.js";
 import { searchOf } from "./filters.js";
 import { overviewPage } from "./overview.js";
+import { taskPage } from "./task.js";
 
 const DETAILS = new Map([
   ["items", "item"],
@@ -18,13 +19,14 @@ let current = null;
 // A buffer's page is kept while its items are looked at, so that the way back leads to the very same rows.
 let kept = null;
 
-/** A page has its `content`, and `update` to show the address's parameters. */
+/** A page has its `content`, and `update` to show the address's parameters on a visit. */
 function open(path) {
   const [name, section, position] = path.split("/");
   const leave = new AbortController();
   let page = { content: empty("There is no such page") };
   if (!name) page = overviewPage(leave.signal);
   else if (!section) page = bufferPage(name, leave.signal);
+  else if (section === "task") page = taskPage(name);
   else if (DETAILS.has(section) && position) page = detailPage(name, section, position);
   return { path, page, leave };
 }
@@ -35,7 +37,8 @@ function close(view) {
 }
 
 function showTrail([name, section, position], parameters) {
-  const detail = DETAILS.has(section) && `${DETAILS.get(section)} ${position}`;
+  let detail = DETAILS.has(section) && `${DETAILS.get(section)} ${position}`;
+  if (section === "task") detail = `task ${parameters.task_id ?? ""}`;
   const href = link([name], kept?.parameters ?? searchOf(parameters));
   fill(document.querySelector("#trail"), name && h("a", { href }, name), detail && h("span", detail));
   document.title = [detail, name, "rollq"].filter(Boolean).join(" · ");
@@ -60,15 +63,16 @@ function navigate() {
     if (steps.length === 1 && path) kept = current;
     fill(main, current.page.content);
   }
-  const returned = moved && current.address === address;
+  const returned = moved && current.address === address && (history.state ?? current.visit) === current.visit;
   // Only an entry of the history that has been shown before has a state.
   if (returned || history.state) scrollBack(scrolls.get(address) ?? 0);
   else if (moved) scrollBack(0);
-  history.replaceState("shown", "");
+  // The state names the visit, by which a list finds the rows that it had then.
+  history.replaceState(history.state ?? (returned ? current.visit : Math.random()), "");
   if (!returned) {
     current.asking?.abort();
-    Object.assign(current, { address, parameters, asking: new AbortController() });
-    current.page.update?.(parameters, current.asking.signal);
+    Object.assign(current, { address, parameters, visit: history.state, asking: new AbortController() });
+    current.page.update?.(parameters, current.asking.signal, current.visit);
   }
   showTrail(steps, parameters);
 }

@@ -1,6 +1,6 @@
 // One buffer: its states and rates, who reads and writes it, its charts, and its items.
 
-import { get, link, poll } from "./api.js";
+import { get, poll } from "./api.js";
 import { chartRow } from "./charts.js";
 import { fill, h, refill } from "./dom.js";
 import { ago, bytes, compact, count, moment } from "./format.js";
@@ -35,27 +35,41 @@ function setAside(messages) {
 
 export function bufferPage(name, signal) {
   const [heading, flow, bar, notes] = ["div.heading", "div.figures", "div", "div.notes"].map((one) => h(one));
-  const tiles = Object.keys(STATES).map((state) => [state, h("a.tile", { href: link([name], { state }) })]);
-  const summary = h(
-    "section.card",
-    h(
-      "div.tiles",
-      tiles.map(([, tile]) => tile),
-    ),
-    bar,
-  );
+  const tiles = h("div.tiles");
+  const summary = h("section.card", tiles, bar);
   const body = h("div.stack");
-  let list, panels, stats, asked, incarnation;
+  let list, panels, charts, stats, asked, incarnation;
 
   /** A buffer that was deleted and declared again has nothing in common with the old one but its name. */
   function startAfresh() {
     incarnation?.abort();
+    fill(tiles);
     incarnation = new AbortController();
     const alive = AbortSignal.any([signal, incarnation.signal]);
     list = itemList(name, () => stats, alive);
-    panels = panelRow(name, () => stats, alive);
-    fill(body, notes, summary, panels.content, chartRow(name, stats.config.kind, alive), list.content);
+    panels = panelRow(name, () => stats, list.change, alive);
+    charts = chartRow(name, stats.config.kind, list.change, alive);
+    fill(body, notes, summary, panels.content, charts.content, list.content);
+    showAsked();
+  }
+
+  /** The links of tiles and panels narrow what the list shows, so they change with it. */
+  function showLinks() {
+    const tile = (state) =>
+      h(
+        "a.tile",
+        { ...list.change({ state }), "data-focus": state },
+        stateLabel(state),
+        h("strong", { "data-zero": !stats[state] }, count(stats[state])),
+      );
+    refill(tiles, Object.keys(STATES).map(tile));
+    panels.show();
+  }
+
+  function showAsked() {
     list.update(...asked);
+    charts.update(...asked);
+    showLinks();
   }
 
   const trouble = poll(1000, signal, async () => {
@@ -66,18 +80,15 @@ export function bufferPage(name, signal) {
     refill(flow, figures(buffer));
     refill(bar, stateBar(stats));
     refill(notes, noteList(buffer.notes), setAside(buffer.set_aside));
-    for (const [state, tile] of tiles) {
-      refill(tile, stateLabel(state), h("strong", { "data-zero": !stats[state] }, count(stats[state])));
-    }
     if (isNew) startAfresh();
-    panels.show();
+    else showLinks();
   });
 
   return {
     content: [trouble, h("div.title", heading, flow), body],
     update(...parameters) {
       asked = parameters;
-      list?.update(...asked);
+      if (list) showAsked();
     },
   };
 }

@@ -1,20 +1,20 @@
 // The card of one run: its steps in order, each with its text or tokens and its fields.
 
 import { link } from "./api.js";
-import { failure, h } from "./dom.js";
+import { failure, h, marked } from "./dom.js";
 import { bytes, count, plural, real, signed, words } from "./format.js";
 import { reward, stateLabel } from "./states.js";
 import { tokenView } from "./tokens.js";
 
 const PAIR = ["chosen", "rejected"];
 
-export function textView({ blocks, cut }, whole) {
+export function textView({ blocks, cut }, { whole, carried }) {
   const block = ({ label, text, call }) =>
     h(
       "div.block",
       { "data-label": label, "data-call": call },
       label && h("span.label", label),
-      h("div.text", text),
+      h("div.text", marked(text, carried.contains)),
     );
   const notice = ["Cut short here. ", whole];
   return [h("div.blocks", blocks.map(block)), cut && h("p.faint", notice)];
@@ -75,20 +75,20 @@ export function standing(item) {
   return [stateLabel(item.state, item.drop_reason), h("span.faint", plural(item.uses, "use"))];
 }
 
-function score({ reward: value, difference, counted }) {
+function score({ reward: value, difference, counted }, { write }) {
   let remark = h("span.faint", counted === false && Number.isFinite(value) ? "not in the mean" : "reward");
   if (difference != null)
     remark = h("span.faint", { "data-sign": Math.sign(difference) }, `${signed(difference)} vs mean`);
-  return value != null && h("div.score", reward(value), remark);
+  return value != null && h("div.score", reward(value, write), remark);
 }
 
-function stepHeader(item, alone, { name, carried }) {
+function stepHeader(item, alone, { name, carried, write }) {
   const experience = "prompt" in item.lengths;
   const facts = [
     experience && alone && item.run != null && `run ${item.run}`,
     experience && (item.step || !alone) && `step ${item.step}`,
     experience && `version ${item.model_version}`,
-    !alone && item.reward != null && `reward ${real(item.reward)}`,
+    !alone && item.reward != null && `reward ${write(item.reward)}`,
     item.advantage != null && `advantage ${signed(item.advantage)}`,
   ];
   return h(
@@ -109,16 +109,20 @@ function stepHeader(item, alone, { name, carried }) {
   );
 }
 
-function stepBody(item, { name, asTokens, colours, colourBy, whole, promptIsShared, signal }) {
+function stepBody(item, options) {
+  const { name, asTokens, colours, colourBy, promptIsShared, signal } = options;
   const tokens = (part) => tokenView(name, item.position, part, colours, signal);
   // A prompt seldom has colours, so its tokens are folded away if its text is on the page.
   const promptIsText = promptIsShared || "prompt" in item.parts;
   const show = (part) => {
     const [text, length] = [item.parts[part], item.lengths[part]];
     const size = length != null && plural(length, "token");
-    if (asTokens && length && !(part === "prompt" && promptIsText)) return section(part, size, tokens(part));
+    const byTokens = asTokens ? !(part === "prompt" && promptIsText) : item.only_ids.includes(part);
+    if (byTokens && length) return section(part, size, tokens(part));
     const remark = text?.continued ? "since the step before" : size;
-    return text?.blocks.some((one) => one.text || one.label) && section(part, remark, textView(text, whole));
+    return (
+      text?.blocks.some((one) => one.text || one.label) && section(part, remark, textView(text, options))
+    );
   };
   const conversation = item.parts.messages;
   return [
@@ -132,8 +136,10 @@ function stepBody(item, { name, asTokens, colours, colourBy, whole, promptIsShar
     h(
       "footer",
       asTokens && promptIsText && folded(plural(item.lengths.prompt, "prompt token"), () => tokens("prompt")),
-      asTokens && conversation?.blocks.length > 0 && folded("messages", () => textView(conversation, whole)),
-      Object.entries(item.extras).map(([title, text]) => folded(words(title), () => textView(text, whole))),
+      asTokens &&
+        conversation?.blocks.length > 0 &&
+        folded("messages", () => textView(conversation, options)),
+      Object.entries(item.extras).map(([title, text]) => folded(words(title), () => textView(text, options))),
       folded("record", () => record(item)),
     ),
   ];
@@ -144,12 +150,13 @@ export function runCard(run, items, options) {
   if (options.singleSteps && items.length) {
     return h(
       "article.card.member",
-      h("header", stepHeader(items[0], true, options), score(run)),
+      h("header", stepHeader(items[0], true, options), score(run, options)),
       stepBody(items[0], options),
     );
   }
   const title = h("div", h("strong", `Run ${run.number}`), h("div.faint", plural(run.steps, "step")));
   const step = (item) =>
     h("section.step", h("header", stepHeader(item, false, options)), stepBody(item, options));
-  return h("article.card.member", h("header", title, score(run)), items.map(step));
+  const steps = items.length ? items.map(step) : h("p.faint", "It has ended before these steps.");
+  return h("article.card.member", h("header", title, score(run, options)), steps);
 }

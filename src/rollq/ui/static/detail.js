@@ -2,9 +2,10 @@
 
 import { get, link, load, poll, scanningText } from "./api.js";
 import { runCard, section, standing, textView } from "./cards.js";
-import { button, fill, h, oneLine, point, refill } from "./dom.js";
+import { badgeList, button, fill, h, oneLine, point, refill } from "./dom.js";
 import { searchOf } from "./filters.js";
-import { count, plural, real, versionRange } from "./format.js";
+import { apart, count, plural, real, versionRange } from "./format.js";
+import { taskLink } from "./task.js";
 import { colouring, tokenLegend } from "./tokens.js";
 
 const OPENINGS = ["prompt", "messages"];
@@ -39,10 +40,11 @@ function ranges(items) {
 }
 
 function groupHeading(steps, parameters, group) {
+  const place = { start: group.start || null, step: group.step || null };
   function pager(noun, key, size, total) {
-    const start = Number(parameters[key] ?? 0);
+    const start = group[key];
     const go = (label, to) =>
-      button(label, to >= 0 && to < total && link(steps, { ...parameters, [key]: to || null }));
+      button(label, to >= 0 && to < total && link(steps, { ...parameters, ...place, [key]: to || null }));
     const shown = `${start + 1}–${Math.min(start + size, total)} of ${count(total)}`;
     return (
       total > size && [go(`‹ Earlier ${noun}`, start - size), shown, go(`Later ${noun} ›`, start + size)]
@@ -57,13 +59,14 @@ function groupHeading(steps, parameters, group) {
   ];
   return [
     h("h1", group.task_id ? `Task ${group.task_id}` : `Group ${steps[2]}`),
-    badges.filter(Boolean).map((text) => h("span.badge", text)),
+    badgeList(badges),
+    group.task_id && button("This task over the run", taskLink(steps[0], group)),
     pager("runs", "start", group.page_size, group.run_count),
     pager("steps", "step", group.page_steps, Math.max(...group.runs.map((run) => run.steps))),
   ];
 }
 
-/** Previous and Next go through the items that the list's filters match, in its order if it is sorted. */
+/** Previous and Next go through the items that the list's filters match, in its order. */
 function neighbours(steps, carried, signal) {
   const buttons = { previous: button("‹ Previous"), next: button("Next ›") };
   const progress = h("span.scanning");
@@ -85,7 +88,7 @@ function itemHeading(steps, carried, item, signal) {
   return [
     h("h1", `${item.parts.task ? "Task" : "Item"} ${item.position}`),
     neighbours(steps, carried, signal),
-    !item.parts.task && [group, item.task_id && h("span.badge", oneLine(`task ${item.task_id}`))],
+    !item.parts.task && [group, item.task_id && button(`Task ${item.task_id}`, taskLink(steps[0], item))],
     item.source && h("span.badge", oneLine(`source ${item.source}`)),
   ];
 }
@@ -96,7 +99,7 @@ function render(steps, parameters, data, carried, signal) {
   const parts = items.flatMap((item) => Object.values(item.parts));
   const hasTokens = items.some((item) => "prompt" in item.lengths);
   const hasCalls = parts.some((part) => part.blocks.some((block) => block.call));
-  const usual = (tokenizer && !hasCalls) || !parts.length ? "tokens" : "text";
+  const usual = (tokenizer && !hasCalls && !parameters.contains) || !parts.length ? "tokens" : "text";
   const asTokens = hasTokens && (parameters.view ?? usual) === "tokens";
   const fields = ranges(items);
   const field = [parameters.colour, "logprobs", ...fields.keys()].find((one) => fields.has(one));
@@ -112,7 +115,8 @@ function render(steps, parameters, data, carried, signal) {
     promptIsShared: shared.length > 0,
     singleSteps: runs.every((run) => run.steps === 1),
   };
-  const options = { ...layout, name, carried, colours, colourBy, whole, signal };
+  const write = apart([...runs, ...items].map((one) => one.reward));
+  const options = { ...layout, name, carried, colours, colourBy, whole, write, signal };
   const choice = (label, view) =>
     button(label, link(steps, { ...parameters, view }), {
       "aria-current": asTokens === (view === "tokens") && "true",
@@ -135,12 +139,12 @@ function render(steps, parameters, data, carried, signal) {
     body: [
       hasTokens &&
         !tokenizer &&
-        (asTokens || !parts.length) &&
+        (asTokens || items.some((item) => item.only_ids.length)) &&
         h("div.note", "Start the viewer with ", h("code", "--tokenizer"), " to read token ids as text."),
       shared.length > 0 &&
         h(
           "div.card.shared",
-          shared.map(([part, text]) => section(`shared ${part}`, null, textView(text, whole))),
+          shared.map(([part, text]) => section(`shared ${part}`, null, textView(text, options))),
         ),
       h(
         "div.members",

@@ -86,5 +86,34 @@ export function button(label, href, attributes = {}) {
   return point(h("a.button", { role: "link", tabindex: 0, "data-focus": label, ...attributes }, label), href);
 }
 
+/** The text, with what a search looked for marked. */
+export function marked(text, wanted) {
+  if (!wanted) return text;
+  const pattern = new RegExp(`(${wanted.replace(/[$()*+.?[\\\]^{|}]/g, "\\$&")})`, "iu");
+  return text.split(pattern).map((piece, index) => (index % 2 ? h("mark", piece) : piece));
+}
+
+/** A table of `things`. Each column is its header, its class, and what makes its cell. */
+export function columnTable(columns, things, rowAttributes = () => ({})) {
+  const present = columns.filter(Boolean);
+  const cells = (thing) => present.map(([, style, cell]) => h(`td.${style}`, cell(thing)));
+  return h(
+    "table",
+    h(
+      "thead",
+      h(
+        "tr",
+        present.map(([label, style]) => h(`th.${style}`, label)),
+      ),
+    ),
+    h(
+      "tbody",
+      things.map((thing) => h("tr", rowAttributes(thing), cells(thing))),
+    ),
+  );
+}
+
+export const badgeList = (texts) => texts.filter(Boolean).map((text) => h("span.badge", text));
+
 /** The beginning of a text, on one line. Cutting it at the edge would lose the beginning of Arabic or Hebrew. */
 export const oneLine = (text) => h("span.one-line", { dir: "auto" }, text);

@@ -14,7 +14,9 @@ export function searchOf(parameters) {
 
 /** `apply` is called when a field has changed. */
 export function filterForm(kind, apply) {
-  const input = (name, label, attributes) => h("input", { name, "aria-label": label, ...attributes });
+  // A field with the name "contains" would hide the form's method of that name.
+  const input = (filter, label, attributes) =>
+    h("input", { "data-filter": filter, "aria-label": label, ...attributes });
   const bounds = (label, field, step) =>
     h(
       "span.field",
@@ -40,7 +42,13 @@ export function filterForm(kind, apply) {
   const form = h(
     "form.filters",
     { onchange, onsubmit: onchange, oninput: (event) => (typingIn = event.target) },
-    h("select", { name: "state", "aria-label": "State" }, h("option", { value: "" }, "any state"), states),
+    input("contains", "Search in the text", { placeholder: "Search in the text", type: "search" }),
+    h(
+      "select",
+      { "data-filter": "state", "aria-label": "State" },
+      h("option", { value: "" }, "any state"),
+      states,
+    ),
     source,
     kind === "experience" && [
       bounds("Reward", "reward", "any"),
@@ -51,12 +59,13 @@ export function filterForm(kind, apply) {
     // Without this, Enter does not submit a form of several fields.
     h("button", { type: "submit", hidden: true }),
   );
+  const fields = [...form.querySelectorAll("[data-filter]")];
   source.hidden = true;
   return {
     content: form,
-    read: () => Object.fromEntries(new FormData(form)),
+    read: () => Object.fromEntries(fields.map((field) => [field.dataset.filter, field.value])),
     write(filters) {
-      for (const field of form.elements) if (field !== typingIn) field.value = filters[field.name] ?? "";
+      for (const field of fields) if (field !== typingIn) field.value = filters[field.dataset.filter] ?? "";
       if (filters.source) source.hidden = false;
     },
     /** A buffer without sources has no such field. */

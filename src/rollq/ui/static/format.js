@@ -8,15 +8,27 @@ export const count = (number) => (number == null ? "–" : WHOLE.format(number))
 export const percent = (share) => (share == null ? "–" : PERCENT.format(share));
 export const compact = (number) => (number == null ? "–" : COMPACT.format(number));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const sum = (numbers) => numbers.reduce((total, one) => total + one, 0);
 export const words = (name) => name.replaceAll("_", " ");
 
-export function real(value) {
+function digits(value, extra) {
   if (value == null) return "–";
   const number = Number(value);
   if (!Number.isFinite(number)) return String(number).replace("Infinity", "∞");
   const size = Math.abs(number);
-  if (size >= 1e6 || (size > 0 && size < 1e-3)) return number.toExponential(1);
-  return String(Number(number.toFixed(size >= 100 ? 1 : 3)));
+  if (size >= 1e9 || (size > 0 && size < 1e-3)) return number.toExponential(1 + extra);
+  return String(Number(number.toFixed(3 + extra)));
+}
+
+export const real = (value) => digits(value, 0);
+
+/** Like `real`, with as many more digits as it takes to tell these values apart. */
+export function apart(values) {
+  // What differs only past twelve digits is the noise of arithmetic.
+  const distinct = [...new Set(values.filter(Number.isFinite).map((one) => Number(one.toPrecision(12))))];
+  let extra = 0;
+  while (extra < 12 && new Set(distinct.map((one) => digits(one, extra))).size < distinct.length) extra++;
+  return (value) => digits(value, extra);
 }
 
 export const signed = (value) => `${value > 0 ? "+" : ""}${real(value)}`;

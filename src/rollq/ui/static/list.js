@@ -9,6 +9,7 @@ import { table } from "./rows.js";
 
 const PAGES = ["Newest", "‹ Newer", "Older ›", "Oldest"];
 const SORTED_PAGES = ["First", "‹ Previous", "Next ›", "Last"];
+const REMEMBERED_VISITS = 100;
 
 export function itemList(name, currentStats, alive) {
   const { kind } = currentStats().config;
@@ -19,13 +20,15 @@ export function itemList(name, currentStats, alive) {
   let search = {};
   let places = [];
   let reload;
+  // The page that each visit had, so that Back shows the same rows whatever has been written or read since.
+  const visits = new Map();
 
   const address = (changes) => link([name], { ...search, ...form.read(), ...changes });
   const form = filterForm(kind, () => (location.hash = address()));
   // A click on a link also ends the typing of a filter, so its address is settled only then.
   const change = (changes) => ({
     href: address(changes),
-    onclick: (event) => (event.currentTarget.href = address(changes)),
+    onclick: (event) => event.currentTarget.setAttribute("href", address(changes)),
   });
   const pager = PAGES.map((label, index) =>
     button(label, null, { onclick: () => places[index] && point(pager[index], address(places[index])) }),
@@ -105,12 +108,13 @@ export function itemList(name, currentStats, alive) {
     return [news, states];
   }
 
-  function update(parameters, asking) {
+  function update(parameters, asking, visit) {
     const again = new AbortController();
     const signal = AbortSignal.any([alive, asking, again.signal]);
     reload = () => {
       again.abort();
-      update(parameters, asking);
+      visits.delete(visit);
+      update(parameters, asking, visit);
     };
     search = searchOf(parameters);
     const { sort, ...filters } = search;
@@ -119,12 +123,18 @@ export function itemList(name, currentStats, alive) {
     offer.hidden = true;
     fill(progress);
     fill(clear, filtered && h("a", { href: link([name], { sort }) }, "Clear filters"));
-    fill(banner, filters.batch && batchBanner(name, filters, change, signal));
+    fill(banner, filters.batch && filters.consumer && batchBanner(name, search, change, signal));
     fill(troubles, countMatches(filters, signal));
-    const { written } = currentStats();
-    const ask = () =>
-      get([name, "items"], parameters, signal, (share) => fill(progress, scanningText(share)));
-    load(rows, signal, ask, ({ items, pages }) => {
+    async function ask() {
+      if (!visits.has(visit)) {
+        const { written } = currentStats();
+        const scanning = (share) => fill(progress, scanningText(share));
+        visits.set(visit, { ...(await get([name, "items"], parameters, signal, scanning)), written });
+        if (visits.size > REMEMBERED_VISITS) visits.delete(visits.keys().next().value);
+      }
+      return visits.get(visit);
+    }
+    load(rows, signal, ask, ({ items, pages, written }) => {
       fill(progress);
       places = pages;
       showPager();
@@ -139,5 +149,5 @@ export function itemList(name, currentStats, alive) {
   const heading = h("div.heading", title, matches, clear, offer, progress, h("nav.pager", pager));
   // The rows say why they are missing, and the page says when the service is, so these need not as well.
   troubles.hidden = true;
-  return { content: h("section.card.list", heading, form.content, banner, rows, troubles), update };
+  return { content: h("section.card.list", heading, form.content, banner, rows, troubles), update, change };
 }

@@ -2,18 +2,8 @@
 
 import { get, link, poll } from "./api.js";
 import { h, oneLine, refill } from "./dom.js";
-import { count, duration, percent } from "./format.js";
-
-const sum = (numbers) => numbers.reduce((total, one) => total + one, 0);
-
-/** A bar that is filled to `share`, with a mark at `target`. */
-function meter(share, state, target) {
-  return h(
-    "span.meter",
-    { "data-state": state, style: { "--share": share || 0, "--target": target ?? 0 } },
-    target != null && h("span.target", { title: `target ${percent(target)}` }),
-  );
-}
+import { count, duration, percent, sum } from "./format.js";
+import { meter } from "./states.js";
 
 /** A card with a table. The first column names a row, and one without a header is a meter. */
 function panel(title, headers, rows) {
@@ -61,10 +51,10 @@ function readers({ readers }) {
   return panel("Readers", ["", "", "lag", "consumers", "missed"].slice(0, 4 + missed), readers.map(row));
 }
 
-function sources(name, { sources, config }) {
+function sources({ sources, config }, change) {
   const [served, ready] = ["served", "ready"].map((key) => sum(sources.map((one) => one[key] ?? 0)));
   const label = (source) =>
-    h("a", { href: link([name], { source }), "data-focus": `source ${source}` }, oneLine(source));
+    h("a", { ...change({ source }), "data-focus": `source ${source}` }, oneLine(source));
   if (!config.mix) {
     const row = (one) => [label(one.name), meter(one.ready / ready, "ready"), count(one.ready)];
     return panel("Sources", ["", "", "ready"], sources.map(row));
@@ -100,7 +90,8 @@ function slots({ slots, open_slots }) {
   return panel("Open slots", ["", "", "open", "oldest"], [...versions.map(row), ...unlisted]);
 }
 
-export function panelRow(name, currentStats, signal) {
+/** `change` gives the attributes of a link to the list with other parameters. */
+export function panelRow(name, currentStats, change, signal) {
   const cards = Array.from({ length: 4 }, () => h("section.card.panel"));
   let others = [];
   function show() {
@@ -111,7 +102,7 @@ export function panelRow(name, currentStats, signal) {
     const contents = [
       consumers(name, [...named, ...others]),
       readers(stats),
-      sources(name, stats),
+      sources(stats, change),
       slots(stats),
     ];
     // Slots come and go by the second, and the page should not jump with them.

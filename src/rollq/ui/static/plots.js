@@ -1,7 +1,7 @@
 // A line and a bar plot in SVG. Each column can be pointed at, and may be a link.
 
 import { svg } from "./dom.js";
-import { compact } from "./format.js";
+import { compact, sum } from "./format.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [420, 150, 40, 408, 8, 130];
 
@@ -51,40 +51,45 @@ function frame(xRange, [low, high], { yLabel, leastStep = 0, lastTick = Infinity
   return { x, y, axes, precisely: digitsFor(step / 100, yRange) };
 }
 
-function column(from, to, { text, href }, show) {
+function column(from, to, { text, ...link }, show) {
   const events = { onpointerenter: () => show(text), onpointerleave: () => show(null) };
   const area = svg("rect.column", { x: from, width: to - from, y: TOP, height: BOTTOM - TOP });
-  return svg("a", { href, tabindex: -1, "aria-label": text, ...events }, area);
+  return svg("a", { ...link, tabindex: -1, "aria-label": text, ...events }, area);
 }
 
 const canvas = (...parts) => svg("svg.plot", { viewBox: `0 0 ${WIDTH} ${HEIGHT}` }, parts);
 
-/** Means with a band of twice their standard error. `describe` gives a point's text and link. */
-export function linePlot(points, describe, show) {
+/** Each line's means, with a band of twice their standard error. `describe` gives a column's text and link. */
+export function linePlot(lines, describe, show) {
+  const all = lines.flatMap(({ source, points }) => points.map((point) => ({ source, ...point })));
+  const columns = [...Map.groupBy(all, (point) => point.low).values()].sort(([a], [b]) => a.low - b.low);
   const edge = ({ mean, error }, sign) => mean + sign * 2 * (error < 1e300 ? error : 0);
-  const low = Math.min(...points.map((point) => edge(point, -1)));
-  const high = Math.max(...points.map((point) => edge(point, 1)));
+  const low = Math.min(...all.map((point) => edge(point, -1)));
+  const high = Math.max(...all.map((point) => edge(point, 1)));
   const margin = high - low > Math.abs(high) * 1e-9 ? 0 : Math.abs(high) / 2 || 1;
-  const xRange = [points[0].low - 0.5, points.at(-1).high + 0.5];
+  const xRange = [columns[0][0].low - 0.5, columns.at(-1)[0].high + 0.5];
   const { x, y, axes, precisely } = frame(xRange, [low - margin, high + margin], {});
   const middle = (point) => x((point.low + point.high) / 2);
-  // A point alone has no neighbour to reach to, so its band gets a width of its own.
-  const offsets = points.length === 1 ? [-30, 30] : [0];
-  const trace = (sign) =>
-    points.flatMap((point) => offsets.map((offset) => `${middle(point) + offset},${y(edge(point, sign))}`));
-  return canvas(
-    axes,
-    svg("polygon.band", { points: [...trace(1), ...trace(-1).reverse()].join(" ") }),
-    svg("polyline.line", { points: trace(0).join(" ") }),
-    points.length <= 24 &&
-      points.map((one) => svg("circle.dot", { cx: middle(one), cy: y(one.mean), r: 2.5 })),
-    points.map((one) =>
-      column(x(one.low - 0.5), x(one.high + 0.5), describe(one, precisely(one.mean)), show),
-    ),
-  );
+  function draw({ points, colour }) {
+    // A point alone has no neighbour to reach to, so its band gets a width of its own.
+    const reach = Math.min(30, (x(points[0].high + 0.5) - x(points[0].low - 0.5)) / 2);
+    const offsets = points.length === 1 ? [-reach, reach] : [0];
+    const trace = (sign) =>
+      points.flatMap((point) => offsets.map((offset) => `${middle(point) + offset},${y(edge(point, sign))}`));
+    const dot = (point) => svg("circle.dot", { cx: middle(point), cy: y(point.mean), r: 2.5 });
+    return svg(
+      "g",
+      { "data-line": colour },
+      svg("polygon.band", { points: [...trace(1), ...trace(-1).reverse()].join(" ") }),
+      svg("polyline.line", { points: trace(0).join(" ") }),
+      points.length <= 24 && points.map(dot),
+    );
+  }
+  const area = (some) => column(x(some[0].low - 0.5), x(some[0].high + 0.5), describe(some, precisely), show);
+  return canvas(axes, lines.map(draw), columns.map(area));
 }
 
-export const total = (bar) => Object.values(bar.counts).reduce((sum, count) => sum + count, 0);
+export const total = (bar) => sum(Object.values(bar.counts));
 
 /** A histogram, stacked by the keys of each bar's `counts`. */
 export function barPlot(bars, describe, show) {

@@ -1,12 +1,13 @@
 // The table of a page of items.
 
 import { link } from "./api.js";
-import { h, oneLine } from "./dom.js";
-import { bytes, count, moment, real } from "./format.js";
+import { h, marked, oneLine } from "./dom.js";
+import { apart, bytes, count, moment, real } from "./format.js";
 import { reward, stateLabel } from "./states.js";
 
 /** Each column's header, class and cell, and what it sorts by. */
-function columns(name, kind, search, hasSources) {
+function columns(name, kind, search, items) {
+  const write = apart(items.map((item) => item.reward));
   const position = (item) =>
     h(
       "a",
@@ -32,16 +33,16 @@ function columns(name, kind, search, hasSources) {
       : [
           ["Task", "task", group],
           ["Version", "number", (item) => item.model_version, "model_version"],
-          ["Reward", "number", (item) => reward(item.reward), "reward"],
+          ["Reward", "number", (item) => reward(item.reward, write), "reward"],
           ["Tokens", "number", (item) => count(item.tokens), "tokens"],
         ];
   return [
     ["Position", "number", position],
     ["State", "plain", (item) => stateLabel(item.state, item.drop_reason)],
-    ...(hasSources ? [["Source", "source", (item) => oneLine(item.source)]] : []),
+    ...(items.some((item) => item.source) ? [["Source", "source", (item) => oneLine(item.source)]] : []),
     ...middle,
     ["Uses", "number", (item) => count(item.uses)],
-    [kind === "task" ? "Task" : "Text", "preview", (item) => oneLine(item.preview)],
+    [kind === "task" ? "Task" : "Text", "preview", (item) => oneLine(marked(item.preview, search.contains))],
     ["Written", "number", (item) => h("span.faint", moment(item.written_at))],
   ];
 }
@@ -57,12 +58,7 @@ function header([label, style, , field], sort, change) {
 
 /** `change` gives the attributes of a link to the list with other parameters. */
 export function table(name, kind, items, search, change) {
-  const layout = columns(
-    name,
-    kind,
-    search,
-    items.some((item) => item.source),
-  );
+  const layout = columns(name, kind, search, items);
   const row = (item, index) => {
     const onclick = (event) => {
       if (!event.target.closest("a") && getSelection().isCollapsed)

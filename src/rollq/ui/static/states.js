@@ -1,7 +1,7 @@
 // The six states, and the notes that say what a buffer waits for.
 
-import { h } from "./dom.js";
-import { count, percent, real, words } from "./format.js";
+import { badgeList, h } from "./dom.js";
+import { count, percent, words } from "./format.js";
 
 export const STATES = {
   ready: "Can be read now",
@@ -41,13 +41,22 @@ export function badges({ config, ended }) {
     config.capacity && `capacity ${count(config.capacity)}`,
     ended && "ended",
   ];
-  return labels.filter(Boolean).map((label) => h("span.badge", label));
+  return badgeList(labels);
 }
 
 export function noteList(notes) {
   return notes
     .filter((note) => note.topic !== "ended")
     .map((note) => h("div.note", { "data-topic": note.topic }, note.text));
+}
+
+/** A bar that is filled to `share`, with a mark at `target`. */
+export function meter(share, state, target) {
+  return h(
+    "span.meter",
+    { "data-state": state, style: { "--share": share || 0, "--target": target ?? 0 } },
+    target != null && h("span.target", { title: `target ${percent(target)}` }),
+  );
 }
 
 export function figure(label, value, title) {
@@ -59,7 +68,8 @@ export function wasted(stats) {
   return figure("wasted", percent(stats.written ? stats.wasted / stats.written : null), meaning);
 }
 
-export function reward(value) {
+/** `write` is the `apart` of the rewards that are shown together. */
+export function reward(value, write) {
   const odd = value != null && !Number.isFinite(value);
-  return h("span.reward", { "data-odd": odd, title: value }, real(value));
+  return h("span.reward", { "data-odd": odd, title: value }, write(value));
 }
