@@ -22,8 +22,12 @@ class Amender:
         """`speaker` says which consumer this is, so that a fenced one changes nothing."""
         self._session = session
         self._buffer = buffer
-        self._setter = speaker | {"buffer_id": buffer.id}
+        self._speaker = speaker
         self._warned = False
+
+    @property
+    def _setter(self) -> dict[str, Any]:
+        return self._speaker | {"buffer_id": self._buffer.id}
 
     async def encode(
         self, items: Sequence[Any], fields: Mapping[str, Sequence[Any]]

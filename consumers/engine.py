@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import deque
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from rollq.client.decoding import decoder_for
 from rollq.client.session import Session, name_of, new_id
@@ -19,13 +20,23 @@ from rollq.consumers.options import Ask, ConsumerOptions, Demand
 from rollq.core.cancellation import may_fail_unseen
 from rollq.core.checks import check_int
 from rollq.core.config import BufferConfig, ReaderConfig
-from rollq.core.errors import EndOfStream, InvalidInput, LeaseLost, ReadTimeout, RollqError, Unavailable
+from rollq.core.errors import (
+    EndOfStream,
+    Fenced,
+    InvalidInput,
+    LeaseLost,
+    ReadTimeout,
+    RollqError,
+    Unavailable,
+)
 from rollq.core.limits import MAX_PAGE_ITEMS, MIN_INT
 from rollq.items.records import check_priority
 from rollq.transport import protocol
 from rollq.transport.flow_control import Deadline, Default, Timeout
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # How long a read with a prefetched batch in hand waits to hear that the batch is still good.
 _CHECK_TIMEOUT = 0.5
@@ -45,7 +56,9 @@ class ConsumerEngine:
         # Ends recorded before this number may belong to an earlier life of the consumer.
         self._joined_at = 1
         self._floor: int | None = None
-        self._stint = new_id()
+        self._restores: list[tuple[int, Cursor | None]] = []
+        """Where it has gone back to since it joined: a number, and the state that had it."""
+        self._may_rejoin = options.name is not None and options.launch is None
         self._last_size = 0
         # The batch at the cursor, if it is known, and then the prefetched ones.
         self._deliveries: deque[Delivery] = deque()
@@ -59,19 +72,22 @@ class ConsumerEngine:
         """Get the next batch ready. It counts as read once the caller takes it."""
         deadline = self._session.deadline(timeout)
         floor, version = ask.min_model_version, ask.model_version
-        async with self._reading:
-            member = await self._join(deadline)
+
+        async def poll(member: Membership) -> Delivery:
             self._note_taken()
             self._stop_prefetching()
             if floor is not None:
                 self._floor = floor
             if self.options.auto_ack:
                 member.decide_all("ack")
-            with self._rejoining_if_lost(), member.hearing_refusals():
-                if not self._batches_left(member):
-                    await member.settle(deadline)
-                    raise EndOfStream(f"this consumer has had its max_batches={self.options.max_batches}")
-                delivery = await self._poll(member, ask.demand, version, deadline)
+            if not self._batches_left(member):
+                await member.settle(deadline)
+                raise EndOfStream(f"this consumer has had its max_batches={self.options.max_batches}")
+            return await self._poll(member, ask.demand, version, deadline)
+
+        async with self._reading:
+            delivery = await self._as_member(poll, deadline)
+            member, self._may_rejoin = delivery.member, False
             try:
                 await asyncio.shield(delivery.items)
             except RollqError:
@@ -80,6 +96,22 @@ class ConsumerEngine:
             if self.options.prefetch or any(member.verdicts.values()):
                 self._prefetcher = asyncio.create_task(self._prefetch(member, delivery, version))
             return delivery
+
+    async def _as_member(self, action: Callable[[Membership], Awaitable[T]], deadline: Deadline) -> T:
+        """Without a launch, a rank may join just before the one that begins the epoch. It joins again."""
+        member = await self._join(deadline)
+        try:
+            with self._rejoining_if_lost(), member.hearing_refusals():
+                return await action(member)
+        except Fenced:
+            if not self._may_rejoin or self._closed:
+                raise
+        member.abandon()
+        self._forget_deliveries()
+        self._member, self._may_rejoin, restores, self._restores = None, False, self._restores, []
+        for number, cursor in restores:
+            await self._restore(await self._join(deadline), number, cursor, deadline)
+        return await self._as_member(action, deadline)
 
     async def _join(self, deadline: Deadline) -> Membership:
         async with self._joining:
@@ -112,7 +144,7 @@ class ConsumerEngine:
                 floor=reply["floor"],
             )
         )
-        member = Membership(self._session, buffer, reply["consumer"], options)
+        member = Membership(self._session, buffer, reply["consumer"], reply["epoch"], options)
         self._amender = Amender(self._session, buffer, member.speaker)
         return member
 
@@ -131,7 +163,7 @@ class ConsumerEngine:
                 self._cursor = self._cursor.model_copy(
                     update={"batches": max(self._cursor.batches - lost, 0)}
                 )
-            self._member = None
+            self._member, self._restores = None, []
             self._forget_deliveries()
             raise
 
@@ -167,7 +199,6 @@ class ConsumerEngine:
         options, tasks = self.options, self._description.config.kind == "task"
         request = {
             "number": number,
-            "stint": self._stint,
             "unit": demand.unit,
             "size": demand.size,
             "floor": self._floor,
@@ -203,6 +234,7 @@ class ConsumerEngine:
         # If a batch is there, the worker can acknowledge the last one while this one is decoded or used. But
         # should this one kill the process, the last would then count as a failed attempt too.
         apart = bool(member.verdicts["ack"]) and self._description.config.max_attempts is None
+        apart, start = apart and self.options.dp_size <= protocol.FEW_RANKS, time.monotonic()
         hasty = {"ack": [], "wait": 0} if apart and (in_hand or self._last_size >= _ACKNOWLEDGE_APART) else {}
         while True:
             number = self._cursor.number
@@ -224,7 +256,11 @@ class ConsumerEngine:
                 if status == "waiting":
                     continue
             if status == "waiting":
-                extra |= {"since": reply["since"], "available": reply["available"]}
+                extra |= {
+                    "since": reply["since"],
+                    "available": reply["available"],
+                    "waited": time.monotonic() - start,
+                }
                 if reply["progress_ago"] is not None:
                     deadline.restart(reply["progress_ago"])
                 if not deadline.remaining:
@@ -306,14 +342,19 @@ class ConsumerEngine:
         """
         self._require_name()
         deadline = self._session.deadline()
-        member = self._member if self._closed and self._member else await self._join(deadline)
-        self._note_taken()
-        cursor = self._cursor.without(member.given_back)
-        if after is not None:
-            cursor = self._trail.after(check_int(after, "after", 0, max(self._cursor.number - 1, 0)))
-        if not self._closed:
-            await self._keep(member, cursor.number, deadline)
-        return cursor.model_dump()
+
+        async def save(member: Membership) -> dict[str, Any]:
+            self._note_taken()
+            cursor = self._cursor.without(member.given_back)
+            if after is not None:
+                cursor = self._trail.after(check_int(after, "after", 0, max(self._cursor.number - 1, 0)))
+            if not self._closed:
+                await self._keep(member, cursor.number, deadline)
+            return cursor.model_dump()
+
+        return await (
+            save(self._member) if self._closed and self._member else self._as_member(save, deadline)
+        )
 
     async def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a saved place. The batches since then come again, identical, and then fresh ones."""
@@ -322,44 +363,39 @@ class ConsumerEngine:
             raise InvalidInput(f"state must be what state_dict() returned, not {type(state).__name__}")
         cursor, deadline = Cursor(**state), self._session.deadline()
         async with self._reading:
-            member = await self._join(deadline)
-            if cursor.consumer != member.id:
-                raise InvalidInput(
-                    f"this state is not from consumer {self.options.name!r} of {self._buffer!r}: it was "
-                    f"saved by another consumer of {cursor.buffer!r}, or before one of them was deleted"
-                )
-            await self._rewind(member, cursor.number, deadline)
-            self._resume(cursor)
+            await self._as_member(
+                lambda member: self._restore(member, cursor.number, cursor, deadline), deadline
+            )
 
     async def seek(self, number: int) -> None:
         """Go to a batch by its number: the next read returns it. Those before it count as trained on."""
         self._require_name()
         number, deadline = check_int(number, "number", 1), self._session.deadline()
         async with self._reading:
-            member = await self._join(deadline)
-            reply = await self._rewind(member, number, deadline)
-            place = {"next": number, "batches": reply["batches"], "floor": reply["floor"]}
-            self._resume(Cursor(buffer=self._buffer, consumer=member.id, **place))
+            await self._as_member(lambda member: self._restore(member, number, None, deadline), deadline)
 
-    async def _rewind(self, member: Membership, number: int, deadline: Deadline) -> Any:
+    async def _restore(
+        self, member: Membership, number: int, saved: Cursor | None, deadline: Deadline
+    ) -> None:
+        if saved is not None and saved.consumer != member.id:
+            raise InvalidInput(
+                f"this state is not from consumer {self.options.name!r} of {self._buffer!r}: it was "
+                f"saved by another consumer of {saved.buffer!r}, or before one of them was deleted"
+            )
         self._note_taken()
         self._forget_deliveries()
-        ended, self._stint = self._stint, new_id()
-        reply = await self._keep(member, number, deadline, restore=True, ends_stint=ended)
+        reply = await self._keep(member, number, deadline, restore=True, restores=len(self._restores) + 1)
+        self._restores.append((number, saved))
         self._joined_at = reply["next"]
-        member.returned.clear()
-        member.given_back = 0
-        return reply
-
-    def _resume(self, cursor: Cursor) -> None:
-        self._go_to(cursor)
+        member.begin_epoch(reply["epoch"])
+        place = {"next": number, "batches": reply["batches"], "floor": reply["floor"]}
+        self._go_to(cursor := saved or Cursor(buffer=self._buffer, consumer=member.id, **place))
         # Without a floor of its own, the read would inherit the one from after the checkpoint.
         self._floor = MIN_INT if cursor.floor is None else cursor.floor
 
     async def _keep(self, member: Membership, number: int, deadline: Deadline, **restore: Any) -> Any:
-        request = {"number": number, "keep": self.options.keep_checkpoints, **restore}
-        with self._rejoining_if_lost(), member.hearing_refusals():
-            return await member.call("checkpoint", request | {"request_id": new_id()}, deadline)
+        request = {"number": number, "keep": self.options.keep_checkpoints, "request_id": new_id(), **restore}
+        return await member.call("checkpoint", request, deadline)
 
     def _require_name(self) -> None:
         if self.options.name is None:

@@ -29,6 +29,7 @@ class Answer(TypedDict, total=False):
     available: int
     progress_ago: float | None
     current: bool
+    owed: list[int]
 
 
 unpack_answer = protocol.reply_unpacker(Answer)

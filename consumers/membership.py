@@ -20,10 +20,10 @@ _LEAVE_TIMEOUT = 30.0
 
 class Membership:
     def __init__(
-        self, session: Session, buffer: Description, consumer: str, options: ConsumerOptions
+        self, session: Session, buffer: Description, consumer: str, epoch: int, options: ConsumerOptions
     ) -> None:
         self.id = consumer
-        self.speaker = {"consumer": consumer, **self.identity(options)}
+        self.speaker = {"consumer": consumer, "epoch": epoch, **self.identity(options)}
         """What tells a worker whose request this is."""
         self.scope = f"{buffer.id}/{options.reader_name or ''}"
         self.keeps_its_batches = options.name is not None and options.dp_size == 1
@@ -33,6 +33,10 @@ class Membership:
         self.given_back = 0
         # Verdicts ride on each request until one is answered, so none is lost to a timeout.
         self.verdicts: dict[str, set[int]] = {"ack": set(), "nack": set(), "void": set()}
+        self._unconfirmed: set[int] = set()
+        """Acknowledgements that a worker has yet to record. They ride along with later requests."""
+        self.reads = 0
+        """How many of its requests for a batch are under way."""
         self._session = session
         self._buffer = buffer.config.name
         self._options = options
@@ -67,10 +71,23 @@ class Membership:
     ) -> Any:
         """Make a request in this consumer's name, with the verdicts that are owed and that `body` lacks."""
         owed = {name: sorted(owed) for name, owed in self.verdicts.items() if owed and name not in body}
-        reply = await self._session.call(self._buffer, verb, self.speaker | owed | body, deadline, parse)
+        if self._unconfirmed and "ack" not in body and "idle" not in body:
+            owed["ack"] = sorted(self._unconfirmed.union(owed.get("ack", ())))
+        self.reads += verb == "read"
+        try:
+            reply = await self._session.call(self._buffer, verb, self.speaker | owed | body, deadline, parse)
+        finally:
+            self.reads -= verb == "read"
         for verdict, numbers in owed.items():
             self.verdicts[verdict].difference_update(numbers)
+        self._unconfirmed = self._unconfirmed.difference(owed.get("ack", ())).union(reply.get("owed", ()))
         return reply
+
+    def begin_epoch(self, epoch: int) -> None:
+        """After a restore, nothing is owed for the batches that were read before it."""
+        self.speaker["epoch"], self.given_back = epoch, 0
+        for numbers in (self.returned, self._unconfirmed, *self.verdicts.values()):
+            numbers.clear()
 
     async def settle(self, deadline: Deadline) -> None:
         if any(self.verdicts.values()):
@@ -83,7 +100,7 @@ class Membership:
             try:
                 # A renewal that went to a dead worker must not hold up the next one.
                 async with asyncio.timeout(interval):
-                    await self.call("settle", {}, Deadline(interval))
+                    await self.call("settle", {"idle": not self.reads}, Deadline(interval))
             except (LeaseLost, UnknownBuffer):
                 return
             except (RollqError, TimeoutError) as error:
@@ -96,7 +113,7 @@ class Membership:
 
     async def leave(self) -> None:
         self.abandon()
-        owed = sorted(self.verdicts["ack"])
+        owed = sorted(self.verdicts["ack"] | self._unconfirmed)
         timeout = min(self._session.deadline().remaining, _LEAVE_TIMEOUT) if owed else 0
         try:
             with contextlib.suppress(LeaseLost, UnknownBuffer):

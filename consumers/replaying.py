@@ -18,7 +18,8 @@ from rollq.transport.settings import ConnectionOptions, ConnectionSettings
 class _Options(ShareOptions):
     buffer: Name
     consumer: Id
-    start: Positive
+    start: Positive | None
+    undone: bool
     reader: Name | None
 
 
@@ -34,6 +35,7 @@ class _Engine:
             buffer = await session.describe(options.buffer, deadline)
             self._known = buffer, await decoder_for(buffer, options.fields, options.tensors)
         request = {"name": options.consumer, "reader": options.reader, "number": number}
+        request |= {"undone": options.undone, "exactly": number == options.start}
         request |= {
             "dp_rank": options.dp_rank,
             "dp_size": options.dp_size,
@@ -66,7 +68,7 @@ class Replay(Client[_Engine]):
     ) -> None:
         settings = ConnectionSettings.load(**connection)
         super().__init__(lambda: _Engine(Session(settings, "replay", timeout), options))
-        self._next = options.start
+        self._next = options.start or 1
 
     def _advance(self, batch: Batch | None, end: type[Exception]) -> Batch:
         if batch is None:
@@ -87,14 +89,15 @@ class Replay(Client[_Engine]):
         return self._advance(await run_async(self._engine.batch_from(self._next)), StopAsyncIteration)
 
     def _in_use(self) -> bool:
-        return self._next != self._current._options.start
+        return self._next != (self._current._options.start or 1)
 
 
 def replay(
     buffer: str,
     *,
     consumer: str,
-    start: int = 1,
+    start: int | None = None,
+    undone: bool = False,
     reader: str | None = None,
     dp_rank: int = 0,
     dp_size: int = 1,
@@ -105,9 +108,12 @@ def replay(
 ) -> Replay:
     """The batches that the named `consumer` has acknowledged, from number `start` on, as they were served.
 
-    It changes nothing, so any number can run at once, with any number of ranks.
+    It changes nothing, so any number can run at once, with any number of ranks. With `undone` it also yields
+    those that were trained on and then voided after a restore.
     """
     share = {"dp_rank": dp_rank, "dp_size": dp_size, "fields": fields, "tensors": tensors}
     return Replay(
-        _Options(buffer=buffer, consumer=consumer, start=start, reader=reader, **share), timeout, **connection
+        _Options(buffer=buffer, consumer=consumer, start=start, undone=undone, reader=reader, **share),
+        timeout,
+        **connection,
     )

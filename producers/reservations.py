@@ -22,6 +22,7 @@ _USUAL_LEASE, _GIVE_BACK_WAIT = 60.0, 2.0
 # Explorers ask for their version at intervals that grow with their number. When new weights come, a few
 # notice at once, and the workers are not flooded by all the others.
 _ASK_EVERY, _PAUSE_PER_EXPLORER = 0.02, 0.005
+_FIRST_WAIT, _WAIT_PER_EXPLORER = 0.001, 0.03
 _jitter = random.SystemRandom()
 
 
@@ -63,20 +64,22 @@ class Leases:
                 async with asyncio.timeout(interval):
                     await self._tell("renew", list(self._held), Deadline(interval))
 
-    async def _tell(self, what: str, slots: list[str], deadline: Deadline) -> None:
+    async def _tell(self, what: str, slots: list[str], deadline: Deadline, *, failed: bool = False) -> None:
         rest = iter(slots)
         try:
             while some := list(islice(rest, MAX_PAGE_ITEMS)):
-                await self._session.call(self._buffer, "slots", {what: some}, deadline)
+                await self._session.call(self._buffer, "slots", {what: some, "failed": failed}, deadline)
         except RollqError as error:
             # Their leases run out instead.
             log.debug("cannot %s slots of %r: %r", what, self._buffer, error)
 
-    async def give_back(self, *slots: str) -> None:
+    async def give_back(self, *slots: str, failed: bool = False) -> None:
         """During an outage this goes on in the background, or the trainer would wait out their leases."""
         leases = [self._held.pop(slot, _USUAL_LEASE) for slot in slots]
         if leases:
-            task = asyncio.create_task(self._tell("give_back", list(slots), Deadline(max(leases))))
+            task = asyncio.create_task(
+                self._tell("give_back", list(slots), Deadline(max(leases)), failed=failed)
+            )
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             await asyncio.wait([task], timeout=_GIVE_BACK_WAIT)
@@ -98,14 +101,17 @@ class Reservation:
         # An earlier request stays open when the version changes, since it may have been granted already.
         self._polls: set[asyncio.Task[Any]] = set()
         self._latest: tuple[int, asyncio.Task[Any]] | None = None
-        self._crowd = 0
+        self._crowd, self._start = 0, time.monotonic()
 
     async def step(self, version: int) -> int | None:
         """The slot's version once it is granted, or None if it is time to ask for the version again."""
         if self._latest is None or self._latest[0] != version or self._latest[1].done():
-            # The first request learns how many others wait, and does not wait itself.
-            wait = min(self._deadline.remaining, protocol.MAX_WAIT) if self._latest else 0
+            # The first request learns how many others wait, and hardly waits itself.
+            longest = min(protocol.MAX_WAIT + self._crowd * _WAIT_PER_EXPLORER, protocol.LONGEST_WAIT)
+            usual = protocol.MAX_WAIT + (longest - protocol.MAX_WAIT) * _jitter.uniform(0.5, 1)
+            wait = min(self._deadline.remaining, usual if self._latest else _FIRST_WAIT)
             request = self._request | {"slot": self.slot, "version": version, "wait": wait}
+            request["waited"] = time.monotonic() - self._start
             poll = asyncio.create_task(self._session.call(self._buffer, "reserve", request, self._deadline))
             may_fail_unseen(poll)
             self._polls.add(poll)

@@ -24,7 +24,7 @@ class _Slot:
         """The version that the group counts as. Its rollouts may not claim a newer one."""
         self._group: tuple[str | None, str] | None = None
         self._write_id: str | None = None
-        self._leased = True
+        self._leased, self._published = True, False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at version {self.model_version}>"
@@ -69,16 +69,20 @@ class _Slot:
             receipt.write_id,
             (writer.source or stamped[0].source, stamped[0].eid.tid),
         )
-        # A published group counts by its slot until a worker has stored it, so that slot is not given back.
-        if publish or not takes_more:
+        self._published |= publish
+        if not takes_more:
             self._leased = False
             writer.leases.forget(self._id)
         return receipt
 
-    async def _give_back(self) -> None:
-        if self._leased:
-            self._leased = False
-            await self._writer.leases.give_back(self._id)
+    async def _give_back(self, *, failed: bool = False) -> None:
+        """If the explorer has `failed`, another takes over the group that it began."""
+        if self._leased and self._published:
+            # A published group counts by its slot until it is stored, so that slot is not given back.
+            self._writer.leases.forget(self._id)
+        elif self._leased:
+            await self._writer.leases.give_back(self._id, failed=failed)
+        self._leased = False
 
 
 class Slot(_Slot):
@@ -114,7 +118,7 @@ class Slot(_Slot):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.close()
+        run_blocking(self._give_back(failed=error is not None))
 
 
 class AsyncSlot(_Slot):
@@ -150,7 +154,7 @@ class AsyncSlot(_Slot):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self.close()
+        await run_async(self._give_back(failed=error is not None))
 
 
 class PendingSlot:
@@ -169,4 +173,4 @@ class PendingSlot:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self._slot.close()
+        await self._slot.__aexit__(kind, error, traceback)

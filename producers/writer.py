@@ -117,18 +117,25 @@ class Writer:
 
     async def acquire(self, *, timeout: Timeout = Default.TIMEOUT) -> int:
         """Count as an open writer, reopening the buffer if it had ended. Returns how many are open."""
-        return int((await self._change("acquire", {"writer": self.name}, timeout))["writers"])
+        request = {"writer": self.name, "source": self.source or ""}
+        return int((await self._change("acquire", request, timeout))["writers"])
 
     async def release(self, *, timeout: Timeout = Default.TIMEOUT) -> int:
         """Stop counting as an open writer. Returns how many are left; at 0 the buffer ends."""
         return int((await self._change("release", {"writer": self.name}, timeout))["writers"])
 
     async def set_rewards(
-        self, rewards: Mapping[str, float], *, source: str | None = None, timeout: Timeout = Default.TIMEOUT
+        self,
+        rewards: Mapping[str, float],
+        *,
+        per: Literal["experience", "run"] = "experience",
+        source: str | None = None,
+        timeout: Timeout = Default.TIMEOUT,
     ) -> None:
-        """Give rewards, by `eid.uid` or `eid.rid`, to experiences that wait for one or are yet to come.
+        """Give rewards, by `eid.uid`, to experiences that wait for one or are yet to come.
 
-        Each goes to one rollout: of `source`, or with None of any.
+        With `per="run"`, each goes to all the steps of its episode that are stored in its group. `source` is
+        the producer's by default; if it has none, a rollout of any source will do.
         """
         if source is not None:
             check_id(source, "source")
@@ -139,7 +146,9 @@ class Writer:
             ]
         )
         while chunk := dict(islice(pairs, _REWARDS_PER_REQUEST)):
-            await self._change("reward", {"rewards": chunk, "source": source}, timeout)
+            await self._change(
+                "reward", {"rewards": chunk, "per": per, "source": source or self.source}, timeout
+            )
 
     async def _change(self, verb: str, body: dict[str, Any], timeout: Timeout) -> Any:
         deadline = self._session.deadline(timeout)
@@ -236,7 +245,7 @@ class Writer:
         config = known.config if known else self._declared
         if isinstance(config, str):
             config = BufferConfig(name=config, kind=kind_of(items[0]), max_experience_bytes=0)
-        header = {"slot": slot} if slot else {}
+        header: dict[str, Any] = {"slot": slot} if slot else {"park": True}
         if time.monotonic() >= self._say_who_at:
             header["writer"] = self.name
         on_flaw = partial(self._on_flaw, config.check_lengths)

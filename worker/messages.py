@@ -31,14 +31,13 @@ from rollq.core.limits import (
     MAX_WRITE_ITEMS,
     PIECE_BYTES,
 )
-from rollq.transport.protocol import MAX_WAIT, ByteRange
+from rollq.transport.protocol import LONGEST_WAIT, ByteRange
 
 MAX_PIECES = MAX_WRITE_ITEMS + MAX_WRITE_BYTES // PIECE_BYTES
 _Piece = Annotated[int, Field(ge=0, le=MAX_PIECES)]
 _Lease = Annotated[float, Field(ge=1, le=DAY)]
 _Ids = Annotated[list[Id], Field(default_factory=list, max_length=MAX_PAGE_ITEMS)]
 _Offset = Annotated[int, Field(ge=0, le=MAX_WRITE_BYTES)]
-_Wait = Annotated[float, Field(ge=0), AfterValidator(lambda seconds: min(seconds, MAX_WAIT))]
 _Numbers = Annotated[list[Positive], Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True)]
 
 # These models are built from keyword arguments, so a map's keys must be known to be text first.
@@ -78,11 +77,13 @@ class List(Request):
 
 class WriterChange(Change):
     writer: Id
+    source: Text = ""
 
 
 class Rewards(Request):
     request_id: Id | None = None
     source: Text | None = None
+    per: Literal["experience", "run"] = "experience"
     rewards: Annotated[
         dict[Annotated[str, AfterValidator(lambda key: check_id(key, "key", MAX_UID_BYTES))], float],
         Field(max_length=MAX_PAGE_ITEMS),
@@ -100,24 +101,36 @@ class ReserveObjects(Request):
     probe: bool = False
 
 
-class Room(Request):
-    wait: _Wait = 0
+class Patient(Request):
+    """A request that the worker may hold open."""
+
+    wait: Annotated[float, Field(ge=0), AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT))] = 0
+    waited: Annotated[Finite, Field(ge=0)] = 0
+    """For how long its client has been asking, which gives it its place in the queue."""
+
+
+class Parked(Upload):
+    queue: Id
+
+
+class Room(Patient):
     abandon: Upload | None = None
+    parked: Parked | None = None
 
 
-class Reserve(Request):
+class Reserve(Patient):
     slot: Id
     holder: Id
     version: Int64
     source: Text = ""
     may_change: bool = False
     lease: _Lease = 60
-    wait: _Wait = 0
 
 
 class Slots(Request):
     renew: _Ids
     give_back: _Ids
+    failed: bool = False
 
 
 class PlainWrite(Request):
@@ -134,6 +147,8 @@ class OfReader(Request):
 
 class Speaker(OfReader):
     launch: Id | None = None
+    epoch: Count | None = None
+    """A client that does not give it is told from others by its launch alone."""
 
 
 class Rank(Request):
@@ -168,6 +183,8 @@ class Settle(Speaker, Rank):
     ack: _Numbers
     nack: _Numbers
     void: _Numbers
+    idle: bool = False
+    """It has no read that waits."""
 
 
 class Listing(Rank):
@@ -180,7 +197,7 @@ class Listing(Rank):
     layouts: bool = False
 
 
-class Read(Settle, Listing):
+class Read(Settle, Listing, Patient):
     size: Annotated[int, Field(ge=1, le=MAX_BATCH_TOKENS)]
     unit: Literal["items", "groups", "tokens"] = "items"
     floor: Int64 | None = None
@@ -189,9 +206,6 @@ class Read(Settle, Listing):
     assume_ended: bool = False
     accept_unfit: bool = False
     ahead: bool = False
-    stint: Id | None = None
-    """The same in all of a client's reads from one restore to the next."""
-    wait: _Wait = 0
     since: Positive | None = None
     available: Count | None = None
 
@@ -204,13 +218,17 @@ class Read(Settle, Listing):
 
 class Replay(OfReader, Listing):
     name: Id
+    undone: bool = False
+    exactly: bool = False
+    """The user asked for this very number."""
 
 
 class Checkpoint(Settle):
     number: Positive
     keep: Annotated[int, Field(ge=1, le=1000)] = 3
     restore: bool = False
-    ends_stint: Id | None = None
+    restores: Annotated[int, Field(ge=1, le=2**31)] | None = None
+    """How many this rank has made since it joined, this one included."""
     request_id: Id | None = None
 
 

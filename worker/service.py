@@ -18,7 +18,6 @@ from rollq.worker.api import administering
 from rollq.worker.api.call import Call, Facilities
 from rollq.worker.api.dispatch import Dispatcher
 from rollq.worker.ingest.feeders import Feeders
-from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.jetstream import Streams
 from rollq.worker.monitoring.health import Health
 from rollq.worker.monitoring.metrics import Metrics
@@ -27,8 +26,8 @@ from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.db.sqlite import SQLite
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
+from rollq.worker.store.ledger import Awaited
 from rollq.worker.store.managing import buffers
-from rollq.worker.store.model.ledger import Ledger
 from rollq.worker.upkeep import Upkeep
 from rollq.worker.wakeups import Wakeups
 
@@ -45,17 +44,17 @@ def _assemble(settings: WorkerSettings) -> Facilities:
         retry_interval=settings.max_retry_interval,
     )
     connection, metrics = Connection(settings, "worker"), Metrics()
-    wakeups = Wakeups(connection, alone=isinstance(database, SQLite))
 
-    def on_commit(buffer: str, ledger: Ledger) -> None:
-        metrics.count_commit(buffer, ledger.before, ledger.buffer)
-        if ledger.wake:
-            wakeups.announce(buffer)
+    def on_commit(buffer: str, woken: Awaited, items: int, size: int) -> None:
+        metrics.count_written(buffer, items, size)
+        if woken and wakeups:
+            wakeups.announce(buffer, woken)
 
-    store = Store(database, on_commit)
-    intake, streams = Intake(store), Streams(connection, settings)
-    feeders = Feeders(connection, streams, store, intake, wakeups)
-    return Facilities(connection, store, intake, streams, feeders, wakeups, metrics, Keeper(settings))
+    store, streams = Store(database, on_commit), Streams(connection, settings)
+    wakeups = None if isinstance(database, SQLite) else Wakeups(connection, store.signal)
+    return Facilities(
+        connection, store, streams, Feeders(connection, streams, store), metrics, Keeper(settings)
+    )
 
 
 async def _until_it_answers(what: str, attempt: Callable[[], Awaitable[object]]) -> None:
@@ -96,7 +95,7 @@ async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(database.close)
         stack.push_async_callback(connection.close)
-        stack.push_async_callback(worker.intake.close)
+        stack.push_async_callback(worker.store.close)
         http = ""
         if settings.http_port is not None:
             port = await stack.enter_async_context(health.listen(settings.http_host, settings.http_port))
@@ -119,7 +118,7 @@ async def running_worker(settings: WorkerSettings) -> AsyncIterator[Facilities]:
         finally:
             health.serving = False
             await connection.unsubscribe_all()
-            worker.wakeups.close()
+            worker.store.stop_waiting()
             await stop(*chores)
             await worker.feeders.close()
             await dispatcher.drain(settings.drain_timeout)

@@ -12,11 +12,11 @@ from rollq.core.errors import RollqError, UnknownBuffer
 from rollq.core.limits import PART_LIFETIME
 from rollq.worker.api.call import Facilities
 from rollq.worker.objects.collector import Collector
+from rollq.worker.store.delivery import consumers
+from rollq.worker.store.ingest import staging
+from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import buffers, chores, expiry, retention
 from rollq.worker.store.managing.buffers import Listing
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import consumers
-from rollq.worker.store.writing import staging
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class Upkeep:
         self._clock = self._database.clock
         self._complaints = Complaints(log)
         self._generation = -1
+        self._quiet: dict[int, tuple[int, float]] = {}
         self._watched_at, self._listening_since = time.monotonic(), self._clock.monotonic()
 
     def start(self) -> list[asyncio.Task[None]]:
@@ -111,8 +112,9 @@ class Upkeep:
 
     async def tidy(self) -> int:
         """Take a step in each chore of each ledger. Returns how many have more."""
-        unfinished = 0
-        for ledger_id, where in (await self._database.read(buffers.directory)).items():
+        ledgers, unfinished = await self._database.read(buffers.directory), 0
+        self._quiet = {key: known for key, known in self._quiet.items() if key in ledgers}
+        for ledger_id, where in ledgers.items():
             if where.buffer is None:
                 with self._by_itself("clearing a deleted buffer"):
                     unfinished += await self._database.write(
@@ -124,8 +126,20 @@ class Upkeep:
             if where.waiting or where.slots:
                 unfinished += await self._end_waits(where, where.buffer)
             if where.retains and where.reader is None:
-                unfinished += await self._run(where, retention.apply_retention)
+                unfinished += await self._retain(ledger_id, where)
         return unfinished
+
+    async def _retain(self, ledger_id: int, where: Listing) -> bool:
+        """A buffer that has not changed is left alone until its oldest group is due."""
+        revision, due_at = self._quiet.get(ledger_id, (None, 0))
+        if revision == where.revision and self._clock.monotonic() < due_at:
+            return False
+        with self._by_itself(f"upkeep of {where.buffer!r}"):
+            wait = await self._store.look(where.buffer or "", retention.due_in)
+            if not wait and await self._store.change(where.buffer or "", retention.apply_retention):
+                return True
+            self._quiet[ledger_id] = where.revision, self._clock.monotonic() + (wait or _EXPIRE_INTERVAL)
+        return False
 
     async def _end_waits(self, where: Listing, buffer: str) -> bool:
         if await self._run(where, partial(chores.has_overdue, listening=self._listening_for()), lock=False):

@@ -1,90 +1,40 @@
-"""Telling waiting requests, on this worker and on the others, that a buffer has changed."""
+"""Telling the other workers that a buffer has changed, so that the requests which wait there look again."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Hashable, Iterator
-from weakref import WeakValueDictionary
+from collections.abc import Callable
 
 from rollq.core.errors import RollqError
 from rollq.transport import protocol
 from rollq.transport.connection import Connection
 from rollq.transport.framing import Message
+from rollq.worker.store.ledger import Awaited
+
+_AWAITED = {str(flags).encode(): Awaited(flags) for flags in range(1, Awaited.ANYTHING.value + 1)}
 
 
 class Wakeups:
-    """A lost signal costs at most one poll, because each poll starts by looking for itself."""
+    """A lost signal costs seconds, because a queue also looks for itself now and then."""
 
-    def __init__(self, connection: Connection, *, alone: bool) -> None:
-        self._connection = connection
-        self._alone = alone
-        self._listeners: dict[str, set[asyncio.Event]] = {}
-        self._lines: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+    def __init__(self, connection: Connection, on_signal: Callable[[str, Awaited], None]) -> None:
+        self._connection, self._on_signal = connection, on_signal
+        self._me = protocol.new_upload_id().encode()
         self._sending: set[asyncio.Task[None]] = set()
-        self.closing = False
-        if not alone:
-            connection.subscribe(self._subject("*"), self._on_signal)
+        connection.subscribe(self._subject("*"), self._hear)
 
     def _subject(self, buffer: str) -> str:
         return protocol.subject(self._connection.settings.prefix, buffer, protocol.CHANGED)
 
-    @contextlib.contextmanager
-    def listen(self, buffer: str) -> Iterator[asyncio.Event]:
-        """Start listening before looking, so that no change can fall in between."""
-        event = asyncio.Event()
-        self._listeners.setdefault(buffer, set()).add(event)
-        try:
-            yield event
-        finally:
-            self._listeners[buffer].discard(event)
-            if not self._listeners[buffer]:
-                del self._listeners[buffer]
+    def announce(self, buffer: str, woken: Awaited) -> None:
+        task = asyncio.create_task(self._send(buffer, b"%d %b" % (woken.value, self._me)))
+        self._sending.add(task)
+        task.add_done_callback(self._sending.discard)
 
-    def listening(self, buffer: str) -> int:
-        return len(self._listeners.get(buffer, ()))
-
-    @contextlib.asynccontextmanager
-    async def turn(self, line: Hashable, timeout: float) -> AsyncIterator[bool]:
-        """Wait to be first among those who wait for the same thing. Says whether that happened in time."""
-        lock, mine = self._lines.setdefault(line, asyncio.Lock()), False
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                mine = await lock.acquire()
-        try:
-            yield mine
-        finally:
-            if mine:
-                lock.release()
-
-    async def wait(self, event: asyncio.Event, timeout: float) -> bool:
-        """Whether it is worth looking again."""
-        if not self.closing:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await event.wait()
-        woken = event.is_set() and not self.closing
-        event.clear()
-        return woken
-
-    def announce(self, buffer: str) -> None:
-        self._wake(buffer)
-        if not self._alone:
-            task = asyncio.create_task(self._signal(buffer))
-            self._sending.add(task)
-            task.add_done_callback(self._sending.discard)
-
-    async def _signal(self, buffer: str) -> None:
+    async def _send(self, buffer: str, data: bytes) -> None:
         with contextlib.suppress(RollqError):
-            await self._connection.publish(self._subject(buffer))
+            await self._connection.publish(self._subject(buffer), data)
 
-    def _on_signal(self, message: Message) -> None:
-        self._wake(message.subject.split(".")[-2])
-
-    def _wake(self, buffer: str) -> None:
-        for event in self._listeners.get(buffer, ()):
-            event.set()
-
-    def close(self) -> None:
-        """Send every waiting request home, so that its client asks another worker."""
-        self.closing = True
-        for buffer in self._listeners:
-            self._wake(buffer)
+    def _hear(self, message: Message) -> None:
+        flags, _, sender = bytes(message.data).partition(b" ")
+        if sender != self._me:
+            self._on_signal(message.subject.split(".")[-2], _AWAITED.get(flags, Awaited.ANYTHING))

@@ -2,7 +2,7 @@
 
 import runpy
 
-from rollq.worker.store.model.ledger import Ledger
+from rollq.worker.store.ledger import Ledger
 
 if __name__ == "__main__":
     Ledger.results = lambda *_: {}

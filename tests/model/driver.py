@@ -16,7 +16,7 @@ from rollq.transport import protocol
 from rollq.worker import service
 from rollq.worker.api import dispatch
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store.reading import reads
+from rollq.worker.store.delivery import reads
 from rollq.worker.upkeep import Upkeep
 from tests.model.reference.rules import TICK
 

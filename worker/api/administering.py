@@ -6,11 +6,12 @@ from typing import Any
 from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
 from rollq.worker import messages
 from rollq.worker.api.call import Call, Reply
+from rollq.worker.store import readers
+from rollq.worker.store.admission import writers
+from rollq.worker.store.delivery import consumers
+from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import amendments, buffers, chores, listing, reports
 from rollq.worker.store.model.entities import Buffer
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import consumers
-from rollq.worker.store.writing import readers
 
 _BUFFERS_PER_PAGE = 100
 
@@ -56,7 +57,7 @@ async def stats(call: Call) -> Reply:
     # In this order, a message that is stored in between is counted twice rather than not at all.
     reader, backlog = messages.OfReader.parse(call.body).reader, await call.backlog()
     stats = await call.look(
-        lambda ledger: reports.stats(buffers.reader_of(ledger, reader)) | _describe(call, ledger.buffer)
+        lambda ledger: reports.stats(ledger.reader_named(reader)) | _describe(call, ledger.buffer)
     )
     return stats | {"publish_backlog": backlog, "ended": stats["ended"] and not backlog}
 
@@ -105,7 +106,7 @@ async def delete(call: Call) -> Reply:
 
 
 async def end(call: Call) -> Reply:
-    await call.once(messages.Change.parse(call.body), buffers.end)
+    await call.once(messages.Change.parse(call.body), writers.end)
     return {}
 
 
@@ -125,16 +126,19 @@ async def discard(call: Call) -> Reply:
 
 async def drop_consumer(call: Call) -> Reply:
     request = messages.DropConsumer.parse(call.body)
-    await call.once(
-        request, lambda ledger: consumers.drop(buffers.reader_of(ledger, request.reader), request.consumer)
-    )
+
+    def work(main: Ledger) -> None:
+        ledger = main.reader_named(request.reader)
+        consumers.remove(ledger, consumers.known_as(ledger, request.consumer))
+
+    await call.once(request, work)
     await _finish_long_jobs(call, request.reader)
     return {}
 
 
 async def drop_reader(call: Call) -> Reply:
     request = messages.DropReader.parse(call.body)
-    await call.once(request, lambda ledger: readers.drop(buffers.reader_of(ledger, request.reader)))
+    await call.once(request, lambda ledger: readers.drop(ledger.reader_named(request.reader)))
     return {}
 
 

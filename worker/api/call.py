@@ -1,9 +1,8 @@
 """One request, and what its handler has to work with."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,14 +11,13 @@ from rollq.core.packing import Bytes, unpack
 from rollq.transport.connection import Connection
 from rollq.worker import messages
 from rollq.worker.ingest.feeders import Feeders
-from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.jetstream import Streams
 from rollq.worker.monitoring.metrics import Metrics
 from rollq.worker.objects.keeper import Keeper
 from rollq.worker.store.facade import Store
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.writing.staging import Part
-from rollq.worker.wakeups import Wakeups
+from rollq.worker.store.ingest.staging import Part
+from rollq.worker.store.ledger import Awaited, Ledger, Waiting
+from rollq.worker.store.line import Job, Line
 
 T = TypeVar("T")
 Reply = dict[str, Any]
@@ -32,13 +30,13 @@ _CONCURRENT_FETCHES = 8
 class Facilities:
     connection: Connection
     store: Store
-    intake: Intake
     streams: Streams
     feeders: Feeders
-    wakeups: Wakeups
     metrics: Metrics
     keeper: Keeper
     fetching: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONCURRENT_FETCHES))
+    confirmed: dict[Hashable, None] = field(default_factory=dict)
+    """The latest batches with several ranks that this worker has served after a commit of its own."""
 
 
 @dataclass(slots=True)
@@ -47,6 +45,8 @@ class Call:
     buffer: str
     """From the subject, which is what permissions go by. Nothing in the body may name another buffer."""
     data: Bytes = b""
+    repeated: bool = False
+    """Its client has sent it before and heard nothing, so it may have been applied already."""
     waited: float = 0
     """Seconds spent waiting for data or room, which are not the worker's slowness."""
 
@@ -64,7 +64,7 @@ class Call:
         return await self.worker.store.look(self.buffer, operation)
 
     async def store(self, part: Part) -> Reply:
-        [outcome] = await self.worker.intake.submit(self.buffer, [part])
+        [outcome] = await self.worker.store.store_parts(self.buffer, [part])
         if isinstance(outcome, RollqError):
             raise outcome
         return outcome
@@ -72,18 +72,25 @@ class Call:
     async def once(self, request: messages.Change | messages.Rewards, operation: Callable[[Ledger], T]) -> T:
         return await self.change(lambda ledger: ledger.once(request.request_id, lambda: operation(ledger)))
 
-    async def wait(self, changed: asyncio.Event, timeout: float) -> bool:
-        start = time.monotonic()
-        woken = await self.worker.wakeups.wait(changed, timeout)
-        self.waited += time.monotonic() - start
-        return woken
+    @property
+    def line(self) -> Line:
+        return self.worker.store.line(self.buffer)
 
-    @contextlib.asynccontextmanager
-    async def turn(self, line: tuple[Hashable, ...], until: float) -> AsyncIterator[bool]:
-        start = time.monotonic()
-        async with self.worker.wakeups.turn((self.buffer, *line), until - start) as mine:
-            self.waited += time.monotonic() - start
-            yield mine
+    async def wait(self, job: Job, *, may_skip_look: bool) -> Any:
+        try:
+            return await self.line.submit(job, may_skip_look=may_skip_look and not self.repeated)
+        finally:
+            self.waited += time.monotonic() - (job.stood_at or time.monotonic())
+
+    async def wait_for(
+        self, awaited: Awaited, queue: Hashable, operation: Callable[[Ledger], T], request: messages.Patient
+    ) -> T | Waiting:
+        """Try an operation until it no longer has to wait, or the request's time is up."""
+        now = time.monotonic()
+        until = now + request.wait if request.wait else 0
+        job = Job(operation, queue=queue, awaits=awaited, since=now - request.waited, until=until)
+        outcome: T | Waiting = await self.wait(job, may_skip_look=True)
+        return outcome
 
     async def backlog(self) -> int | None:
         try:

@@ -61,7 +61,8 @@ class Dispatcher:
             return
         self._free[pool] -= cost
         self._in_hand[key] = time.monotonic() + _STUCK_AFTER
-        task = self._start(self._answer(Call(self._worker, buffer, message.data), verb, message.reply))
+        call = Call(self._worker, buffer, message.data, protocol.CALL_HEADER in message.headers)
+        task = self._start(self._answer(call, verb, message.reply))
 
         def done(_: object) -> None:
             self._in_hand.pop(key, None)

@@ -6,15 +6,15 @@ They have no verbs of their own, so a role that may write or read a buffer may d
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from rollq.core.errors import CorruptItem
+from rollq.core.errors import CorruptItem, UnknownBuffer
 from rollq.core.packing import Blob
 from rollq.items import places
 from rollq.worker import messages
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.store.db.statements import Transaction
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.writing import objects, payloads
-from rollq.worker.store.writing.payloads import Outside
+from rollq.worker.store.ledger import Ledger
+from rollq.worker.store.payloads import objects
+from rollq.worker.store.payloads.pieces import Outside
 
 # The most that a signed URL takes, with a session token in it.
 _URL_BYTES = 4096
@@ -38,9 +38,16 @@ async def reserve(call: Call) -> Reply:
 
 
 async def _places(call: Call, buffer_id: int, positions: Sequence[int]) -> dict[int, bytes | None]:
-    return await call.worker.store.database.read(
-        lambda transaction: payloads.locate(transaction, call.buffer, buffer_id, positions)
-    )
+    """The place of each of these items that is still stored."""
+
+    def look(main: Ledger) -> dict[int, bytes | None]:
+        found = main.groups.at(positions) if main.buffer.id == buffer_id else {}
+        return {position: item.record.place for position, item in found.items()}
+
+    try:
+        return await call.look(look)
+    except UnknownBuffer:
+        return {}
 
 
 async def directions(call: Call, found: Iterable[bytes | None], room: int, *, at_least: int = 0) -> Reply:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 from xxhash import xxh3_128_hexdigest
@@ -14,38 +15,35 @@ from rollq.core.errors import BufferFull, InvalidInput, RollqError, TooLarge, Un
 from rollq.core.packing import unpack
 from rollq.transport.connection import Connection
 from rollq.transport.flow_control import backoff
-from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.jetstream import ACK_WAIT, JetStreamOff, Published, Streams
 from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.facade import Store
+from rollq.worker.store.ingest import writes
+from rollq.worker.store.ingest.staging import Part
+from rollq.worker.store.ledger import Awaited, Ledger, Waiting
+from rollq.worker.store.line import Job
 from rollq.worker.store.managing import amendments
-from rollq.worker.store.writing.staging import Part
-from rollq.worker.wakeups import Wakeups
 
 log = logging.getLogger(__name__)
 
 _NEVER_STORABLE = (InvalidInput, TooLarge)
 _LOOK_FOR_JETSTREAM = 10.0
 _PAUSE_AFTER_FAILURE = 0.25
-_LOOK_FOR_STRAYS = 3.0
+_LOOK_FOR_STRAYS = _LOOK_FOR_ROOM = 3.0
 
 
 class Feeders:
     """One task for each buffer. A message is acknowledged only after its commit."""
 
-    def __init__(
-        self, connection: Connection, streams: Streams, store: Store, intake: Intake, wakeups: Wakeups
-    ) -> None:
+    def __init__(self, connection: Connection, streams: Streams, store: Store) -> None:
         self._connection = connection
         self._streams = streams
         self._store = store
-        self._intake = intake
-        self._wakeups = wakeups
         self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._complaints = Complaints(log)
 
     def start(self, buffer: str, buffer_id: int) -> None:
-        if (buffer, buffer_id) not in self._tasks and not self._wakeups.closing:
+        if (buffer, buffer_id) not in self._tasks and not self._store.closing:
             self._tasks[buffer, buffer_id] = asyncio.create_task(self._feed(buffer))
 
     def follow(self, buffers: Mapping[str, int]) -> None:
@@ -177,14 +175,23 @@ class Feeders:
                 parts[message] = parse_part(message.data, published=True)
             except _NEVER_STORABLE as error:
                 await finish(message, error)
-        with self._wakeups.listen(buffer) as changed:
-            while messages:
-                outcomes = await self._intake.submit(buffer, [parts[message] for message in messages])
-                for message, outcome in list(zip(messages, outcomes, strict=True)):
-                    if isinstance(outcome, (dict, *_NEVER_STORABLE)):
-                        await finish(message, None if isinstance(outcome, dict) else outcome)
-                if any(isinstance(outcome, BufferFull) for outcome in outcomes):
-                    await self._wakeups.wait(changed, 1)
+        while messages:
+            outcomes = await self._store.store_parts(buffer, [parts[message] for message in messages])
+            refused = []
+            for message, outcome in list(zip(messages, outcomes, strict=True)):
+                if isinstance(outcome, (dict, *_NEVER_STORABLE)):
+                    await finish(message, None if isinstance(outcome, dict) else outcome)
+                elif isinstance(outcome, BufferFull):
+                    refused.append(parts[message])
+            if refused:
+                await self._wait_for_room(buffer, refused)
+
+    async def _wait_for_room(self, buffer: str, refused: Sequence[Part]) -> None:
+        def has_room(ledger: Ledger) -> Waiting | None:
+            return Waiting() if all(writes.must_wait(ledger, part) for part in refused) else None
+
+        job = Job(has_room, queue=has_room, awaits=Awaited.ROOM, until=time.monotonic() + _LOOK_FOR_ROOM)
+        await self._store.line(buffer).submit(job)
 
     async def _set_aside(self, buffer: str, message: Published, refusal: RollqError) -> None:
         write_id = None

@@ -19,8 +19,8 @@ from rollq.items import layout, places
 from rollq.items.records import NEVER_LATE, Row, cut, seal_plain
 from rollq.transport.protocol import new_upload_id
 from rollq.worker import messages
+from rollq.worker.store.ingest.staging import Part, check_layout
 from rollq.worker.store.model.formats import Arrival
-from rollq.worker.store.writing.staging import Part, check_layout
 
 
 class _Rows(Struct):
@@ -38,6 +38,7 @@ class _Placed(_Rows):
     kind: Kind
     slot: str | None = None
     writer: str | None = None
+    park: bool = False
 
 
 class _Records(_Rows):
@@ -51,6 +52,7 @@ class _Write(_Records):
     kind: Kind
     slot: str | None = None
     writer: str | None = None
+    park: bool = False
 
 
 class _Set(_Records):
@@ -67,7 +69,7 @@ class _Form(Struct):
 
 _unpack_write, _unpack_set, _unpack_form = (unpacker(kind, "request") for kind in (_Write, _Set, _Form))
 _unpack_placed = unpacker(_Placed, "request")
-_described = attrgetter(*(name for name in Arrival.__struct_fields__ if name not in ("position", "place")))
+_described = attrgetter(*Arrival.__struct_fields__[: Arrival.__struct_fields__.index("position")])
 
 
 def stored_upload_id(upload: str, write_id: str, kind: str = "") -> str:
@@ -93,7 +95,7 @@ def _arrivals(rows: Sequence[Row]) -> list[Arrival]:
             _check_field_names(tuple(row.fields))
         if row.layout is not None:
             layout.parse(row.layout, row.stored)
-    return [Arrival(*_described(row)) for row in rows]
+    return [Arrival(*_described(row), newest_version=row.newest_version, opener=row.opener) for row in rows]  # type: ignore[misc]
 
 
 def _part(message: _Records, kind: Kind | Literal["fields"]) -> Part:
@@ -121,7 +123,9 @@ def _placed_part(message: _Placed) -> Part:
         check_layout(rows, 0, 0)
     # An upload of its own kind, so that no write has records both in the store and in pieces.
     upload = stored_upload_id(message.upload, message.write_id, "\0placed")
-    return Part(message.write_id, upload, message.kind, message.part, message.last, 0, rows, [], 0)
+    return Part(
+        message.write_id, upload, message.kind, message.part, message.last, 0, rows, [], 0, placed=True
+    )
 
 
 def parse_write(data: Bytes) -> Part | None:
@@ -145,7 +149,7 @@ def _parse(data: Bytes, form: _Form, *, published: bool) -> Part:
         part = _part(message := _unpack_write(data), message.kind)
     part.slot = None if message.slot is None else check_id(message.slot, "slot")
     part.writer = None if message.writer is None else check_id(message.writer, "writer")
-    part.published = published
+    part.published, part.parks = published, getattr(message, "park", False) and not published
     return part
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from rollq.core.filters import STATES
-from rollq.worker.store.model.entities import Buffer
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _VERSIONS = (0, 1, 2, 3, 4, 6, 8, 16, 32, 64)
@@ -82,10 +81,10 @@ class Metrics:
         )
         self._missing: set[str] = set()
 
-    def count_commit(self, name: str, before: Buffer, after: Buffer) -> None:
-        if after.written > before.written:
-            self._written.labels(name).inc(after.written - before.written)
-            self._written_bytes.labels(name).inc(after.bytes_written - before.bytes_written)
+    def count_written(self, name: str, items: int, size: int) -> None:
+        if items:
+            self._written.labels(name).inc(items)
+            self._written_bytes.labels(name).inc(size)
 
     def count_served(self, name: str, staleness: Sequence[int]) -> None:
         self._served.labels(name).inc(len(staleness))

@@ -9,7 +9,7 @@ from prometheus_client import Gauge
 from rollq.worker.objects.keeper import Keeper
 from rollq.worker.store.db.base import Database
 from rollq.worker.store.managing import duties
-from rollq.worker.store.writing import objects
+from rollq.worker.store.payloads import objects
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from rollq.worker.objects import opening
 from rollq.worker.objects.base import ObjectStore, Refused
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.db.base import Database
-from rollq.worker.store.writing import objects
-from rollq.worker.store.writing.payloads import Outside
-from rollq.worker.store.writing.staging import Part
+from rollq.worker.store.ingest.staging import Part
+from rollq.worker.store.payloads import objects
+from rollq.worker.store.payloads.pieces import Outside
 
 # Each holds a message's worth of payload.
 _CONCURRENT_READS = 8

@@ -10,7 +10,7 @@ from rollq.transport.protocol import Transient
 from rollq.worker.objects.base import ObjectStore
 from rollq.worker.objects.folder import Folder
 from rollq.worker.store.db.base import Database
-from rollq.worker.store.managing import binding
+from rollq.worker.store.payloads import binding
 
 
 def store_for(location: str | None) -> ObjectStore | None:

@@ -98,6 +98,8 @@ class Stats:
     """Whose counts and consumers these are. None is the main reader."""
     wasted: int
     """Items that are stale or dropped, and were never used."""
+    dropped_by: dict[str, int]
+    """How many were dropped for each `ItemInfo.drop_reason`."""
     suspended: int
     """Those of the held items whose weight is 0."""
     missed: int

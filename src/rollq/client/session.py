@@ -100,13 +100,16 @@ class Session:
         """Send packed bytes, which the worker may hold for `wait` seconds. `hopeless` is not retried."""
         subject = protocol.subject(self.connection.settings.prefix, buffer, verb)
 
+        headers: dict[str, str] | None = None
+
         async def attempt(time_left: Callable[[], float]) -> Any:
+            nonlocal headers
             await self.connection.ensure()
             # A poll has had its wait to answer in, so silence after that is a surer sign of loss.
             resend_after = _LEAST_PATIENCE if wait else _RESEND_AFTER
             # Copies share one reply subject, so an answer that is merely slow still counts.
             with self.connection.expect(subject) as (reply, future):
-                headers = None
+                headers = headers and {protocol.CALL_HEADER: reply}
                 while True:
                     await self.connection.publish(subject, data, reply, headers)
                     # Between NATS accounts each copy gets a new reply subject, so copies name the call too.

@@ -1,6 +1,7 @@
 """Cutting records into parts that each fit one message, and sending them until they are stored."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -80,31 +81,35 @@ async def upload(
             refused.append((part, error))
 
     while True:
-        # Only the part that completes a write is refused for want of room, so only it is sent again.
-        # If every part was staged and still none completed it, some have expired: start over.
-        parts = [refused[0][0]] if refused else attempt()
-        refused.clear()
-        await session.window.each(send, takewhile(lambda _: not stored, parts))
+        await session.window.each(send, takewhile(lambda _: not stored, attempt()))
+        if refused and not stored:
+            stored.update(await _wait_for_room(session, buffer, *refused.pop(), deadline))
         if stored:
             return stored
-        if refused and not await _wait_for_room(session, buffer, deadline):
-            await _abandon(session, buffer, refused[0][0])
-            raise refused[0][1]
-        if not refused and not deadline.remaining:
+        # Every part was staged and still none completed the write, so some have expired: start over.
+        if not deadline.remaining:
             raise Unavailable(f"the parts of a write to {buffer!r} expired before it was complete")
+        refused.clear()
 
 
-async def _wait_for_room(session: Session, buffer: str, deadline: Deadline) -> bool:
+async def _wait_for_room(
+    session: Session, buffer: str, part: OutgoingPart, full: BufferFull, deadline: Deadline
+) -> dict[str, Any]:
+    """The worker keeps a write that finds no room, and commits it in its turn. Returns the receipt."""
+    upload, queue = full.details.pop("parked"), full.details.pop("queue")
+    parked, start = {"write_id": part.header["write_id"], "upload": upload, "queue": queue}, time.monotonic()
     while deadline.remaining:
-        request = {"wait": min(deadline.remaining, protocol.MAX_WAIT)}
-        if (await session.call(buffer, "room", request, deadline))["room"]:
-            return True
-    return False
+        times = {"wait": min(deadline.remaining, protocol.MAX_WAIT), "waited": time.monotonic() - start}
+        reply: dict[str, Any] = await session.call(buffer, "room", {"parked": parked, **times}, deadline)
+        if reply.pop("room"):
+            return reply
+        full = BufferFull(reply["reason"])
+    await _abandon(session, buffer, part)
+    raise full
 
 
 async def _abandon(session: Session, buffer: str, part: OutgoingPart) -> None:
     """Free what was staged. Failing that, it expires in a few hours."""
-    if part.number or not part.last:
-        with contextlib.suppress(RollqError):
-            given_up = {key: part.header[key] for key in ("write_id", "upload")}
-            await session.call(buffer, "room", {"abandon": given_up}, Deadline(0))
+    with contextlib.suppress(RollqError):
+        given_up = {key: part.header[key] for key in ("write_id", "upload")}
+        await session.call(buffer, "room", {"abandon": given_up}, Deadline(0))

@@ -63,7 +63,7 @@ class BufferConfig(Checked):
     )
     retention_seconds: Seconds | None = _setting(None, "Delete used items beyond this age, or none.")
     max_experience_bytes: Count = _setting(32 * MIB, "Refuse larger items; 0 for no limit.")
-    check_lengths: bool = _setting(False, "Refuse per-token fields that do not match the response.")
+    check_lengths: bool = _setting(True, "Refuse per-token fields that do not match the response.")
 
     group_size: Positive | None = _setting(
         None, "Hold each group until this many runs have arrived.", fixed=True
@@ -100,7 +100,7 @@ class BufferConfig(Checked):
                 f"weighted=True draws by priority, so it needs order='priority', not {self.order!r}"
             )
         if self.pace:
-            needed = {"max_uses": 1, "order": "fifo", "when_full": "wait", "when_short": "wait"}
+            needed = {"max_uses": 1, "order": "fifo", "when_full": "wait"}
             if wrong := [
                 f"{name}={value!r}" for name, value in needed.items() if getattr(self, name) != value
             ]:
@@ -155,6 +155,8 @@ class ReaderConfig(Checked):
     """Whether it begins with what is stored when it first joins, or with the next write."""
     retains: bool = True
     """Whether retention waits for it."""
+    sources: Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_SOURCES)] | None = None
+    """The only sources that it reads."""
 
     if TYPE_CHECKING:
 
@@ -166,6 +168,7 @@ class ReaderConfig(Checked):
             max_uses: int | None = 1,
             start: Literal["oldest", "next"] = "oldest",
             retains: bool = True,
+            sources: Sequence[str] | None = None,
         ) -> None: ...
     else:
 

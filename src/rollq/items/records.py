@@ -19,7 +19,15 @@ from xxhash import xxh3_64_intdigest
 from rollq.core.checks import brief, check_int, check_number, check_text
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput, TooLarge
-from rollq.core.limits import MAX_FIELDS, MAX_ID_BYTES, MAX_INT, MAX_WRITE_BYTES, MIN_INT, PIECE_BYTES
+from rollq.core.limits import (
+    MAX_FIELDS,
+    MAX_ID_BYTES,
+    MAX_INT,
+    MAX_WRITE_BYTES,
+    MAX_WRITE_ITEMS,
+    MIN_INT,
+    PIECE_BYTES,
+)
 from rollq.core.packing import Bytes, pack, pack_into, unpacker
 from rollq.items import layout as layouts
 from rollq.items.arrays import DTYPE_NAMES, ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire
@@ -78,6 +86,10 @@ class Row(Struct, array_like=True, gc=False):
     """Where its large fields lie in the record, so that a consumer can leave them out."""
     flaw: _IdPart | None = None
     """Which per-token field does not have the length of the response, if any."""
+    newest_version: _Int | None = None
+    """That of its newest token, if it is not `model_version`."""
+    opener: Annotated[int, Meta(ge=0, lt=MAX_WRITE_ITEMS)] | None = None
+    """The index in its write of the earlier row whose record it shares."""
 
     @property
     def uid(self) -> str:

@@ -23,8 +23,11 @@ PUBLISH = "publish"
 CHANGED = "changed"
 # A header that is the same on the repeated copies of one request.
 CALL_HEADER = "Rollq-Call"
-# The longest that a worker holds a request open. It bounds what a killed worker costs a waiting client.
-MAX_WAIT = 4.0
+# How long a client has a worker hold its request open, which bounds what a killed worker costs it. One in a
+# crowd asks for longer: another will be back sooner, and all that asking would keep the worker busy.
+MAX_WAIT, LONGEST_WAIT = 4.0, 20.0
+# With more ranks than this, their acknowledgements are recorded together, a moment after their reads.
+FEW_RANKS = 8
 
 
 class Transient(Unavailable):
@@ -48,6 +51,10 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     late: Sequence[tuple[str, int, int]] = ()
     """The name, `stored` and `size` of each of its late fields, which are its records from 1 on."""
     layout: bytes | None = None
+    record: int = 0
+    """The position of the first item of its record, if it shares that with others."""
+    member: int = 0
+    members: int = 1
 
 
 class ByteRange(Struct, array_like=True, frozen=True, order=True, gc=False):

@@ -8,9 +8,9 @@ from rollq.items.records import Encoded, Row
 from rollq.worker import messages
 from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.db.urls import database_for
+from rollq.worker.store.delivery import consumers, reads
 from rollq.worker.store.facade import Store
 from rollq.worker.store.managing import buffers, chores, retention
-from rollq.worker.store.reading import consumers, reads
 from tests.support.service import unique
 
 

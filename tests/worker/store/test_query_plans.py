@@ -8,10 +8,10 @@ from sqlalchemy import text
 from rollq.core.filters import STATES
 from rollq.worker import messages
 from rollq.worker.store.db.sqlite import SQLite
+from rollq.worker.store.delivery import checkpoints, reads
 from rollq.worker.store.facade import finish
+from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import listing, reports, stretches
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import checkpoints, reads
 from rollq.worker.store.writing import groups, payloads, writes
 from tests.support.service import unique
 

@@ -11,9 +11,9 @@ from rollq.core.limits import PART_LIFETIME, PIECE_BYTES, REQUEST_LIFETIME
 from rollq.worker import messages
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
+from rollq.worker.store.delivery import checkpoints
 from rollq.worker.store.managing import amendments, buffers, chores, expiry
 from rollq.worker.store.model import schema
-from rollq.worker.store.reading import checkpoints
 from rollq.worker.store.writing import groups, readers, slots, staging
 from rollq.worker.upkeep import Upkeep
 from tests.support.service import unique

@@ -22,7 +22,7 @@ from rollq.core.limits import MIB
 from rollq.transport.protocol import Transient
 from rollq.worker.store.db.base import VERSION_TABLE, Database, T, Work
 from rollq.worker.store.db.postgres_login import Login, is_pooled
-from rollq.worker.store.db.statements import ZERO, Among, Lookup, Now, Query, Rows, Transaction, or_add
+from rollq.worker.store.db.statements import ZERO, Among, Each, Lookup, Now, Query, Rows, Transaction, or_add
 
 _LARGE_BLOB = 8192
 _COMMAND_TIMEOUT = 70.0
@@ -70,6 +70,11 @@ def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
 def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} = ANY({values})"
+
+
+@compiles(Each, "postgresql")
+def _each(element: Each, compiler: SQLCompiler, **options: Any) -> str:
+    return f"unnest({compiler.process(element.clauses, **options)}::BIGINT[]) AS each_key(value)"
 
 
 def _type_of(column: Column[Any]) -> str:
@@ -159,6 +164,7 @@ class _Transaction(Transaction):
             super().insert_blobs(table, columns, rows)
             return
         # Arrays would be copied several times over at both ends, which costs more than a statement a row.
+        self.changes += 1
         self.send_changes()
         await_(self.driver.executemany(_Change(table, columns, (), "insert new", True).sql(1), rows))
 
@@ -174,6 +180,7 @@ class _Transaction(Transaction):
     def _hold(self, change: _Change, rows: Rows) -> None:
         if not rows:
             return
+        self.changes += 1
         # The steps of one statement cannot see each other's work.
         if any(earlier.table is change.table for earlier in self._changes):
             self.send_changes()

@@ -23,7 +23,7 @@ from rollq.transport.protocol import Transient
 from rollq.worker import disks
 from rollq.worker.store.db.base import Database, T, Work
 from rollq.worker.store.db.sqlite_wal import Checkpointer
-from rollq.worker.store.db.statements import Among, Lookup, Now, Query, Rows, Transaction, or_add
+from rollq.worker.store.db.statements import Among, Each, Lookup, Now, Query, Rows, Transaction, or_add
 
 _SETUP = (
     # Larger pages move payloads a few percent faster, but a shuffled read rewrites a page for each item.
@@ -53,6 +53,11 @@ def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
 def _among(element: Among, compiler: SQLCompiler, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} IN (SELECT value FROM json_each({values}))"
+
+
+@compiles(Each, "sqlite")
+def _each(element: Each, compiler: SQLCompiler, **options: Any) -> str:
+    return f"json_each({compiler.process(element.clauses, **options)}) AS each_key"
 
 
 def _check_library() -> None:
@@ -106,6 +111,7 @@ class _Transaction(Transaction):
 
     def _many(self, sql: str, rows: Any) -> None:
         if rows:
+            self.changes += 1
             self.driver.executemany(sql, rows)
 
 

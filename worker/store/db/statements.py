@@ -28,7 +28,6 @@ Rows = Sequence[Sequence[Any]]
 Query = Select[*tuple[Any, ...]]
 
 BUFFER: BindParameter[int] = bindparam("buffer")
-FLOOR: BindParameter[int] = bindparam("floor")
 ZERO: ColumnElement[int] = literal_column("0")
 LIMIT = bindparam("limit", type_=NullType())
 
@@ -58,6 +57,18 @@ class Among(FunctionElement[bool]):
 
     def __init__(self, column: ColumnElement[Any], parameter: str) -> None:
         super().__init__(column, bindparam(parameter, type_=NullType()))
+
+
+class Each(FunctionElement[int]):
+    """The integers of the list `keys` as a table to select from, with the column `EACH`."""
+
+    inherit_cache = True
+
+    def __init__(self) -> None:
+        super().__init__(bindparam("keys", type_=NullType()))
+
+
+EACH: ColumnElement[int] = literal_column("each_key.value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +113,8 @@ class Transaction(abc.ABC):
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.skew = 0.0
+        self.changes = 0
+        """How many statements that change rows it has run."""
         self.driver: Any = connection.connection.driver_connection
 
     def all(self, statement: Statement, **parameters: Any) -> Rows:
@@ -109,6 +122,8 @@ class Transaction(abc.ABC):
             if not (keys := list(dict.fromkeys(parameters["keys"]))):
                 return []
             statement, parameters["keys"] = self.spell(statement), keys
+        elif statement.is_dml:
+            self.changes += 1
         parameters["skew"] = self.skew
         sql, names, constants = _compile(statement, self.connection.dialect)
         return self.fetch(

@@ -1,28 +1,23 @@
 """Changes to stored items that operators and trainers ask for."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
-from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy import bindparam, func, select
 
 from rollq.core.filters import Filters
 from rollq.worker import messages
-from rollq.worker.store.db.statements import BUFFER, LIMIT
-from rollq.worker.store.managing.matching import matching
+from rollq.worker.store.admission import holds, slots
+from rollq.worker.store.db.statements import BUFFER
+from rollq.worker.store.fields import late_fields
+from rollq.worker.store.ledger import STEP, Awaited, Ledger
+from rollq.worker.store.managing.matching import first_stretch
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import DROPPED_FOR_ALL, Item
-from rollq.worker.store.model.ledger import STEP, Ledger
-from rollq.worker.store.writing import groups, late_fields, rewards, slots
+from rollq.worker.store.model.groups import DROPPED_FOR_ALL, Item
 
-_items = schema.items.c
-_IN_SPAN = _items.position > bindparam("after"), _items.position <= bindparam("until")
-_NEWEST = select(func.max(_items.version)).where(
-    _items.buffer_id == BUFFER,
-    _items.position > bindparam("after"),
-    or_(_items.drop_reason.is_(None), _items.drop_reason != "discarded"),
-)
-# How far one step looks for matches, however few it finds.
-_REACH = 100 * STEP
+_groups = schema.groups.c
+_NEWEST = select(func.max(_groups.newest)).where(_groups.buffer_id == BUFFER, _groups.id > bindparam("after"))
 _SET_ASIDE_COLUMNS = ("buffer_id", "id", "size", "created_at", "write_id", "reason", "data")
 
 
@@ -31,68 +26,74 @@ def _step(
 ) -> tuple[list[Item], dict[str, int] | None]:
     """The next matching items of a span, and the rest of it. Items written meanwhile are not in it."""
     until = ledger.buffer.written if request.until is None else request.until
-    stop = min(request.after + _REACH, until)
-    query, values = matching(ledger, filters)
-    query = query.where(*_IN_SPAN).order_by(_items.position).limit(LIMIT)
-    found = ledger.load(query, after=request.after, until=stop, limit=STEP, **values)
-    reached = found[-1].position if len(found) == STEP else stop
-    return found, {"after": reached, "until": until} if reached < until else None
+    high = until if filters.position_max is None else min(filters.position_max, until)
+    span = {"position_min": max(filters.position_min or 0, request.after + 1), "position_max": high}
+    stretch = first_stretch(
+        ledger, messages.Search.model_construct(filters=filters.model_copy(update=span), stepwise=True)
+    )
+    found, rest = list(islice(stretch.matches, STEP)), stretch.reply["rest"]
+    reached = found[-1].member.position if len(found) == STEP else rest["position_min"] - 1 if rest else high
+    items = ledger.groups.items((group.id, member.position) for group, member in found)
+    return list(items.values()), {"after": reached, "until": until} if reached < high else None
 
 
-def _with_their_groups(ledger: Ledger, found: Iterable[Item]) -> list[Item]:
-    return [item for members in ledger.groups({item.group_id for item in found}).values() for item in members]
+def with_their_groups(found: Iterable[Item]) -> list[Item]:
+    groups = {group.id: group for group, _ in found}
+    return [Item(group, member) for group in groups.values() for member in group.members]
 
 
-def _withdraw(ledger: Ledger, found: Sequence[Item], reason: str) -> int:
+def withdraw(ledger: Ledger, found: Sequence[Item], reason: str) -> int:
     """Drop items for every reader, also from recorded batches. Returns how many were not dropped before."""
-    live = [item for item in found if item.drop_reason is None]
-    if "reward" in ledger.config.required:
-        rewards.give_up(ledger, live)
-    for item in found:
+    live = sum(member.drop_reason is None for _, member in found)
+    for _, member in found:
         # One that the main reader has dropped may still be in a recorded batch, or ahead of another reader.
-        if item.drop_reason not in DROPPED_FOR_ALL:
-            item.drop_reason = reason
+        if member.drop_reason not in DROPPED_FOR_ALL:
+            member.drop_reason = reason
     ledger.buffer.discards += bool(found)
-    groups.review(ledger, found)
-    ledger.wake = True
-    return len(live)
+    holds.review(ledger, {group.id: group for group, _ in found}.values())
+    ledger.wake()
+    return live
 
 
 def discard(ledger: Ledger, request: messages.Discard) -> dict[str, Any]:
-    if request.after == 0 and request.filters.by_version_alone:
-        slots.cancel(ledger, request.filters)
-    found, rest = _step(ledger, request, request.filters)
+    filters = request.filters
+    if request.after == 0 and filters.by_version_alone:
+        slots.cancel(ledger, filters)
+    found, rest = _step(ledger, request, filters)
+    if filters.model_version_min is not None or filters.model_version_max is not None:
+        # What is left of a group was compared with what goes, or is a stump of an episode.
+        found = with_their_groups(found)
     # Finding the new newest version takes a walk, so that is left until after the last step.
-    newest = request.newest or any(item.version == ledger.buffer.newest_version for item in found)
+    newest = request.newest or any(member.newest == ledger.buffer.newest_version for _, member in found)
     rest = rest | {"newest": True} if rest and newest else rest
-    return {"count": _withdraw(ledger, found, "discarded"), "rest": rest, "newest": newest and not rest}
+    return {"count": withdraw(ledger, found, "discarded"), "rest": rest, "newest": newest and not rest}
 
 
 def newest_version(ledger: Ledger, after: int = 0) -> int | None:
-    """The highest version among the stored items after a position that are not discarded. This walks them."""
+    """The highest version that is not discarded, among the groups after a position. This walks them."""
     version: int | None = ledger.column(_NEWEST, after=after)[0]
     return version
 
 
 def lower_newest_version(ledger: Ledger, version: int | None, as_of: int) -> None:
-    """`version` was found without the lock, among the items up to the position `as_of`."""
+    """`version` was found without the lock, among the groups up to the position `as_of`."""
     candidates = [one for one in (version, newest_version(ledger, as_of)) if one is not None]
     ledger.buffer.newest_version = max(candidates, default=None)
 
 
 def reject(ledger: Ledger, positions: Sequence[int]) -> None:
-    _withdraw(ledger, _with_their_groups(ledger, ledger.at(positions).values()), "rejected")
+    withdraw(ledger, with_their_groups(ledger.groups.at(positions).values()), "rejected")
 
 
 def reset(ledger: Ledger, request: messages.Reset) -> dict[str, Any]:
     found, rest = _step(ledger, request, request.filters)
     # A group is reset whole, or a read by groups would get part of it.
-    used = [item for item in _with_their_groups(ledger, found) if item.uses and item.drop_reason is None]
-    for item in used:
-        item.uses, item.attempts, item.owed, item.used_at = 0, 0, None, None
-        item.resets += 1
-    ledger.buffer.carry = None
-    ledger.wake = True
+    used = [member for _, member in with_their_groups(found) if member.uses and member.drop_reason is None]
+    for member in used:
+        member.uses, member.attempts, member.owed, member.used_at = 0, 0, (), None
+        member.resets += 1
+    ledger.buffer.schedule.carry = None
+    ledger.wake()
     return {"count": len(used), "rest": rest}
 
 
@@ -101,9 +102,9 @@ def prioritize(ledger: Ledger, priorities: Sequence[tuple[int, float]]) -> str |
     scores = {
         position: (priority, late_fields.score_for(ledger, priority)) for position, priority in priorities
     }
-    for position, item in ledger.at(scores).items():
-        item.priority, item.score = scores[position]
-    ledger.wake |= ledger.config.weighted
+    for position, (_, member) in ledger.groups.at(scores).items():
+        member.priority, member.score = scores[position]
+    ledger.wake(Awaited.ANYTHING if ledger.config.weighted else Awaited.NOTHING)
     if all(one.config.order != "priority" for one in (ledger, *ledger.readers())):
         return f"{ledger.label} has order={ledger.config.order!r}, so priorities do not change what it serves"
     return None

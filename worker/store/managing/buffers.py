@@ -1,33 +1,32 @@
-"""Declaring, changing and deleting buffers, and counting their writers."""
+"""Declaring, changing, listing and deleting buffers."""
 
 import json
 import secrets
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import bindparam, select
 
 from rollq.core.config import BufferConfig, compare
-from rollq.core.errors import InvalidInput
-from rollq.worker.store.db.statements import BUFFER, LIMIT, Transaction
+from rollq.worker.store import readers
+from rollq.worker.store.admission import capacity
+from rollq.worker.store.db.statements import LIMIT, Transaction
+from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Buffer
-from rollq.worker.store.model.ledger import Ledger, insert_buffer
-from rollq.worker.store.reading.why_waiting import OPEN_WRITERS
-from rollq.worker.store.writing import capacity, pace, readers
+from rollq.worker.store.model.tracking import LEDGERS
+from rollq.worker.store.policies import paced
 
-_buffers, _writers = schema.buffers.c, schema.writers.c
+_c = schema.ledgers.c
 _DIRECTORY = select(
-    *(_buffers[name] for name in ("id", "name", "parent", "retains", "has_chores", "slots")),
-    _buffers.held - _buffers.suspended,
+    *(_c[name] for name in ("id", "name", "parent", "revision", "retains", "has_chores", "slots")),
+    _c.held - _c.suspended,
 )
 _PAGE = (
-    select(_buffers.id, _buffers.config_json)
-    .where(_buffers.name > bindparam("after"), _buffers.parent.is_(None))
-    .order_by(_buffers.name)
+    select(_c.id, _c.config_json)
+    .where(_c.name > bindparam("after"), _c.parent.is_(None))
+    .order_by(_c.name)
     .limit(LIMIT)
 )
-_RELEASE_ALL = delete(schema.writers).where(_writers.buffer_id == BUFFER)
-_RELEASE = _RELEASE_ALL.where(_writers.name == bindparam("writer"))
 
 
 class Listing(NamedTuple):
@@ -36,6 +35,7 @@ class Listing(NamedTuple):
     buffer: str | None
     """None if it has been deleted."""
     reader: str | None
+    revision: int
     retains: bool
     has_chores: bool
     slots: int
@@ -69,8 +69,8 @@ def page(transaction: Transaction, after: str, limit: int) -> list[tuple[int, di
 def declare(transaction: Transaction, config: BufferConfig) -> Buffer:
     """Create the buffer unless it exists, and return what is stored."""
     row = Buffer(secrets.randbits(63), config.name, config.model_dump_json(), retains=config.has_retention)
-    insert_buffer(transaction, row)
-    return Ledger.open(transaction, config.name, lock=False).buffer
+    transaction.insert_many(schema.ledgers, LEDGERS.fields, [LEDGERS.write(row)], skip_existing=True)
+    return Ledger.open(transaction, config.name).buffer
 
 
 def update(ledger: Ledger, changes: dict[str, Any]) -> None:
@@ -78,14 +78,16 @@ def update(ledger: Ledger, changes: dict[str, Any]) -> None:
     compare(earlier, config)
     # Keys that only a later release knows are kept for it.
     stored = json.loads(ledger.buffer.config_json) | config.model_dump(mode="json", include=set(changes))
-    ledger.config, ledger.buffer.config_json = config, json.dumps(stored)
-    ledger.buffer.retains = config.has_retention
+    ledger.buffer.config_json, ledger.buffer.retains = json.dumps(stored), config.has_retention
     if config.mix != earlier.mix:
-        pace.change_mix(ledger, earlier.mix)
-    elif config.pace is None and earlier.pace is not None:
-        ledger.schedule.earlier = []
+        schedule = ledger.buffer.schedule
+        paced.restart_turns(ledger)
+        schedule.clocks, schedule.group_clocks = (
+            {"": max(clocks.values())} if clocks else {}
+            for clocks in (schedule.clocks, schedule.group_clocks)
+        )
     capacity.evict(ledger)
-    ledger.wake = True
+    ledger.wake()
 
 
 def mark_deleted(ledger: Ledger, buffer_id: int) -> bool:
@@ -94,33 +96,5 @@ def mark_deleted(ledger: Ledger, buffer_id: int) -> bool:
         for reader in ledger.readers():
             readers.drop(reader)
         ledger.buffer.name = None
-        ledger.wake = True
+        ledger.wake()
     return ledger.buffer.name is None
-
-
-def reader_of(ledger: Ledger, name: str | None) -> Ledger:
-    if (reader := ledger.find_reader(name)) is None:
-        known = ", ".join(sorted(repr(one.reader.name) for one in ledger.readers() if one.reader)) or "none"
-        raise InvalidInput(f"{ledger.label} has no reader {name!r}; beside the main one it has {known}")
-    return reader
-
-
-def acquire(ledger: Ledger, writer: str) -> int:
-    row = ledger.buffer.id, writer
-    ledger.transaction.insert_many(schema.writers, ("buffer_id", "name"), [row], skip_existing=True)
-    ledger.buffer.closed = False
-    return int(ledger.column(OPEN_WRITERS)[0])
-
-
-def release(ledger: Ledger, writer: str) -> int:
-    [before] = ledger.column(OPEN_WRITERS)
-    ledger.all(_RELEASE, writer=writer)
-    left = int(ledger.column(OPEN_WRITERS)[0])
-    if before and not left:
-        ledger.buffer.closed = ledger.wake = True
-    return left
-
-
-def end(ledger: Ledger) -> None:
-    ledger.all(_RELEASE_ALL)
-    ledger.buffer.closed = ledger.wake = True

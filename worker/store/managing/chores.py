@@ -2,9 +2,10 @@
 
 import math
 
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import checkpoints, consumers
-from rollq.worker.store.writing import capacity, groups, readers, slots
+from rollq.worker.store import readers
+from rollq.worker.store.admission import capacity, holds, slots
+from rollq.worker.store.delivery import checkpoints, consumers
+from rollq.worker.store.ledger import Ledger
 
 
 def finish_long_jobs(ledger: Ledger) -> bool:
@@ -17,7 +18,7 @@ def finish_long_jobs(ledger: Ledger) -> bool:
 def has_overdue(ledger: Ledger, listening: float = math.inf) -> bool:
     """Whether `end_waits` has anything to do. This needs no lock."""
     if ledger.buffer.waiting and (
-        capacity.is_full(ledger.main) or groups.held_for(ledger) >= ledger.config.hold_timeout
+        capacity.holds_writers_back(ledger.main) or holds.held_for(ledger) >= ledger.config.hold_timeout
     ):
         return True
     return bool(slots.overdue(ledger, listening))
@@ -30,7 +31,7 @@ def end_waits(ledger: Ledger, listening: float = math.inf, delay: float = 0) -> 
     `delay` of the publish backlog, and not until this worker has been `listening` a while after an outage.
     """
     slots.expire(ledger, listening, delay)
-    if ledger.buffer.waiting and capacity.is_full(ledger.main):
+    if ledger.buffer.waiting and capacity.holds_writers_back(ledger.main):
         ledger.main.buffer.full_at = ledger.now
         return False
-    return listening >= ledger.hold_grace and groups.expire(ledger, delay)
+    return listening >= ledger.hold_grace and holds.expire(ledger, delay)

@@ -6,21 +6,22 @@ from typing import Any
 from sqlalchemy import Table, bindparam, select
 
 from rollq.core.limits import PART_LIFETIME, REQUEST_LIFETIME
-from rollq.worker.store.db.statements import BUFFER, LIMIT, NOW, ZERO, Lookup, Transaction
+from rollq.worker.store.db.statements import BUFFER, LIMIT, NOW, ZERO, Transaction
+from rollq.worker.store.delivery import batches
+from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.ledger import CONSUMERS, STEP, Ledger
-from rollq.worker.store.reading import batches
-from rollq.worker.store.writing import objects
+from rollq.worker.store.model.entities import Batch
+from rollq.worker.store.model.tracking import BATCHES
+from rollq.worker.store.payloads import objects
 
 _batches, _parts, _consumers = schema.batches.c, schema.parts.c, schema.consumers.c
 _HAS_LAPSED = _batches.lapses_at < bindparam("now")
-_LAPSED_RECORDS = batches.RECORDS.where(_HAS_LAPSED, _batches.buffer_id + ZERO == BUFFER).limit(LIMIT)
+_LAPSED_RECORDS = BATCHES.rows.where(_HAS_LAPSED, _batches.buffer_id + ZERO == BUFFER).limit(LIMIT)
 _WITH_LAPSED_RECORDS = select(_batches.buffer_id).where(_HAS_LAPSED).limit(LIMIT)
 _WITH_OLD_PARTS = select(_parts.buffer_id).where(_parts.created_at < NOW - PART_LIFETIME).distinct()
 _LAPSED_LEASES = select(_consumers.buffer_id, _consumers.id, _consumers.lease).where(
     _consumers.active, _consumers.lease_until < NOW
 )
-_OWNERS = Lookup(CONSUMERS, _consumers.id)
 _ITS_CONSUMERS = select(_consumers.id).where(_consumers.buffer_id == BUFFER)
 
 
@@ -29,8 +30,8 @@ def lapsed_leases(transaction: Transaction) -> list[tuple[int, str, float]]:
     return [(row[0], row[1], row[2]) for row in transaction.all(_LAPSED_LEASES)]
 
 
-def forget_batches(ledger: Ledger, records: Sequence[batches.BatchRecord]) -> None:
-    owners = {one.id: one for one in ledger.consumers(_OWNERS, keys=[batch.consumer_id for batch in records])}
+def forget_batches(ledger: Ledger, records: Sequence[Batch]) -> None:
+    owners = ledger.consumers.some(batch.consumer_id for batch in records)
     for batch in records:
         if batch.status == "acknowledged":
             owner = owners[batch.consumer_id]
@@ -44,7 +45,7 @@ def with_lapsed_records(transaction: Transaction) -> set[int]:
 
 def expire_records(ledger: Ledger) -> bool:
     """Forget old batches that cannot be replayed: void ones, ends, and those of unnamed consumers."""
-    lapsed = [batches.BatchRecord(*row) for row in ledger.all(_LAPSED_RECORDS, now=ledger.now, limit=STEP)]
+    lapsed = ledger.batches.load(_LAPSED_RECORDS, now=ledger.now, limit=STEP)
     forget_batches(ledger, lapsed)
     return bool(lapsed)
 
@@ -65,7 +66,7 @@ def _delete_some(
 def expire_requests(transaction: Transaction) -> bool:
     """Forget old write ids and other requests, and the rewards that were kept for latecomers."""
     cutoff = transaction.scalar(select(NOW)) - REQUEST_LIFETIME
-    tables = schema.requests, schema.rewards
+    tables = schema.results, schema.rewards
     return STEP in [
         _delete_some(transaction, t, t.c.created_at < bindparam("cutoff"), STEP, cutoff=cutoff)
         for t in tables
@@ -88,8 +89,8 @@ def remove_deleted(transaction: Transaction, ledger_id: int) -> bool:
         if "buffer_id" in table.c and table not in (*by_consumer, schema.objects)
     ]
     for table, condition in plan:
-        limit = STEP // 4 if table is schema.payloads else STEP
+        limit = STEP // 4 if table in (schema.payloads, schema.groups) else STEP
         if _delete_some(transaction, table, condition, limit, buffer=ledger_id) == limit:
             return True
-    transaction.delete_many(schema.buffers, ("id",), [(ledger_id,)])
+    transaction.delete_many(schema.ledgers, ("id",), [(ledger_id,)])
     return False

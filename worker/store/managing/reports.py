@@ -6,20 +6,20 @@ from typing import Any
 from sqlalchemy import func, select
 
 from rollq.core.limits import MIN_INT
+from rollq.worker.store.admission import capacity, slots, writers
 from rollq.worker.store.db.statements import BUFFER
+from rollq.worker.store.delivery import batches, consumers, why_waiting
+from rollq.worker.store.delivery.consumers import shown_floor
+from rollq.worker.store.ingest import staging
+from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import retention
 from rollq.worker.store.managing.listing import LISTED
-from rollq.worker.store.managing.matching import floor_of
 from rollq.worker.store.model import cells, schema
 from rollq.worker.store.model.cells import Supply
-from rollq.worker.store.model.entities import ConsumerRecord, Floor
-from rollq.worker.store.model.ledger import Ledger
-from rollq.worker.store.reading import batches, consumers, why_waiting
-from rollq.worker.store.reading.consumers import shown_floor
-from rollq.worker.store.writing import capacity, slots, staging
+from rollq.worker.store.model.entities import Consumer
+from rollq.worker.store.model.groups import Floor
 
-_consumers, _writers = schema.consumers.c, schema.writers.c
-_WRITERS = select(_writers.name).where(_writers.buffer_id == BUFFER).order_by("name").limit(LISTED)
+_consumers = schema.consumers.c
 _OPEN_BATCHES = (
     select(_consumers.id, func.count())
     .join(schema.batches, _consumers.id == schema.batches.c.consumer_id)
@@ -28,7 +28,7 @@ _OPEN_BATCHES = (
 )
 
 
-def _counts(ledger: Ledger, fresh: Supply) -> dict[str, int]:
+def _counts(ledger: Ledger, fresh: Supply) -> dict[str, Any]:
     """A reader's items by state. Which of the ready ones are stale is worked out here."""
     buffer, ready, unread = ledger.buffer, ledger.buffer.ready, 0
     if buffer.floor > MIN_INT and fresh.items < buffer.readable:
@@ -36,31 +36,32 @@ def _counts(ledger: Ledger, fresh: Supply) -> dict[str, int]:
         ready = min(fresh.idle, ready)
         unread = buffer.ready - ready
         if ledger.config.max_uses != 1:
-            unread = cells.total(ledger.supply(Floor()).values()).unread - fresh.unread
+            unread = ledger.supply(Floor()).unread - fresh.unread
     own = ("written", "in_flight", "dropped", "consumed", "held", "deleted", "served", "suspended", "missed")
     return {name: getattr(buffer, name) for name in own} | {
         "ready": ready,
         "stale": buffer.ready - ready + buffer.deleted_stale,
         "wasted": buffer.wasted + unread,
+        "dropped_by": {reason: count for reason, count in buffer.notes.drops.items() if count},
     }
 
 
 def _consumer_stats(ledger: Ledger) -> dict[str, Any]:
     found = sorted(
-        ledger.consumers(consumers.PRESENT), key=lambda one: (-one.waiting_until, not one.active, one.id)
+        ledger.consumers.load(consumers.PRESENT), key=lambda one: (not one.waiting, not one.active, one.id)
     )
     unacknowledged = {row[0]: row[1] for row in ledger.all(_OPEN_BATCHES)} if found else {}
     explained: dict[tuple[Any, ...], str] = {}
 
-    def reason(consumer: ConsumerRecord) -> str | None:
-        if consumer.waiting_until <= ledger.now:
+    def reason(consumer: Consumer) -> str | None:
+        if consumer.waiting is None:
             return None
         # A hundred explorers that wait for tasks all wait for the same reason.
         alike = consumer.unit, consumer.wanted, consumer.floor
         return explained.get(alike) or explained.setdefault(alike, why_waiting.explain(ledger, consumer))
 
     return {
-        "waiting_reads": sum(one.waiting_until > ledger.now for one in found),
+        "waiting_reads": sum(one.waiting is not None for one in found),
         "consumers": sum(one.active for one in found),
         "consumer_stats": [
             {
@@ -80,7 +81,7 @@ def _consumer_stats(ledger: Ledger) -> dict[str, Any]:
 def _reader_stats(reader: Ledger) -> dict[str, Any]:
     assert reader.reader is not None
     buffer, people = reader.buffer, _consumer_stats(reader)
-    counts = _counts(reader, cells.total(reader.supply(floor_of(reader)).values()))
+    counts = _counts(reader, reader.supply(reader.floor))
     return {
         "name": reader.reader.name,
         "lag": counts["ready"] + buffer.held + buffer.in_flight + buffer.copy_until - buffer.copied,
@@ -94,7 +95,7 @@ def _reader_stats(reader: Ledger) -> dict[str, Any]:
 
 def _source_stats(ledger: Ledger, supply: dict[str, Supply]) -> list[dict[str, Any]]:
     mix = ledger.config.mix or {}
-    served = ledger.schedule.served if mix else {}
+    served = ledger.buffer.schedule.served if mix else {}
     total = sum(served.values())
     return [
         {
@@ -109,7 +110,7 @@ def _source_stats(ledger: Ledger, supply: dict[str, Supply]) -> list[dict[str, A
 
 
 def _slot_stats(main: Ledger) -> dict[str, Any]:
-    found = sorted((slot for slot in slots.every(main) if slot.counts), key=lambda slot: -slot.created_at)
+    found = sorted(slots.unfilled(main), key=lambda slot: -slot.created_at)
     since = {(slot.version, slot.source): slot.created_at for slot in found}
     counts = Counter((slot.version, slot.source) for slot in found)
     return {
@@ -129,8 +130,8 @@ def _slot_stats(main: Ledger) -> dict[str, Any]:
 def stats(ledger: Ledger) -> dict[str, Any]:
     """The counts and consumers are those of the ledger's reader, and the rest is the buffer's."""
     main, buffer = ledger.main, ledger.main.buffer
-    supply = ledger.supply(floor_of(ledger))
-    refusal = capacity.refusal(main)
+    supply = cells.by_source(ledger.cells(ledger.floor))
+    refusal, open_writers = capacity.refusal(main), writers.open_writers(main)
     return {
         "name": buffer.name,
         "reader": ledger.reader and ledger.reader.name,
@@ -145,9 +146,9 @@ def stats(ledger: Ledger) -> dict[str, Any]:
         "seconds_since_write": buffer.written_at and max(ledger.now - buffer.written_at, 0),
         "ended": bool(buffer.closed),
         "full": refusal and refusal.message,
-        "writers": main.column(why_waiting.OPEN_WRITERS)[0],
-        "writer_names": main.column(_WRITERS),
-        "explorers": slots.count_explorers(main),
+        "writers": len(open_writers),
+        "writer_names": list(open_writers)[:LISTED],
+        "explorers": writers.count_explorers(main),
         **_consumer_stats(ledger),
         **_slot_stats(main),
         "sources": _source_stats(ledger, supply),

@@ -1,21 +1,20 @@
-"""The counts that follow from items' rows: by state, and for those that wait to be served, by cell.
+"""The counts that follow from groups' rows: by state, and for what waits to be served, by cell.
 
 A *cell* is the waiting items of one source and model version. A floor takes or leaves whole cells, so a
-read learns from a few rows what it could have, and moving a floor changes no item.
+read learns from a few rows what it could have, and moving a floor changes no group.
 """
 
-import sys
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from operator import attrgetter, itemgetter
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, cast, delete, func, select
+from sqlalchemy import bindparam, delete, select
 
 from rollq.worker.store.db.statements import BUFFER, ZERO, Transaction
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Buffer, Item, Lane
-from rollq.worker.store.model.item_rows import FIELDS, Values
+from rollq.worker.store.model.entities import Buffer
+from rollq.worker.store.model.groups import Group, Lane
 
 
 class Supply(NamedTuple):
@@ -31,12 +30,12 @@ class Supply(NamedTuple):
     held_groups: int = 0
     weight: float = 0.0
     group_weight: float = 0.0
-    cells: int = 0
 
 
 class Cell(NamedTuple):
     version: int
-    group_version: int
+    oldest: int
+    """The version of its items' groups."""
     source: str
     supply: Supply
 
@@ -45,86 +44,91 @@ def total(supplies: Iterable[Supply]) -> Supply:
     return Supply(*map(sum, zip(*supplies, strict=True)))
 
 
+def by_source(found: Iterable[Cell]) -> dict[str, Supply]:
+    supplies = defaultdict[str, list[Supply]](list)
+    for cell in found:
+        supplies[cell.source].append(cell.supply)
+    return {source: total(some) for source, some in supplies.items()}
+
+
+def weight_of(group: Group) -> float:
+    """The mean over the members that a read by groups would get."""
+    scores = [member.score for member in group.members if member.lane <= Lane.SUSPENDED]
+    return sum(scores) / len(scores)
+
+
+def _scale(weight: float) -> int:
+    """Weights are summed with those of their own size, or a large one would leave its rounding behind."""
+    return math.frexp(weight)[1] // 8
+
+
 _c = schema.cells.c
-_KEYS, _COUNTS = ("buffer_id", "version", "group_version", "source"), Supply._fields[:-1]
-_AT_OR_ABOVE = (
-    _c.buffer_id == BUFFER,
-    _c.version >= bindparam("floor"),
-    _c.group_version >= bindparam("group_floor"),
-)
-CELLS = select(_c.version, _c.group_version, _c.source, *(_c[name] for name in _COUNTS)).where(*_AT_OR_ABOVE)
-BY_SOURCE = (
-    select(_c.source, *(cast(func.sum(_c[name]), _c[name].type) for name in _COUNTS), func.count())
-    .where(*_AT_OR_ABOVE)
-    .group_by(_c.source)
+_KEYS = "buffer_id", "version", "oldest", "source", "scale"
+_ITEMS, _IDLE, _UNREAD, _TOKENS, _GROUPS, _HELD, _WEIGHT, _GROUP_WEIGHT = range(len(Supply._fields))
+CELLS = select(_c.version, _c.oldest, _c.source, *(_c[name] for name in Supply._fields)).where(
+    _c.buffer_id == BUFFER, _c.version >= bindparam("floor"), _c.oldest >= bindparam("group_floor")
 )
 _EMPTIED = delete(schema.cells).where(
     _c.buffer_id == BUFFER,
     _c.version.between(bindparam("lowest"), bindparam("highest")),
-    _c["items"] == ZERO,
-    _c.held_groups == ZERO,
+    _c["items"] + _c.groups + _c.held_groups == ZERO,
 )
-
-_kind = itemgetter(*map(FIELDS.index, ("state", "lane", "uses", "version", "group_version", "source")))
-_tokens, _lead, _score = (itemgetter(FIELDS.index(name)) for name in ("tokens", "lead", "score"))
 
 
 class Tally:
-    """Counts rows in and out, and writes what that changes."""
+    """Counts groups in and out, and writes what that changes."""
 
     def __init__(self, buffer: Buffer, *, weighted: bool) -> None:
         self._buffer = buffer
         self._weighted = weighted
-        self._changes: defaultdict[tuple[int, int, str], list[float]] = defaultdict(
-            lambda: list(Supply()[:-1])
-        )
+        self._cells = defaultdict[tuple[int, int, str, int], list[float]](lambda: list(Supply()))
+        self._standings = Counter[tuple[int, bool, str | None, bool]]()
 
-    def count(self, rows: Iterable[Values], sign: int) -> None:
-        alike: defaultdict[Values, list[Values]] = defaultdict(list)
-        for row in rows:
-            alike[_kind(row)].append(row)
-        buffer = self._buffer
-        for (state, lane, uses, version, group_version, source), some in alike.items():
-            count = sign * len(some)
-            setattr(buffer, state, getattr(buffer, state) + count)
+    def count(self, group: Group, sign: int) -> None:
+        cells, standings, weighted = self._cells, self._standings, self._weighted
+        oldest, source = group.oldest, group.source
+        for member in group.members:
+            standings[member.lane, member.flights > 0, member.drop_reason, member.uses > 0] += sign
+            if member.lane == Lane.QUEUE:
+                cell = cells[member.version, oldest, source, _scale(member.score) if weighted else 0]
+                cell[_ITEMS] += sign
+                cell[_IDLE] += sign * (not member.flights)
+                cell[_UNREAD] += sign * (not member.uses)
+                cell[_TOKENS] += sign * member.tokens
+                if weighted:
+                    cell[_WEIGHT] += sign * member.score
+        if group.lane == Lane.QUEUE:
+            weight = weight_of(group) if weighted else 0.0
+            cell = cells[oldest, oldest, source, _scale(weight)]
+            cell[_GROUPS] += sign
+            cell[_GROUP_WEIGHT] += sign * weight
+        elif group.lane == Lane.HELD and group.planned:
+            cells[oldest, oldest, source, 0][_HELD] += sign
+
+    def _count_states(self) -> None:
+        buffer, drops = self._buffer, self._buffer.notes.drops
+        for (lane, in_flight, drop_reason, used), count in self._standings.items():
             buffer.readable += count * (lane == Lane.QUEUE)
-            buffer.suspended += count * (lane == Lane.SUSPENDED and state == "held")
-            buffer.wasted += count * (state == "dropped" and not uses)
-            if lane <= Lane.HELD:
-                change = self._changes[version, group_version, source]
-                for index, amount in enumerate(self._supply(some, state, lane, uses)[:-1]):
-                    change[index] += sign * amount
-
-    def _supply(self, rows: Sequence[Values], state: str, lane: int, uses: int) -> Supply:
-        count, leads = len(rows), list(filter(None, map(_lead, rows)))
-        if lane == Lane.HELD:
-            return Supply(held_groups=len(leads))
-        weights = (sum(map(_score, rows)), sum(leads)) if self._weighted else (0.0, 0.0)
-        idle, unread = count * (state == "ready"), count * (not uses)
-        return Supply(count, idle, unread, sum(map(_tokens, rows)), len(leads), 0, *weights)
+            if in_flight:
+                buffer.in_flight += count
+            elif lane == Lane.QUEUE:
+                buffer.ready += count
+            elif lane <= Lane.SUSPENDED:
+                buffer.held += count
+                buffer.suspended += count * (lane == Lane.SUSPENDED)
+            elif drop_reason is None:
+                buffer.consumed += count
+            else:
+                buffer.dropped += count
+                buffer.wasted += count * (not used)
+                drops[drop_reason] = drops.get(drop_reason, 0) + count
 
     def save(self, transaction: Transaction) -> None:
-        changes = {key: change for key, change in self._changes.items() if any(change)}
+        self._count_states()
+        changes = {key: change for key, change in self._cells.items() if any(change)}
         rows = [(*change, self._buffer.id, *key) for key, change in changes.items()]
-        transaction.add_many(schema.cells, _KEYS, _COUNTS, rows)
-        if shrunk := [key[0] for key, change in changes.items() if change[0] < 0 or change[5] < 0]:
+        transaction.add_many(schema.cells, _KEYS, Supply._fields, rows)
+        if shrunk := [
+            key[0] for key, one in changes.items() if min(one[_ITEMS], one[_GROUPS], one[_HELD]) < 0
+        ]:
             transaction.all(_EMPTIED, buffer=self._buffer.id, lowest=min(shrunk), highest=max(shrunk))
-        self._changes.clear()
-
-
-_place_in_order = attrgetter("sort_key", "tie")
-
-
-def elect(members: Sequence[Item], *, weighted: bool) -> None:
-    """Have one of a group's waiting members stand for it in the counts."""
-    waiting = [item for item in members if item.lane <= Lane.HELD]
-    if not waiting:
-        return
-    for item in waiting:
-        item.lead = 0.0
-    weight = 1.0
-    if weighted:
-        scores = [item.score for item in members if item.lane <= Lane.SUSPENDED]
-        weight = max(sum(scores) / len(scores), sys.float_info.min)
-    # The last in the order, so that reads which take a few members at a time need no new election.
-    max(waiting, key=_place_in_order).lead = weight

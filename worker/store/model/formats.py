@@ -3,11 +3,13 @@
 Those stored as arrays may only gain fields at their end, with defaults.
 """
 
-from collections.abc import Iterable
+from collections import Counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
+
+from rollq.core.packing import pack
 
 T = TypeVar("T")
 
@@ -23,7 +25,7 @@ class Packed(Generic[T]):
         return value
 
     def write(self, value: T) -> bytes:
-        return msgspec.msgpack.encode(value)
+        return pack(value)
 
 
 class Json(Generic[T]):
@@ -40,7 +42,7 @@ class Json(Generic[T]):
         return msgspec.json.encode(value).decode()
 
 
-class Late(Struct, array_like=True, gc=False):
+class Late(Struct, array_like=True, frozen=True, gc=False):
     """A field that was set after the write, and where its record is."""
 
     name: str
@@ -66,10 +68,15 @@ class Line(Struct, array_like=True, omit_defaults=True, gc=False):
     priority: float | None = None
     late: bytes | None = None
     probability: float | None = None
+    record: int = 0
+    member: int = 0
+    members: int = 1
+    """These three are as in `protocol.Entry`."""
+    run: int = 0
 
 
 class Arrival(Struct, array_like=True, gc=False):
-    """What a write says of one record. It is stored until the write's last part has arrived."""
+    """What a write says of one item. It is stored until the write's last part has arrived."""
 
     stored: int
     size: int
@@ -90,6 +97,9 @@ class Arrival(Struct, array_like=True, gc=False):
     """Of the item that it is for, if it is a late field."""
     place: bytes | None = None
     """Where it is in the payload store. It then has no pieces."""
+    newest_version: int | None = None
+    opener: int | None = None
+    """The index of the earlier row whose record it shares."""
 
     @property
     def uid(self) -> str:
@@ -101,31 +111,23 @@ class Arrival(Struct, array_like=True, gc=False):
         return self.source, f"{self.batch}/{self.task}"
 
 
-class Offer(Struct):
-    """A reward that was given by key, and the steps of the rollout that it has gone to."""
+class Offer(Struct, omit_defaults=True):
+    """A reward that came before its rollout."""
 
     reward: float | None
-    """None if the rollout was given up on while its reward was still to come."""
     at: float
     source: str | None = None
+    per_run: bool = False
     steps: set[int] = msgspec.field(default_factory=set)
-    write: int = 0
-    """The first position of the latest write that it went to."""
+    """Those that have had it, if 0.2 stored it under a rid. There, None stands for a dropped rollout's."""
 
 
-class Carry(Struct, array_like=True):
+class Carry(Struct, array_like=True, frozen=True):
     """Where a batch stopped inside a run of items of one write that have the same priority."""
 
     sort_key: float
     after: int
-    write_start: int
-
-
-class Era(Struct):
-    """An earlier mix, which holds for the trainer's versions below `until`."""
-
-    until: int
-    mix: dict[str, float] | None
+    write: int
 
 
 class Schedule(Struct, omit_defaults=True):
@@ -133,9 +135,33 @@ class Schedule(Struct, omit_defaults=True):
 
     served: dict[str, int] = msgspec.field(default_factory=dict)
     """What each source has had since the mix last changed."""
-    earlier: list[Era] = msgspec.field(default_factory=list)
+    granted: dict[str, int] = msgspec.field(default_factory=dict)
+    """The places that each had taken by then. Those were no turns of the new mix."""
+    finished: list[str] = msgspec.field(default_factory=list)
+    """The sources whose writers have all released the buffer."""
+    abandoned: dict[int, str] = msgspec.field(default_factory=dict)
+    """The half-assembled groups whose explorers are gone, each with its source."""
+    carry: Carry | None = None
     clocks: dict[str, float] = msgspec.field(default_factory=dict)
-    """The sort key of the latest weighted draw: of each source under a mix, and otherwise under ""."""
+    group_clocks: dict[str, float] = msgspec.field(default_factory=dict)
+    """When the latest weighted draw came up: of each source under a mix, and otherwise under ""."""
+
+    @property
+    def turns_had(self) -> Counter[str]:
+        had = Counter(self.served)
+        had.subtract(self.granted)
+        return had
+
+
+class Notes(Struct, omit_defaults=True):
+    """What timeouts and the reasons for a stall go by."""
+
+    drops: dict[str, int] = msgspec.field(default_factory=dict)
+    """How many items were dropped, by reason."""
+    sets: dict[str, float] = msgspec.field(default_factory=dict)
+    """When this reader last set each field."""
+    refused: dict[str, float] = msgspec.field(default_factory=dict)
+    """When each source's explorers were last seen waiting for a slot."""
 
 
 class Ranks(NamedTuple):
@@ -153,8 +179,8 @@ class Ranks(NamedTuple):
     def has(self, rank: int) -> bool:
         return bool(self.bits >> rank & 1)
 
-    def plus(self, ranks: Iterable[int]) -> "Ranks":
-        return Ranks(self.size, self.bits | sum(1 << rank for rank in set(ranks)))
+    def plus(self, rank: int) -> "Ranks":
+        return Ranks(self.size, self.bits | 1 << rank)
 
     @property
     def complete(self) -> bool:
@@ -165,10 +191,6 @@ class Ranks(NamedTuple):
 
 
 LINES: Packed[list[Line]] = Packed(list[Line])
-LATE_FIELDS: Packed[list[Late]] = Packed(list[Late])
+LATE_FIELDS: Packed[tuple[Late, ...]] = Packed(tuple[Late, ...])
 ARRIVALS: Packed[list[Arrival]] = Packed(list[Arrival])
 OFFERS: Packed[list[Offer]] = Packed(list[Offer])
-CARRY: Json[Carry] = Json(Carry)
-SCHEDULE: Json[Schedule] = Json(Schedule)
-COUNTS: Json[dict[str, int]] = Json(dict[str, int])
-NUMBERS: Json[list[int]] = Json(list[int])

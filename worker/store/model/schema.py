@@ -21,13 +21,12 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
-    false,
     text,
 )
 
-from rollq.worker.store.model.entities import Lane
+from rollq.worker.store.model.groups import Lane
 
-VERSION = "0005"
+VERSION = "0006"
 
 metadata = MetaData()
 
@@ -35,20 +34,8 @@ metadata = MetaData()
 _TEXT = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _columns(kind: Any, names: str, *, nullable: bool = False, zero: bool = False) -> list[Column[Any]]:
-    default = text("0") if zero else None
-    return [
-        Column(name, kind, nullable=nullable, server_default=default, autoincrement=False)
-        for name in names.split()
-    ]
-
-
-def _flags(names: str) -> list[Column[Any]]:
-    return [Column(name, Boolean, nullable=False, server_default=false()) for name in names.split()]
-
-
-def _words(names: str) -> list[Column[Any]]:
-    return [Column(name, _TEXT, nullable=False, server_default="") for name in names.split()]
+def _columns(kind: Any, names: str, *, nullable: bool = False) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=nullable, autoincrement=False) for name in names.split()]
 
 
 def _partial(name: str, columns: str, where: str) -> Index:
@@ -62,23 +49,21 @@ def _table(name: str, key: str, *parts: Any, blobs: bool = False) -> Table:
 
 
 # A row for each reader of each buffer. Where another table has a `buffer_id`, that is one of these: the
-# reader's own in `items`, `cells`, `consumers` and `batches`, and else the main reader's.
-buffers = _table(
+# reader's own in `groups`, `cells`, `consumers` and `batches`, and else the main reader's.
+ledgers = _table(
     "ledgers",
     "id",
     *_columns(BigInteger, "id"),
-    *_columns(_TEXT, "name carry schedule", nullable=True),
-    *_columns(_TEXT, "config_json"),
+    *_columns(_TEXT, "name", nullable=True),
+    *_columns(_TEXT, "config_json schedule notes"),
     *_columns(Boolean, "retains closed by_group has_chores"),
     *_columns(BigInteger, "written in_flight dropped consumed held ready readable deleted deleted_stale"),
     *_columns(
         BigInteger, "served unversioned bytes bytes_written set_aside floor top_floor discards expiries"
     ),
-    *_columns(
-        BigInteger, "wasted evict_from launches readers missed copied copy_until slots suspended", zero=True
-    ),
-    *_columns(BigInteger, "store_bytes", zero=True),
-    *_columns(Double, "full_at", zero=True),
+    *_columns(BigInteger, "wasted evict_from readers missed copied copy_until slots suspended store_bytes"),
+    *_columns(BigInteger, "revision group_items"),
+    *_columns(Double, "full_at"),
     *_columns(BigInteger, "newest_version parent trainer_version", nullable=True),
     *_columns(Double, "written_at", nullable=True),
     UniqueConstraint("name", name="rollq_ledgers_name"),
@@ -89,7 +74,7 @@ buffers = _table(
 )
 
 # The result of each write, or other change, that must not be applied twice. One without a time never expires.
-requests = _table(
+results = _table(
     "results",
     "buffer_id id",
     *_columns(BigInteger, "buffer_id"),
@@ -109,7 +94,7 @@ payloads = _table(
     blobs=True,
 )
 
-# The payload store's objects. `items` is how many need one, and `since` is when it was reserved or freed.
+# The payload store's objects. `items` counts the records in one; `since` is when it was reserved or freed.
 objects = _table(
     "objects",
     "name",
@@ -146,66 +131,58 @@ parts = _table(
 
 # `scope` is a copy of `buffer_id`. Only the secondary indexes have it, so a query that names the buffer
 # this way cannot be answered by walking the primary key, whatever the planner's statistics say.
-items = _table(
-    "items",
-    "buffer_id position",
-    *_columns(BigInteger, "buffer_id position stored size tokens write_start version group_id group_version"),
-    *_columns(BigInteger, "scope tie"),
-    *_columns(BigInteger, "uses", zero=True),
-    *_columns(Double, "created_at score sort_key"),
-    *_columns(Double, "lead", zero=True),
-    *_columns(Double, "reward used_at priority", nullable=True),
-    *_columns(Integer, "first_piece"),
-    *_columns(Integer, "resets attempts flights pins", zero=True),
-    *_columns(SmallInteger, "hold", zero=True),
-    *_columns(SmallInteger, "reward_source lane"),
-    *_columns(_TEXT, "upload uid task state"),
-    *_words("source"),
-    *_columns(_TEXT, "tid rid drop_reason owed fields", nullable=True),
-    *_columns(LargeBinary, "layout late place", nullable=True),
-    CheckConstraint("uses >= 0 AND flights >= 0 AND pins >= flights", name="uses_are_counted"),
-    _partial("rollq_items_order", "scope sort_key tie", f"lane = {Lane.QUEUE}"),
-    _partial("rollq_items_oldest", "scope position", f"lane = {Lane.QUEUE}"),
-    _partial(
-        "rollq_items_cell", "version group_version source buffer_id sort_key tie", f"lane = {Lane.QUEUE}"
-    ),
-    _partial("rollq_items_spent", "scope position", f"lane = {Lane.SPENT}"),
-    _partial("rollq_items_held", "scope position", f"lane = {Lane.HELD}"),
-    # No two of these share a condition, or a planner could scan one whole instead of probing another.
-    _partial("rollq_items_held_tid", "tid", "tid IS NOT NULL"),
-    _partial("rollq_items_held_rid", "rid", "rid IS NOT NULL"),
-    _partial("rollq_items_held_uid", "uid", "hold > 0"),
-    Index("rollq_items_group", "group_id", "scope"),
+groups = _table(
+    "groups",
+    "buffer_id id",
+    *_columns(BigInteger, "buffer_id scope id oldest version tie drawn_for"),
+    *_columns(BigInteger, "newest", nullable=True),
+    *_columns(Double, "since sort_key"),
+    *_columns(Double, "first_used last_used draw", nullable=True),
+    *_columns(SmallInteger, "hold lane"),
+    *_columns(Boolean, "planned"),
+    *_columns(_TEXT, "source task tid"),
+    *_columns(_TEXT, "handle", nullable=True),
+    *_columns(LargeBinary, "records members"),
+    _partial("rollq_groups_order", "scope sort_key tie", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_groups_cell", "version oldest source buffer_id sort_key tie", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_groups_draw", "scope draw id", "draw IS NOT NULL"),
+    _partial("rollq_groups_cell_draw", "version oldest source buffer_id draw id", "draw IS NOT NULL"),
+    _partial("rollq_groups_queued", "scope id", f"lane = {Lane.QUEUE}"),
+    _partial("rollq_groups_held", "scope id", f"lane = {Lane.HELD}"),
+    _partial("rollq_groups_spent", "scope id", f"lane = {Lane.SPENT}"),
+    _partial("rollq_groups_since", "scope since", f"lane = {Lane.HELD}"),
+    _partial("rollq_groups_handle", "handle scope", "handle IS NOT NULL"),
 )
+
+# An item belongs to the last group whose id is at or before its position, unless it is listed here.
+strays = _table("strays", "buffer_id position", *_columns(BigInteger, "buffer_id position group_id"))
 
 cells = _table(
     "cells",
-    "buffer_id version group_version source",
-    *_columns(BigInteger, "buffer_id version group_version items idle unread tokens groups held_groups"),
+    "buffer_id version oldest source scale",
+    *_columns(BigInteger, "buffer_id version oldest scale items idle unread tokens groups held_groups"),
     *_columns(Double, "weight group_weight"),
     *_columns(_TEXT, "source"),
 )
 
-# Rewards by uid or rid. A row goes with the item at its `position`, which it has once none of them waits.
+# Rewards that came before their rollouts.
 rewards = _table(
     "rewards",
     "buffer_id key",
     *_columns(BigInteger, "buffer_id"),
     *_columns(_TEXT, "key"),
     *_columns(LargeBinary, "offers"),
-    *_columns(BigInteger, "position", nullable=True),
     *_columns(Double, "created_at"),
     Index("rollq_rewards_age", "created_at"),
-    _partial("rollq_rewards_item", "position", "position IS NOT NULL"),
 )
 
-# A slot no longer `counts` once its group has begun to arrive, as the group then does.
 slots = _table(
     "slots",
     "buffer_id id",
     *_columns(BigInteger, "buffer_id version"),
+    *_columns(BigInteger, "group_id", nullable=True),
     *_columns(_TEXT, "id source holder"),
-    *_columns(Boolean, "counts"),
+    *_columns(Boolean, "taken_over"),
     *_columns(Double, "created_at lease lease_until"),
 )
 
@@ -218,34 +195,33 @@ explorers = _table(
     *_columns(Double, "seen_at"),
 )
 
-writers = _table("writers", "buffer_id name", *_columns(BigInteger, "buffer_id"), *_columns(_TEXT, "name"))
+writers = _table(
+    "writers", "buffer_id name", *_columns(BigInteger, "buffer_id"), *_columns(_TEXT, "name source")
+)
 
 consumers = _table(
     "consumers",
     "id",
-    *_columns(_TEXT, "id checkpoints"),
-    *_columns(BigInteger, "buffer_id next_number wanted acknowledged expired_below"),
-    *_columns(BigInteger, "read_at launched life rewound_from rewound_to clashes contested_from", zero=True),
+    *_columns(_TEXT, "id checkpoints drops seats"),
+    *_columns(BigInteger, "buffer_id next_number wanted acknowledged expired_below read_at"),
+    *_columns(BigInteger, "epoch started first"),
     *_columns(BigInteger, "floor version", nullable=True),
-    *_columns(_TEXT, "name unit launch", nullable=True),
-    *_words("joined left restored"),
-    *_columns(Double, "lease lease_until waiting_until"),
-    *_columns(Boolean, "active"),
-    *_flags("dropped at_end"),
+    *_columns(_TEXT, "name unit launch waiting", nullable=True),
+    *_columns(Double, "lease lease_until"),
+    *_columns(Boolean, "active dropped at_end"),
     UniqueConstraint("buffer_id", "name", name="rollq_consumers_name"),
 )
 
 batches = _table(
     "batches",
     "consumer_id number",
-    *_columns(_TEXT, "consumer_id status unit acks takers"),
-    *_columns(BigInteger, "buffer_id number size discards life"),
-    *_columns(BigInteger, "floor oldest version", nullable=True),
+    *_columns(_TEXT, "consumer_id status unit acks carry sources"),
+    *_columns(BigInteger, "buffer_id number size units discards taken_in acknowledged_in"),
+    *_columns(BigInteger, "floor oldest version taker", nullable=True),
     *_columns(Boolean, "pinned"),
     *_columns(Double, "created_at"),
     *_columns(Double, "lapses_at", nullable=True),
-    *_columns(_TEXT, "carry sources", nullable=True),
-    CheckConstraint("status IN ('open', 'acknowledged', 'void', 'end')", name="status_is_known"),
+    CheckConstraint("status IN ('open', 'acknowledged', 'void', 'undone', 'end')", name="status_is_known"),
     _partial("rollq_batches_open", "consumer_id number", "status = 'open'"),
     _partial("rollq_batches_pinned", "consumer_id number", "pinned"),
     _partial("rollq_batches_lapsing", "lapses_at", "lapses_at IS NOT NULL"),

@@ -1,14 +1,16 @@
 """Launches, staleness that each read works out, and rewards that belong to one rollout."""
 
 import json
+import statistics
+import struct
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 from alembic import op
+from xxhash import xxh3_64_intdigest
 
-from rollq.worker.store.model import ordering
 from rollq.worker.store.model.migrations.steps import (
     TEXT,
     add_columns,
@@ -51,6 +53,14 @@ def _run(sql: str, values: Any = None) -> Any:
     return op.get_bind().execute(sa.text(sql), values)
 
 
+def _place_in_order(config: Any, position: int, score: float, uses: int) -> tuple[float, int]:
+    bits = xxh3_64_intdigest(struct.pack("<qqq", config.seed, position, uses))
+    if config.order != "priority":
+        return float(uses), {"fifo": position, "newest": -position, "shuffle": bits >> 1}[config.order]
+    noise = config.noise * statistics.NormalDist().inv_cdf(((bits >> 12) + 0.5) / 2**52)
+    return -(score - config.decay * uses + noise), position
+
+
 def _items() -> None:
     """Put stale items back into the queue, and count the queue by cell."""
     for index in ("fresh", "stale", "deletable"):
@@ -65,7 +75,7 @@ def _items() -> None:
     for rows in pages("rollq_items", "buffer_id position", "score, uses", f"lane = {_STALE}"):
         places = []
         for buffer, position, score, uses in rows:
-            key, tie = ordering.ORDERS[configs[buffer].order](configs[buffer], position, score, uses)
+            key, tie = _place_in_order(configs[buffer], position, score, uses)
             places.append({"key": key, "tie": tie, "buffer": buffer, "position": position})
         _run(
             f"UPDATE rollq_items SET lane = {_QUEUE}, sort_key = :key, tie = :tie, "

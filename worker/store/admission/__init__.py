@@ -1,0 +1,1 @@
+"""What may come into a buffer, and when: capacity, holds and slots."""

@@ -1,0 +1,1 @@
+"""Consumers and their batches."""

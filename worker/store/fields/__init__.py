@@ -1,0 +1,1 @@
+"""Values that are added to an experience after its write."""

@@ -1,0 +1,269 @@
+"""A buffer under its lock, as one of its readers sees it, with what a transaction has loaded of it."""
+
+import enum
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
+from sqlalchemy import Text, bindparam, column, select, table
+from sqlalchemy.sql.util import find_tables
+
+from rollq.core.config import BufferConfig, ReaderConfig
+from rollq.core.errors import InvalidInput, UnknownBuffer
+from rollq.core.packing import pack, unpack
+from rollq.transport.protocol import Transient
+from rollq.worker.store.db.base import VERSION_TABLE
+from rollq.worker.store.db.statements import BUFFER, NOW, Lookup, Statement, Transaction
+from rollq.worker.store.model import cells, schema
+from rollq.worker.store.model.cells import Cell, Supply
+from rollq.worker.store.model.entities import Buffer, config_for_reader, parse_reader
+from rollq.worker.store.model.groups import Floor
+from rollq.worker.store.model.tracking import BATCHES, CONSUMERS, LEDGERS, SLOTS, Shape, Tracked
+from rollq.worker.store.policies import Policy, policy_for
+from rollq.worker.store.working_set import WorkingSet
+
+T = TypeVar("T")
+Entity = TypeVar("Entity", bound=Struct)
+
+# The most items that one step of a long job touches, so that nothing waits long for the lock.
+STEP = 2000
+
+_ledgers, _results = schema.ledgers.c, schema.results.c
+_SCHEMA_VERSION = select(table(VERSION_TABLE, column("version_num", Text))).scalar_subquery()
+_BY_NAME = LEDGERS.rows.where(_ledgers.name == bindparam("name")).add_columns(NOW, _SCHEMA_VERSION)
+_BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True, of=schema.ledgers)
+_READERS = LEDGERS.rows.where(_ledgers.parent == BUFFER, _ledgers.name.is_not(None))
+_RESULTS = Lookup(select(_results.id, _results.result).where(_results.buffer_id == BUFFER), _results.id)
+_UNKNOWN = object()
+
+
+class Awaited(enum.Flag):
+    """What requests wait for."""
+
+    NOTHING = 0
+    ITEMS = 1
+    ROOM = 2
+    ANYTHING = 3
+
+
+class Waiting(NamedTuple):
+    """What an operation returns instead of its result if it has to wait."""
+
+    reason: str = ""
+    progress: int = 0
+    """Grows as what it waits for comes closer."""
+    retry_in: float | None = None
+    """When to look again, if what it waits for wakes nobody."""
+    position: int = 0
+    """The position that the next write will begin at."""
+
+
+class Memo(enum.StrEnum):
+    """The kinds of thing that are remembered by an id, so that a repeated request does no harm."""
+
+    CHANGE = "r"
+    WRITE = "w"
+    SET = "f"
+    SLOT = "s"
+    CANCELLED_SLOT = "x"
+    LAUNCH = "l"
+
+    def of(self, identity: str) -> str:
+        return f"{self}:{identity}"
+
+
+@functools.lru_cache(maxsize=512)
+def _tables_in(statement: Any) -> set[Any]:
+    return set(find_tables(statement.query if isinstance(statement, Lookup) else statement))
+
+
+def unknown_buffer(name: str) -> UnknownBuffer:
+    return UnknownBuffer(f"there is no buffer {name!r}; declare it with a BufferConfig, or check the name")
+
+
+class Ledger:
+    """Each reader has one, with its own counts, groups' rows, consumers and batches.
+
+    The main reader's also holds what they share: the lock, the config, the payloads and past requests.
+    """
+
+    def __init__(self, rows: Tracked[Buffer], buffer: Buffer, parent: "Ledger | _Opening") -> None:
+        self.buffer = buffer
+        self.transaction: Transaction = parent.transaction
+        self.now: float = parent.now
+        self.locked: bool = parent.locked
+        # With a cycle, all that was loaded would stay in memory until the garbage collector ran.
+        self._main: Ledger | None = weakref.proxy(parent) if isinstance(parent, Ledger) else None
+        self._rows = rows
+        self.reader: ReaderConfig | None = self._main and parse_reader(buffer.config_json)
+        self.groups = WorkingSet(weakref.proxy(self))
+        self._tracked: dict[Any, Tracked[Any]] = {schema.groups: self.groups}
+        self.consumers, self.batches, self.slots = (
+            self.track(CONSUMERS),
+            self.track(BATCHES),
+            self.track(SLOTS),
+        )
+        self.woken = Awaited.NOTHING
+        self._readers: list[Ledger] | None = None
+        self._recalled: dict[str, Any] = {}
+        self._remembered: list[tuple[int, str, float | None, bytes]] = []
+
+    @classmethod
+    def open(cls, transaction: Transaction, name: str, *, lock: bool = True) -> "Ledger":
+        """The main reader's ledger. Without the lock, it is for looking only."""
+        row = transaction.first(_BY_NAME_LOCKED if lock else _BY_NAME, name=name)
+        if row is None:
+            raise unknown_buffer(name)
+        *values, now, version = row
+        if version != schema.VERSION:
+            # Its clients ask again, and reach a worker that knows the new schema.
+            raise Transient(f"a newer worker has moved the database to schema {version}; stop this one")
+        rows = Tracked(LEDGERS, transaction, 0, locked=lock)
+        return cls(rows, rows.adopt(values), _Opening(transaction, now, lock))
+
+    def track(self, shape: Shape[Entity]) -> Tracked[Entity]:
+        """This ledger's rows of a table. Changes to what is loaded through it are saved."""
+        if shape.table not in self._tracked:
+            self._tracked[shape.table] = Tracked(shape, self.transaction, self.buffer.id, locked=self.locked)
+        return self._tracked[shape.table]
+
+    @property
+    def main(self) -> "Ledger":
+        return self._main or self
+
+    @property
+    def config(self) -> BufferConfig:
+        if self._main is None:
+            return self.buffer.config
+        return config_for_reader(self._main.buffer.config_json, self.buffer.config_json)
+
+    @property
+    def policy(self) -> Policy:
+        return policy_for(self)
+
+    @property
+    def floor(self) -> Floor:
+        """What tells ready items from stale ones, when no particular read is asking."""
+        return Floor(self.buffer.floor, self.buffer.by_group)
+
+    @property
+    def label(self) -> str:
+        name = repr(self.config.name)
+        return f"reader {self.reader.name!r} of {name}" if self.reader else f"buffer {name}"
+
+    @property
+    def hold_grace(self) -> float:
+        """How long after an outage the runs and fields that it held up are still waited for."""
+        return min(self.config.hold_timeout, 60.0)
+
+    def wake(self, awaited: Awaited = Awaited.ANYTHING) -> None:
+        """Have the requests that wait for this look again."""
+        self.main.woken |= awaited
+
+    def readers(self) -> list["Ledger"]:
+        """The ledgers of the readers other than the main one."""
+        if self._readers is None:
+            rows = self.transaction.all(_READERS, buffer=self.buffer.id) if self.buffer.readers else []
+            self._readers = [Ledger(self._rows, self._rows.adopt(row), self) for row in rows]
+        return [ledger for ledger in self._readers if ledger.buffer.name is not None]
+
+    def add_reader(self, row: Buffer) -> "Ledger":
+        self.readers()
+        assert self._readers is not None
+        # A reader that was dropped in this transaction must give its name up first.
+        self._save_counts()
+        self._rows.add(row)
+        self._readers.append(Ledger(self._rows, row, self))
+        self.buffer.readers += 1
+        return self._readers[-1]
+
+    def find_reader(self, name: str | None) -> "Ledger | None":
+        if name is None:
+            return self
+        return next((one for one in self.readers() if one.reader and one.reader.name == name), None)
+
+    def reader_named(self, name: str | None) -> "Ledger":
+        if (reader := self.find_reader(name)) is None:
+            known = ", ".join(sorted(repr(one.reader.name) for one in self.readers() if one.reader)) or "none"
+            raise InvalidInput(f"{self.label} has no reader {name!r}; beside the main one it has {known}")
+        return reader
+
+    def all(self, statement: Statement, **parameters: Any) -> Sequence[Sequence[Any]]:
+        """Query this reader's rows, as the changes so far have left them."""
+        for source in _tables_in(statement):
+            if tracked := self._tracked.get(schema.groups if source is schema.cells else source):
+                tracked.flush()
+        return self.transaction.all(statement, buffer=self.buffer.id, **parameters)
+
+    def column(self, statement: Statement, **parameters: Any) -> list[Any]:
+        return [row[0] for row in self.all(statement, **parameters)]
+
+    def cells(self, floor: Floor) -> list[Cell]:
+        return [
+            Cell(row[0], row[1], row[2], Supply._make(row[3:]))
+            for row in self.all(cells.CELLS, **floor.bounds)
+        ]
+
+    def supply(self, floor: Floor) -> Supply:
+        """What waits at or above a floor."""
+        return cells.total(cell.supply for cell in self.cells(floor))
+
+    def recall(self, keys: Iterable[str]) -> dict[str, Any]:
+        """What is remembered under those of these `Memo` keys that are known."""
+        main, keys = self.main, list(keys)
+        if missing := [key for key in keys if key not in main._recalled]:
+            main._recalled |= dict.fromkeys(missing, _UNKNOWN)
+            main._recalled |= {key: unpack(result) for key, result in main.all(_RESULTS, keys=missing)}
+        return {key: result for key in keys if (result := main._recalled[key]) is not _UNKNOWN}
+
+    def remember(self, results: Mapping[str, Any], *, for_good: bool = False) -> None:
+        main, at = self.main, None if for_good else self.now
+        main._recalled |= results
+        main._remembered += [(main.buffer.id, key, at, pack(result)) for key, result in results.items()]
+
+    def once(self, request_id: str | None, apply: Callable[[], T]) -> T:
+        """Apply a change, unless a copy of the request already has."""
+        if request_id is None:
+            return apply()
+        key = Memo.CHANGE.of(request_id)
+        known: dict[str, T] = self.recall([key])
+        if key not in known:
+            known[key] = apply()
+            self.remember(known)
+        return known[key]
+
+    def _all_tracked(self) -> list[Tracked[Any]]:
+        return [one for ledger in (self, *(self._readers or ())) for one in ledger._tracked.values()]
+
+    def forget_groups(self) -> None:
+        for ledger in (self, *(self._readers or ())):
+            ledger.groups.forget()
+
+    def mark(self) -> object:
+        """Equal to an earlier mark only if nothing has been changed in between."""
+        rows = [row for tracked in (self._rows, *self._all_tracked()) for _, _, row in tracked.changes()]
+        return self.transaction.changes, len(self._remembered), rows
+
+    def _save_counts(self) -> None:
+        # The counts must add up whenever they are written.
+        for tracked in self._all_tracked():
+            tracked.flush()
+        self._rows.flush()
+
+    def save(self) -> None:
+        """The last step before the commit."""
+        columns = "buffer_id", "id", "created_at", "result"
+        self.transaction.insert_many(schema.results, columns, self._remembered, skip_existing=True)
+        for tracked in self._all_tracked():
+            tracked.flush()
+        if self.transaction.changes or self._rows.changes():
+            self.buffer.revision += 1
+            self._rows.flush()
+
+
+class _Opening(NamedTuple):
+    transaction: Transaction
+    now: float
+    locked: bool

@@ -1,1 +1,0 @@
-"""Handing items out, in numbered batches."""
