@@ -40,7 +40,8 @@ class Upkeep:
     def start(self) -> list[asyncio.Task[None]]:
         rounds = [(self.watch, _WATCH_INTERVAL), (self.tidy, _TIDY_INTERVAL), (self.expire, _EXPIRE_INTERVAL)]
         if self._worker.keeper.present:
-            collector = Collector(self._worker.keeper, self._database, self._worker.metrics.dependency_up)
+            gauges = self._worker.metrics.dependency_up, self._worker.metrics.uncollected_objects
+            collector = Collector(self._worker.keeper, self._database, *gauges)
             rounds += [(collector.collect, _TIDY_INTERVAL), (collector.sweep, collector.sweep_interval)]
         return [asyncio.create_task(self._repeat(one, interval)) for one, interval in rounds]
 

@@ -102,6 +102,13 @@ groups:
         annotations:
           summary: "{{ $labels.buffer }} is over its retention, because {{ $labels.reader }} is behind."
 
+      - alert: RollqObjectsNotCollected
+        expr: max by (namespace) (rollq_uncollected_objects) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The payload store will not delete {{ $value }} objects."
+
       - alert: RollqLeasesExpiring
         expr: sum by (namespace) (increase(rollq_expired_leases_total[30m])) > 3
         labels: {severity: warning}

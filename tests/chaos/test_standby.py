@@ -121,16 +121,18 @@ def test_a_call_waits_for_the_standby_however_often_it_is_repeated(rq, how):
         answer.result()
 
 
-def test_a_second_rank_is_not_served_a_batch_that_the_standby_lacks(rq):
-    buffer = rq.filled(4)
-    ranks = [rq.consumer(buffer, name="trainer", batch_size=2, dp_rank=rank, dp_size=2) for rank in (0, 1)]
-    assert [versions(rank.read()) for rank in ranks] == [[0], [1]]
+# Beyond eight ranks, a share is served without the buffer's lock.
+@pytest.mark.parametrize("size", [3, 10])
+def test_no_rank_is_served_or_answered_from_what_the_standby_lacks(rq, size):
+    buffer, options = rq.filled(2 * size), {"name": "trainer", "batch_size": size, "dp_size": size}
+    ranks = [rq.consumer(buffer, dp_rank=rank, **options) for rank in range(size)]
+    batches = [rank.read() for rank in ranks]
     with standby_down(rq) as begin:
-        first = begin(ranks[0].read)
-        assert holds(rq, lambda: not first.done())
-        second = begin(ranks[1].read)
-        assert holds(rq, lambda: not second.done())
-    assert [versions(one.result()) for one in (first, second)] == [[2], [3]]
+        answers = []
+        for call in (ranks[0].read, ranks[1].read, batches[-1].ack):
+            answers.append(begin(call))
+            assert holds(rq, lambda: not any(answer.done() for answer in answers), cuts=3)
+    assert [versions(one.result()) for one in answers[:2]] == [[size], [size + 1]]
 
 
 def test_a_publish_stays_in_its_stream_until_the_standby_has_it(rq):

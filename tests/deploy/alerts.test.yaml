@@ -11,6 +11,7 @@ tests:
       - {series: 'rollq_request_seconds_bucket{verb="read",le="+Inf"}', values: 0+9x30}
       - {series: rollq_overloads_total, values: 5+0x30}
       - {series: rollq_expired_leases_total, values: 0 1+0x29}
+      - {series: rollq_uncollected_objects, values: 0+0x20 3+0x2 0+0x7}
       - {series: 'rollq_waiting_reads{instance="a",buffer="t"}', values: 1+0x30}
       - {series: 'rollq_publish_backlog_messages{instance="a",buffer="t"}', values: 9+0x30}
       - {series: 'rollq_served_items_total{instance="a",buffer="t"}', values: 0+0x30}
@@ -47,6 +48,7 @@ tests:
       - {series: 'rollq_request_seconds_bucket{verb="read",le="+Inf"}', values: 0+9x30}
       - {series: rollq_overloads_total, values: 0+1x30}
       - {series: rollq_expired_leases_total, values: 0+1x30}
+      - {series: rollq_uncollected_objects, values: 1+0x30}
       - {series: 'rollq_waiting_reads{instance="a",buffer="t"}', values: 1+0x30}
       - {series: 'rollq_publish_backlog_messages{instance="a",buffer="t"}', values: 9+0x30}
       - {series: 'rollq_served_items_total{instance="b",buffer="t"}', values: 8+0x30}
@@ -73,4 +75,5 @@ tests:
           - {labels: '{alertname="RollqRolloutsWasted"}', value: 1}
           - {labels: '{alertname="RollqSourceBehind"}', value: 1}
           - {labels: '{alertname="RollqReaderHoldsRetention"}', value: 1}
+          - {labels: '{alertname="RollqObjectsNotCollected"}', value: 1}
           - {labels: '{alertname="RollqLeasesExpiring"}', value: 1}

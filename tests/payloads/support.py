@@ -101,6 +101,10 @@ class Inside:
         self.keeper, self.database = self.facilities.keeper, self.facilities.store.database
         return self
 
+    def collector(self):
+        metrics = self.facilities.metrics
+        return Collector(self.keeper, self.database, metrics.dependency_up, metrics.uncollected_objects)
+
     def __exit__(self, *_):
         self.run(self._running.__aexit__(None, None, None))
         self._thread.stop()
@@ -109,7 +113,7 @@ class Inside:
 def after(rq, seconds):
     """Let that time pass, and do all the chores that are due then."""
     worker = rq.worker
-    collector = Collector(worker.keeper, worker.database, worker.facilities.metrics.dependency_up)
+    collector = worker.collector()
     worker.database.clock.advance(seconds)
     worker.run(collector.sweep())
     while worker.run(collector.collect()):

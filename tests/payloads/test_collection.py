@@ -1,13 +1,15 @@
 """No object goes while an item needs it, and none stays that nothing needs."""
 
 import asyncio
+import errno
+import os
 
 import numpy as np
 import pytest
 
 from rollq import Unavailable
+from rollq.client.signed_urls import Requests
 from rollq.client.store_access import Access
-from rollq.worker.objects.collector import Collector
 from tests.payloads.support import after, noise, numbers, retire, rollout, rollouts, swept
 from tests.support.service import eventually
 
@@ -101,7 +103,7 @@ def test_nothing_is_forgotten_while_the_store_is_away(placed, monkeypatch):
     buffer, worker = placed.buffer(retention_bytes=1), placed.worker
     placed.producer(buffer).write([rollout(0)])
     retire(placed, buffer, [1])
-    collector = Collector(worker.keeper, worker.database, worker.facilities.metrics.dependency_up)
+    collector = worker.collector()
     with placed.store.down():
         worker.database.clock.advance(601)
         for chore in (collector.collect, collector.sweep):
@@ -110,3 +112,38 @@ def test_nothing_is_forgotten_while_the_store_is_away(placed, monkeypatch):
         assert b'dependency="payloads"} 0.0' in worker.facilities.metrics.render([])
     worker.run(collector.collect())
     assert not placed.store.objects(buffer)
+
+
+def test_objects_that_cannot_be_deleted_stop_no_others_and_are_shown(placed, monkeypatch):
+    buffer, worker = placed.buffer(retention_bytes=1), placed.worker
+    for number in range(5):
+        placed.producer(buffer).write([rollout(number)])
+        if number == 2:
+            foreign = set(placed.store.objects(buffer))
+
+    def refusing(delete):
+        def refuse(*arguments, **options):
+            if any(name in str(arguments) for name in foreign):
+                raise OSError(errno.EPERM, "Operation not permitted")
+            delete(*arguments, **options)
+
+        return refuse
+
+    def shown():
+        after(placed, 0)
+        count = placed.admin.stats(buffer).uncollected_objects
+        assert f"rollq_uncollected_objects {count}.0" in worker.facilities.metrics.render([]).decode()
+        return count
+
+    with monkeypatch.context() as patch:
+        # There are more of them than one step takes.
+        patch.setattr("rollq.worker.objects.collector._STEP", 2)
+        patch.setattr(os, "unlink", refusing(os.unlink))
+        patch.setattr(Requests, "delete", refusing(Requests.delete))
+        retire(placed, buffer, [1, 2, 3])
+        retire(placed, buffer, [4, 5])
+        assert placed.store.objects(buffer).keys() == foreign
+        assert shown() == 3
+        assert "will not delete 3 of its objects (Operation not permitted)" in placed.cli("status").stdout
+    after(placed, 61)
+    assert (placed.store.objects(buffer), shown()) == ({}, 0)

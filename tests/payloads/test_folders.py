@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -19,9 +18,8 @@ from rollq.client import store_access
 from rollq.client.store_access import Access
 from rollq.transport import folder
 from rollq.worker.objects import folder as workers_folder
-from rollq.worker.objects.collector import Collector
 from tests.deploy.support import code_block
-from tests.payloads.support import FolderStore, Inside, numbers, retire, rollout, rollouts
+from tests.payloads.support import FolderStore, Inside, numbers, rollout, rollouts
 from tests.payloads.test_faults import out_of_reach
 from tests.support.processes import ROOT, Worker, clean_environment
 from tests.support.service import Service, eventually, unique
@@ -46,7 +44,7 @@ def test_a_size_that_was_cached_before_the_file_was_opened_is_not_believed(tmp_p
 def test_a_hung_mount_ends_calls_at_their_timeout_and_shows_in_the_gauge(placed, monkeypatch):
     buffer, worker, marker, back = placed.buffer(), placed.worker, folder.marker, threading.Event()
     producer, consumer, hung = placed.producer(buffer), placed.consumer(buffer, batch_size=1), []
-    collector = Collector(worker.keeper, worker.database, worker.facilities.metrics.dependency_up)
+    collector = worker.collector()
     producer.write([rollout(0)])
     monkeypatch.setattr(store_access, "_LEAST_SECONDS", 0.1)
     monkeypatch.setattr(workers_folder, "_PROBE_SECONDS", 0.1)
@@ -110,25 +108,6 @@ def test_a_share_needs_neither_hard_links_nor_a_sync_of_folders(nats, tmp_path, 
     ):
         rq.producer(rq.buffer()).write([rollout(0)])
     assert store.objects()
-
-
-@in_a_folder
-def test_a_file_that_cannot_be_deleted_stops_no_other(placed, monkeypatch):
-    buffer, unlink = placed.buffer(retention_bytes=1), os.unlink
-    for number in range(3):
-        placed.producer(buffer).write([rollout(number)])
-        if not number:
-            [foreign] = placed.store.objects(buffer)
-
-    def sticky(path, **options):
-        if Path(path).name == foreign:
-            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
-        unlink(path, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "unlink", sticky)
-        retire(placed, buffer, [1, 2, 3])
-        assert placed.store.objects(buffer).keys() == {foreign}
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ async def stats(call: Call) -> Reply:
     stats = await call.look(
         lambda ledger: reports.stats(ledger.reader_named(reader)) | _describe(call, ledger.buffer)
     )
+    stats["uncollected_objects"], stats["uncollected_reason"] = call.worker.keeper.uncollected
     return stats | {"publish_backlog": backlog, "ended": stats["ended"] and not backlog}
 
 

@@ -68,6 +68,9 @@ class Metrics:
         self.dependency_up = Gauge(
             "dependency_up", "Whether NATS, the database or the payload store answers.", ["dependency"], **own
         )
+        self.uncollected_objects = Gauge(
+            "uncollected_objects", "Objects that the payload store will not delete.", **own
+        )
         self._written = Counter("written_items", "Items stored.", ["buffer"], **own)
         self._written_bytes = Counter("written_bytes", "Payload bytes stored.", ["buffer"], **own)
         self._served = Counter("served_items", "Items in the main reader's new batches.", ["buffer"], **own)

@@ -29,6 +29,8 @@ class Keeper:
         self.grace, self.keep = settings.payload_grace, settings.payload_keep
         self.address_seconds = self.grace / 4
         """So that the grace period outlasts every signed URL, and a write that it began."""
+        self.uncollected: tuple[int, str | None] = 0, None
+        """At the last sweep: how many objects the store would not delete, and the reason for one."""
 
     @property
     def present(self) -> bool:

@@ -106,6 +106,9 @@ class Stats:
     """Items that retention deleted before this reader had them. They count as dropped."""
     store_bytes: int
     """What its objects take in the payload store. `bytes` counts each item's record, wherever it is."""
+    uncollected_objects: int
+    """Objects that the payload store will not delete, of any buffer, also of a deleted one."""
+    uncollected_reason: str | None
     staged_bytes: int
     """The parts of writes that are not complete, or that wait for room."""
     full: str | None

@@ -134,6 +134,9 @@ def _render(look: _Look, name: str | None, *, live: bool) -> Iterator[Renderable
         yield lines
     if not any(note.topic == "waiting" for _, note in notes):
         yield text("No read is waiting.", "green")
+    if (stats := look.buffers[0].stats).uncollected_objects:
+        stay = f"{stats.uncollected_objects:,} of its objects ({stats.uncollected_reason})"
+        yield text(f"The payload store will not delete {stay}.", "red")
     if name is not None:
         yield from details(look.buffers[0].stats)
     rows = [

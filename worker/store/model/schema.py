@@ -101,10 +101,13 @@ objects = _table(
     *_columns(_TEXT, "name state"),
     *_columns(BigInteger, "buffer_id size items"),
     *_columns(Double, "since"),
+    # Why the store would not delete it.
+    *_columns(_TEXT, "fault", nullable=True),
     CheckConstraint("(state = 'used') = (items > 0)", name="used_while_needed"),
     _partial("rollq_objects_reserved", "since", "state = 'reserved'"),
     _partial("rollq_objects_used", "buffer_id", "state = 'used'"),
     _partial("rollq_objects_freed", "since", "state = 'freed'"),
+    _partial("rollq_objects_staying", "fault", "fault IS NOT NULL"),
 )
 
 # One row, once a worker has been given a payload store.

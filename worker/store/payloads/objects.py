@@ -8,9 +8,9 @@ buffer's lock, so a commit and a collection cannot both have their way.
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from sqlalchemy import bindparam, literal_column, select
+from sqlalchemy import bindparam, func, literal_column, select
 
 from rollq.core.errors import Unavailable
 from rollq.items import places
@@ -35,6 +35,7 @@ _BEFORE = _objects.since < bindparam("cutoff")
 _LAPSED = select(_objects.name, _objects.buffer_id).where(_IS_RESERVED, _BEFORE).limit(LIMIT)
 _DUE = select(_objects.name).where(_IS_FREED, _BEFORE).limit(LIMIT)
 _USED = select(_objects.name).where(_IS_USED, _objects.buffer_id == BUFFER).limit(LIMIT)
+_STAYING = select(func.count(), func.min(_objects.fault)).where(_objects.fault.is_not(None))
 _LOCK = select(_buffers.id).where(_buffers.id == BUFFER).with_for_update(key_share=True)
 _NOW = select(NOW)
 
@@ -141,6 +142,19 @@ def expire(transaction: Transaction, buffer_id: int, names: Sequence[str]) -> No
 def forget(transaction: Transaction, names: Iterable[str]) -> None:
     """The store has deleted these."""
     transaction.delete_many(schema.objects, ("name",), [(name,) for name in sorted(names)])
+
+
+def put_off(transaction: Transaction, faults: Mapping[str, str], delay: float) -> None:
+    """The store would not delete these. They go to the back, so that they keep no others waiting."""
+    since = transaction.scalar(_NOW) + delay
+    rows = [(fault, since, name) for name, fault in sorted(faults.items())]
+    transaction.update_many(schema.objects, ("name",), ("fault", "since"), rows)
+
+
+def uncollected(transaction: Transaction) -> tuple[int, str | None]:
+    """How many objects the store would not delete, and the reason for one of them."""
+    [(count, fault)] = transaction.all(_STAYING)
+    return count, fault
 
 
 def strays(transaction: Transaction, listed: Sequence[str]) -> list[str]:

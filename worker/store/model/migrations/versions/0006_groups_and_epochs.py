@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from rollq.worker.store.model.migrations.steps import (
     TEXT,
+    add_columns,
     columns,
     create_partial_index,
     create_table,
@@ -45,6 +46,8 @@ def upgrade() -> None:
     parts = *columns(sa.BigInteger, "buffer_id"), *columns(TEXT, "name source")
     _insert(create_table("writers", "buffer_id name", *parts), writers)
     _rewards()
+    add_columns("objects", *columns(TEXT, "fault", nullable=True))
+    create_partial_index("objects", "staying", "fault", "fault IS NOT NULL")
     for table in ("groups", "batches", "cells") if on_postgres() else ():
         # As migration 0001 has it for the tables that turn over quickly.
         eager = "autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0"
