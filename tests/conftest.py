@@ -129,6 +129,6 @@ def clocked(request, _shared_clocked):
     """Like `rq`, with `advance(seconds)` to run out leases and timeouts without waiting for them."""
     shared = _shared_clocked(request.param)
     with Service(**shared.options) as service:
-        service.advance, service.leases_end = shared.advance, shared.leases_end
+        service.advance, service.leases_end, service.worker = shared.advance, shared.leases_end, shared.worker
         yield service
         service.delete_buffers()

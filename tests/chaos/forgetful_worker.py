@@ -5,6 +5,5 @@ import runpy
 from rollq.worker.store.ledger import Ledger
 
 if __name__ == "__main__":
-    Ledger.results = lambda *_: {}
-    Ledger.remember = lambda *_, **__: None
+    Ledger.remember = lambda ledger, results, **_: ledger.main._recalled.update(results)
     runpy.run_module("rollq", run_name="__main__")

@@ -17,7 +17,6 @@ from rollq.transport import connection as connection_module
 from rollq.transport.connection import Connection
 from rollq.transport.protocol import Transient, pack_result
 from rollq.transport.settings import ConnectionSettings
-from rollq.worker.ingest.group_commit import Intake
 from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.facade import Store
@@ -136,10 +135,9 @@ async def test_a_commit_on_a_dead_connection_holds_up_no_other_write(postgres):
         store = Store(database_for(url))
         await store.database.open()
         await store.database.write(partial(buffers.declare, config=BufferConfig(name="b", kind="task")))
-        intake = Intake(store)
 
         def write(write_id):
-            return intake.submit("b", [parse_part(pack({"write_id": write_id, "items": [{"task": {}}]}))])
+            return store.store_parts("b", [parse_part(pack({"write_id": write_id, "items": [{"task": {}}]}))])
 
         proxy.stall()
         stuck = asyncio.create_task(write("stuck"))

@@ -74,10 +74,10 @@ _HANGS_WHILE_CLOSING = """
 import threading
 from rollq.cli.main import main
 from rollq.worker import process
-from rollq.worker.ingest.group_commit import Intake
+from rollq.worker.store.facade import Store
 
 process._TIME_TO_CLOSE = 1
-Intake.close = lambda _: threading.Event().wait()
+Store.close = lambda _: threading.Event().wait()
 main()
 """
 

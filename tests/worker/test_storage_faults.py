@@ -84,7 +84,7 @@ def test_a_corrupt_file_is_named_and_left_as_it_is(sqlite_worker, nats):
     assert sqlite_worker.stop() == 0
     with contextlib.closing(sqlite3.connect(path)) as connection:
         [(root,)] = connection.execute(
-            "SELECT rootpage FROM sqlite_master WHERE name = ?", [schema.items.name]
+            "SELECT rootpage FROM sqlite_master WHERE name = ?", [schema.groups.name]
         )
         [(size,)] = connection.execute("PRAGMA page_size")
     sound = path.read_bytes()

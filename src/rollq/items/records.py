@@ -68,7 +68,7 @@ _IdPart = Annotated[str, Meta(max_length=MAX_ID_BYTES)]
 
 
 class Row(Struct, array_like=True, gc=False):
-    stored: _Size
+    stored: Annotated[int, Meta(ge=0, le=MAX_WRITE_BYTES)]
     size: _Size
     tokens: Annotated[int, Meta(ge=0, le=MAX_WRITE_BYTES)] = 0
     model_version: _Int | None = None

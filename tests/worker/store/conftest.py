@@ -1,16 +1,20 @@
 import asyncio
 
 import pytest
+from sqlalchemy import func, select
 
 from rollq import BufferConfig
-from rollq.client.upload import split
-from rollq.items.records import Encoded, Row
+from rollq.core.limits import PIECE_BYTES
+from rollq.core.packing import pack
+from rollq.items.records import Row, cut
+from rollq.transport.protocol import new_upload_id
 from rollq.worker import messages
 from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.delivery import consumers, reads
 from rollq.worker.store.facade import Store
 from rollq.worker.store.managing import buffers, chores, retention
+from rollq.worker.store.model import schema
 from tests.support.service import unique
 
 
@@ -33,18 +37,38 @@ class Direct:
     def change(self, buffer, operation):
         return self.run(self.store.change(buffer, operation))
 
-    @staticmethod
-    def parts(rows, write_id=None, room=10**9):
-        """A write of items that have the given row fields, and as many bytes as they say."""
-        rows = [Row(**{"stored": 1, "size": 1} | row) for row in rows]
-        items = [Encoded(row, bytes(row.stored)) for row in rows]
-        return [
-            parse_part(b"".join(part.message()))
-            for part in split({"write_id": write_id or unique(), "kind": "experience"}, items, room)
-        ]
+    def rows(self):
+        """How many rows each table has, for those that have any."""
+        tables = schema.metadata.tables
+        counts = self.transact(
+            lambda t: {n: t.scalar(select(func.count()).select_from(tables[n])) for n in tables}
+        )
+        return {name.removeprefix("rollq_"): count for name, count in counts.items() if count}
 
-    def write(self, buffer, rows, write_id=None):
-        return self.run(self.store.store_parts(buffer, self.parts(rows, write_id)))[0]
+    @staticmethod
+    def parts(rows, write_id=None, room=10**9, shared=False):
+        """A write of items that have the given row fields, and as many bytes as they say, or as the first does."""
+        rows = [Row(**{"stored": 1, "size": 1, "fields": ["tokens"]} | row) for row in rows]
+        for row in rows[1:] if shared else ():
+            row.stored, row.opener = 0, 0
+        starts, pieces = [], []
+        for row in rows:
+            starts.append(len(pieces) - (not row.stored))
+            pieces += cut(bytes(row.stored)) if row.stored else ()
+        header = {"write_id": write_id or unique(), "kind": "experience", "upload": new_upload_id()}
+        step, parts = room // PIECE_BYTES, []
+        for first in range(0, len(pieces), step):
+            own = {"part": len(parts), "last": first + step >= len(pieces), "first_piece": first}
+            own["rows"] = [
+                row for row, start in zip(rows, starts, strict=True) if first <= start < first + step
+            ]
+            parts.append(parse_part(pack(header | own | {"pieces": pieces[first : first + step]})))
+        return parts
+
+    def write(self, buffer, rows, write_id=None, **options):
+        outcomes = self.run(self.store.store_parts(buffer, self.parts(rows, write_id, **options)))
+        assert isinstance(outcomes[0], dict), outcomes
+        return outcomes[0]
 
     def join(self, buffer, name=None):
         return self.change(buffer, lambda ledger: consumers.join(ledger, messages.Join(name=name)))[

@@ -34,7 +34,7 @@ def test_a_schema_newer_than_the_code_is_refused_untouched(direct):
     direct.transact(lambda t: t.connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'")))
     with pytest.raises(Unavailable, match="schema version 9999, which is newer than this rollq"):
         direct.run(direct.database.open())
-    assert direct.transact(ask(f"SELECT name FROM {schema.buffers.name}")) == buffer
+    assert direct.transact(ask(f"SELECT name FROM {schema.ledgers.name}")) == buffer
 
 
 def test_a_failed_transaction_leaves_nothing(direct):
@@ -42,12 +42,12 @@ def test_a_failed_transaction_leaves_nothing(direct):
 
     def fail(ledger):
         ledger.remember({"request": 1})
-        assert ledger.results(["request"]) == {"request": 1}
+        assert ledger.recall(["request"]) == {"request": 1}
         raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
         direct.change(buffer, fail)
-    assert direct.transact(ask(f"SELECT count(*) FROM {schema.requests.name}")) == 0
+    assert direct.transact(ask(f"SELECT count(*) FROM {schema.results.name}")) == 0
 
 
 def test_commits_are_synced(direct):

@@ -12,7 +12,7 @@ from rollq.admin.reports import items_of
 from rollq.core.filters import STATES
 from rollq.core.packing import pack, unpack
 from rollq.worker import messages
-from rollq.worker.store.managing import amendments, buffers, listing, stretches
+from rollq.worker.store.managing import amendments, buffers, listing, matching
 
 
 class Nearby(Browser):
@@ -65,8 +65,8 @@ def everything(direct, name):
 
 
 def test_pages_and_counts_agree_with_a_plain_filter_and_sort(direct, buffer, monkeypatch):
-    monkeypatch.setattr(stretches, "WALKED", 16)
-    monkeypatch.setattr(stretches, "PROBED", 4)
+    monkeypatch.setattr(matching, "WALKED", 16)
+    monkeypatch.setattr(matching, "PROBED", 4)
     stored, browser, draw = everything(direct, buffer), Nearby(direct), random.Random(1)
     assert {one.state for one in stored} == set(STATES)
     cases = [({"state": state}, lambda one, state=state: one.state == state) for state in STATES] + [

@@ -7,12 +7,14 @@ from sqlalchemy import text
 
 from rollq.core.filters import STATES
 from rollq.worker import messages
+from rollq.worker.store import readers
 from rollq.worker.store.db.sqlite import SQLite
 from rollq.worker.store.delivery import checkpoints, reads
-from rollq.worker.store.facade import finish
+from rollq.worker.store.fields import rewards
+from rollq.worker.store.ingest import writes
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.managing import listing, reports, stretches
-from rollq.worker.store.writing import groups, payloads, writes
+from rollq.worker.store.managing import listing, matching, reports
+from rollq.worker.store.payloads import pieces
 from tests.support.service import unique
 
 HISTORY = 3000
@@ -37,6 +39,18 @@ def work_of(direct, operation):
         return next(steps)
 
     return direct.transact(measure)
+
+
+def finish(ledger):
+    readers.follow(ledger)
+    ledger.save()
+
+
+def store(transaction, buffer, parts):
+    ledger, screened = writes.open_with(transaction, buffer, parts, large=False)
+    outcomes = writes.commit(ledger, screened)
+    finish(ledger)
+    return outcomes
 
 
 def rollouts(count, version, **fields):
@@ -75,11 +89,10 @@ class Trainer:
         reads.arrive(ledger, request)
         served = reads.read(ledger, request, stream_empty=True)
         fetch = messages.Fetch(buffer_id=ledger.buffer.id, positions=[line.position for line in served.share])
-        assert None not in payloads.fetch(ledger.transaction, self.buffer, fetch.buffer_id, fetch.byte_ranges)
+        assert None not in pieces.fetch(ledger, fetch.byte_ranges)
 
     def write(self, transaction):
-        ledger, [receipt] = writes.store_parts(transaction, self.buffer, self.direct.parts(rollouts(8, 5)))
-        finish(ledger)
+        [receipt] = store(transaction, self.buffer, self.direct.parts(rollouts(8, 5)))
         assert receipt["count"] == 8
 
     def costs(self):
@@ -102,7 +115,9 @@ class Trainer:
             ),
         }
         if self.direct.change(self.buffer, lambda ledger: ledger.config.require_reward):
-            operations["reward"] = self.under_lock(lambda ledger: groups.set_rewards(ledger, {unique(): 1.0}))
+            operations["reward"] = self.under_lock(
+                lambda ledger: rewards.give(ledger, {f"0/{unique()}/0/0/x": 1.0}, None, per_run=False)
+            )
         # The first rounds pay once for what the set-up left, such as dead index entries.
         rounds = [{name: work_of(self.direct, work) for name, work in operations.items()} for _ in range(5)]
         return {name: max(costs[name] for costs in rounds[-2:]) for name in operations}
@@ -115,8 +130,9 @@ class Trainer:
         {"order": "newest"},
         {"order": "shuffle", "unit": "groups"},
         {"order": "priority"},
+        {"order": "priority", "weighted": True, "unit": "groups"},
     ],
-    ids=lambda config: config["order"],
+    ids=lambda config: config["order"] + "-weighted" * ("weighted" in config),
 )
 def test_work_does_not_grow_with_history(direct, config):
     # Plans are made, and cached, while the tables are all but empty.
@@ -130,8 +146,6 @@ def test_work_does_not_grow_with_history(direct, config):
 
 
 def test_a_large_batch_does_not_walk_the_buffer(direct):
-    """Its neighbouring items are loaded and saved by range, with statements of their own."""
-
     def cost(history):
         trainer = Trainer(direct, history, order="fifo", size=64)
         return [work_of(direct, trainer.under_lock(trainer.read)) for _ in range(4)][-1]
@@ -146,14 +160,14 @@ def test_eviction_does_not_walk_the_buffer(direct, order):
         buffer = direct.buffer(order=order, capacity=capacity, when_full="evict")
         direct.write(buffer, rollouts(capacity, 1))
         parts = (direct.parts(rollouts(8, 1)) for _ in range(3))
-        return min(work_of(direct, lambda t, p=p: finish(writes.store_parts(t, buffer, p)[0])) for p in parts)
+        return min(work_of(direct, lambda t, p=p: store(t, buffer, p)) for p in parts)
 
     small = cost(40)
     assert cost(HISTORY) <= 1.3 * small + 50
 
 
 def test_one_step_of_a_search_does_not_walk_the_buffer(direct, monkeypatch):
-    monkeypatch.setattr(stretches, "WALKED", 100)
+    monkeypatch.setattr(matching, "WALKED", 100)
     searches = [
         *({"filters": {"state": state}} for state in STATES),
         {"filters": {"task_id": "rare"}},

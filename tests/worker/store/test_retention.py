@@ -11,21 +11,19 @@ from rollq.core.limits import PART_LIFETIME, PIECE_BYTES, REQUEST_LIFETIME
 from rollq.worker import messages
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
+from rollq.worker.store import readers
+from rollq.worker.store.admission import slots, writers
 from rollq.worker.store.delivery import checkpoints
+from rollq.worker.store.fields import rewards
+from rollq.worker.store.ingest import staging
 from rollq.worker.store.managing import amendments, buffers, chores, expiry
 from rollq.worker.store.model import schema
-from rollq.worker.store.writing import groups, readers, slots, staging
 from rollq.worker.upkeep import Upkeep
 from tests.support.service import unique
 
 
-def rows(direct):
-    """How many rows each table has, for those that have any."""
-    tables = schema.metadata.tables
-    counts = direct.transact(
-        lambda t: {name: t.scalar(select(func.count()).select_from(tables[name])) for name in tables}
-    )
-    return {name.removeprefix("rollq_"): count for name, count in counts.items() if count}
+def reward(given):
+    return partial(rewards.give, given=given, source=None, per_run=False)
 
 
 def submit(direct, buffer, parts):
@@ -43,11 +41,11 @@ def test_abandoned_parts_expire_and_the_write_can_still_be_completed(direct):
     direct.database.clock.advance(PART_LIFETIME + 1)
     assert len(direct.transact(expiry.with_old_parts)) == 1
     direct.change(buffer, partial(staging.expire, lifetime=PART_LIFETIME))
-    assert rows(direct) == {"ledgers": 1}
+    assert direct.rows() == {"ledgers": 1}
 
     assert submit(direct, buffer, parts[2:]) == [{}]
     assert submit(direct, buffer, parts)[0]["count"] == 1
-    assert rows(direct) == {"ledgers": 1, "items": 1, "cells": 1, "payloads": 3, "results": 1}
+    assert direct.rows() == {"ledgers": 1, "groups": 1, "cells": 1, "payloads": 3, "results": 1}
 
 
 def test_a_late_copy_of_a_part_cannot_expire_a_stored_write(direct):
@@ -56,22 +54,22 @@ def test_a_late_copy_of_a_part_cannot_expire_a_stored_write(direct):
     submit(direct, buffer, parts[:1])
     direct.database.clock.advance(PART_LIFETIME + 1)
     direct.change(buffer, partial(staging.expire, lifetime=PART_LIFETIME))
-    assert rows(direct)["payloads"] == 3
+    assert direct.rows()["payloads"] == 3
 
 
 def test_write_ids_expire_only_where_items_do(direct):
     forever, retaining = direct.buffer(), direct.buffer(retention_seconds=60, require_reward=True)
-    direct.change(retaining, lambda ledger: groups.set_rewards(ledger, {"0/t/0": 1.0}))
+    direct.change(retaining, reward({"0/t/0/0/x": 1.0}))
 
     def duplicates():
         return [direct.write(buffer, [{}], "w")["duplicate"] for buffer in (forever, retaining)]
 
     assert duplicates() == [False, False]
     direct.transact(expiry.expire_requests)
-    assert (duplicates(), rows(direct)["rewards"]) == ([True, True], 1)
+    assert (duplicates(), direct.rows()["rewards"]) == ([True, True], 1)
     direct.database.clock.advance(REQUEST_LIFETIME + 1)
     direct.transact(expiry.expire_requests)
-    assert (duplicates(), "rewards" in rows(direct)) == ([True, False], False)
+    assert (duplicates(), "rewards" in direct.rows()) == ([True, False], False)
 
 
 def numbers(direct):
@@ -120,13 +118,12 @@ def test_under_retention_no_table_but_the_write_ids_grows(direct):
     consumer = direct.join(buffer, "t")
     for number in range(1, 31):
         direct.write(buffer, [{"task": str(number), "run": run} for run in range(10)])
-        rewards = {f"/{number}/{run}": 1.0 for run in range(10)}
-        direct.change(buffer, partial(groups.set_rewards, given=rewards))
+        direct.change(buffer, reward({f"/{number}/{run}/0/": 1.0 for run in range(10)}))
         direct.read(buffer, consumer=consumer, number=number, size=10)
         direct.settle(buffer, consumer=consumer, ack=[number])
         direct.tidy(buffer)
-    counts = rows(direct)
-    assert (counts["items"], counts["payloads"], counts["rewards"]) == (20, 20, 20)
+    counts = direct.rows()
+    assert (counts["groups"], counts["payloads"], "rewards" in counts) == (2, 20, False)
     assert counts["batches"] == counts["manifests"] == 2
 
 
@@ -135,20 +132,20 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
         direct.write(buffer, [{"reward": 1.0}] * 600)
         submit(direct, buffer, large_write(direct)[:1])
         direct.read(buffer, consumer=direct.join(buffer), number=1, size=1)
-        direct.change(buffer, lambda ledger: buffers.acquire(ledger, "w"))
-        direct.change(buffer, lambda ledger: groups.set_rewards(ledger, {"k": 1.0}))
+        direct.change(buffer, lambda ledger: writers.acquire(ledger, "w", ""))
+        direct.change(buffer, reward({"0/t/0/0/x": 1.0}))
         direct.change(buffer, lambda ledger: amendments.set_aside(ledger, b"x", None, "why"))
         direct.change(
             buffer, lambda ledger: slots.reserve(ledger, messages.Reserve(slot="s", holder="e", version=0))
         )
-        direct.change(buffer, lambda ledger: slots.note_explorers(ledger, {"e"}))
+        direct.change(buffer, lambda ledger: writers.note_explorers(ledger, {"e"}))
         direct.change(buffer, lambda ledger: readers.declare(ledger, "judge", None))
         direct.tidy(buffer)
-        direct.write(buffer, [{"reward": 1.0}])
+        direct.write(buffer, [{"reward": 1.0, "task": task} for task in "aba"])
         return buffer
 
     fill(direct.buffer(require_reward=True))
-    before = rows(direct)
+    before = direct.rows()
     # Duties and the payload store belong to no buffer, and objects outlast theirs.
     assert len(before) == len(schema.metadata.tables) - 3
     doomed = fill(direct.buffer(require_reward=True))
@@ -156,7 +153,7 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
     for ledger_id, listing in direct.transact(buffers.directory).items():
         while not listing.buffer and direct.transact(partial(expiry.remove_deleted, ledger_id=ledger_id)):
             pass
-    assert rows(direct) == before
+    assert direct.rows() == before
 
 
 def test_held_items_outlast_an_outage(direct):

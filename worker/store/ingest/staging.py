@@ -88,6 +88,8 @@ def check_layout(rows: Sequence[Arrival], count: int, size: int) -> None:
         raise InvalidInput("the write's rows disagree with its pieces")
     for index, row in enumerate(rows):
         if row.opener is None:
+            if not row.stored:
+                raise InvalidInput("a row must have a record, or share one")
             continue
         opener = rows[row.opener] if row.opener < index else row
         if (
