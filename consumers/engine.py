@@ -42,6 +42,7 @@ T = TypeVar("T")
 _CHECK_TIMEOUT = 0.5
 # From this size on, acknowledging a batch costs the worker more than a request of its own for that does.
 _ACKNOWLEDGE_APART = 128
+_POLLS_PER_LOOK = 4
 
 
 class ConsumerEngine:
@@ -199,6 +200,7 @@ class ConsumerEngine:
         options, tasks = self.options, self._description.config.kind == "task"
         request = {
             "number": number,
+            "in_turn": options.name is None and number > member.abandoned,
             "unit": demand.unit,
             "size": demand.size,
             "floor": self._floor,
@@ -236,10 +238,15 @@ class ConsumerEngine:
         apart = bool(member.verdicts["ack"]) and self._description.config.max_attempts is None
         apart, start = apart and self.options.dp_size <= protocol.FEW_RANKS, time.monotonic()
         hasty = {"ack": [], "wait": 0} if apart and (in_hand or self._last_size >= _ACKNOWLEDGE_APART) else {}
+        polls = 0
         while True:
-            number = self._cursor.number
+            number, polls = self._cursor.number, polls + 1
+            # A stray copy of a request may have recorded the batch, which a read in a queue would not see.
+            turn = {} if polls % _POLLS_PER_LOOK else {"in_turn": False}
             in_hand = self._in_hand(number)
-            asking = self._ask(member, number, demand, deadline, records=in_hand is None, **extra | hasty)
+            asking = self._ask(
+                member, number, demand, deadline, records=in_hand is None, **extra | hasty | turn
+            )
             reply = await (self._confirm(asking, in_hand, demand) if in_hand else asking)
             status = reply["status"]
             if status == "batch":

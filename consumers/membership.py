@@ -37,6 +37,8 @@ class Membership:
         """Acknowledgements that a worker has yet to record. They ride along with later requests."""
         self.reads = 0
         """How many of its requests for a batch are under way."""
+        self.abandoned = 0
+        """The last batch that it has stopped waiting for. A worker may still record it."""
         self._session = session
         self._buffer = buffer.config.name
         self._options = options
@@ -76,6 +78,9 @@ class Membership:
         self.reads += verb == "read"
         try:
             reply = await self._session.call(self._buffer, verb, self.speaker | owed | body, deadline, parse)
+        except BaseException:
+            self.abandoned = max(self.abandoned, body["number"] if verb == "read" else 0)
+            raise
         finally:
             self.reads -= verb == "read"
         for verdict, numbers in owed.items():

@@ -206,6 +206,8 @@ class Read(Settle, Listing, Patient):
     assume_ended: bool = False
     accept_unfit: bool = False
     ahead: bool = False
+    in_turn: bool = False
+    """No other request can record this batch, so it may queue behind other consumers' reads."""
     since: Positive | None = None
     available: Count | None = None
 

@@ -38,7 +38,7 @@ def refusal(url, db):
 def test_a_disk_that_takes_no_more(sqlite_worker):
     rq, unlimited = sqlite_worker.rq, resource.RLIM_INFINITY
     buffer = rq.filled(2)
-    producer, large = rq.producer(buffer), [experience(2, logprobs=torch.rand(4_000_000))]
+    producer, large = rq.producer(buffer), [experience(2, fields={"ballast": torch.rand(4_000_000)})]
     resource.prlimit(sqlite_worker.pid, resource.RLIMIT_FSIZE, (5_000_000, unlimited))
     with pytest.raises(Unavailable, match="disk is full") as failure:
         producer.write(large, timeout=1)

@@ -110,7 +110,7 @@ class _Poll:
             one.assume_ended,
             one.ahead,
         )
-        return alike if one.epoch == 0 else (*alike, *self._batch_key)
+        return alike if one.in_turn else (*alike, *self._batch_key)
 
     async def _in_line(self) -> Reply:
         call, request, stream_empty = self._call, self._request, None

@@ -25,7 +25,7 @@ _LEADING_TO = select(_AT_OR_BEFORE.scalar_subquery()).select_from(Each())
 _OF_STRAYS = select(_strays.group_id).where(_strays.buffer_id == BUFFER)
 _STRAYS_AT = Lookup(_OF_STRAYS, _strays.position)
 _STRAYS_WITHIN = _OF_STRAYS.where(_strays.position.between(bindparam("low"), bindparam("high")))
-_FIRST_PAGE, _LARGEST_PAGE = 16, 1024
+_FIRST_PAGE, _LARGEST_PAGE = 4, 1024
 _amendable = attrgetter(*AMENDABLE)
 _pages: dict[tuple[Query, bool], Query] = {}
 

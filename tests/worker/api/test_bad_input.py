@@ -156,13 +156,13 @@ def test_a_stored_item_that_does_not_decode_is_named_and_can_be_discarded(rq, wi
 
 def test_a_fetch_cannot_ask_for_more_than_a_message(rq, wire):
     buffer = rq.buffer()
-    rq.producer(buffer).write([experience(logprobs=torch.rand(400_000))])
+    rq.producer(buffer).write([experience(fields={"ballast": torch.rand(400_000)})])
     with pytest.raises(TooLarge):
         wire(buffer, "fetch", buffer_id=wire(buffer, "describe")["id"], positions=[1])
 
 
 async def test_overload_slows_producers_and_loses_nothing(nats, tmp_path):
-    prefix, rollout = unique(), [experience(logprobs=torch.rand(1_000_000))]
+    prefix, rollout = unique(), [experience(fields={"ballast": torch.rand(1_000_000)})]
     worker = Worker(
         nats.url, f"sqlite:///{tmp_path}/db", prefix=prefix, request_bytes=4 * 1024**2, http_port=0
     )

@@ -47,7 +47,7 @@ class Direct:
 
     @staticmethod
     def parts(rows, write_id=None, room=10**9, shared=False):
-        """A write of items that have the given row fields, and as many bytes as they say, or as the first does."""
+        """A write of items that have the given row fields, and as many bytes as they say."""
         rows = [Row(**{"stored": 1, "size": 1, "fields": ["tokens"]} | row) for row in rows]
         for row in rows[1:] if shared else ():
             row.stored, row.opener = 0, 0

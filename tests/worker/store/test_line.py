@@ -133,6 +133,25 @@ def test_explorers_that_wait_cost_no_commit_and_a_step_serves_them_in_its_own(cl
         clocked.admin.end(buffer)
 
 
+async def test_a_read_gets_the_batch_that_its_cancelled_forerunner_recorded(clocked):
+    buffer = clocked.buffer()
+    async with (
+        AsyncConsumer(buffer, batch_size=1, **clocked.options) as first,
+        AsyncConsumer(buffer, batch_size=1, **clocked.options) as second,
+    ):
+        reads = []
+        for count, consumer in enumerate((first, second), 1):
+            reads.append(asyncio.create_task(consumer.read()))
+            await until_waiting(clocked, buffer, Awaited.ITEMS, count)
+        reads[0].cancel()
+        again = asyncio.create_task(first.read())
+        await until_waiting(clocked, buffer, Awaited.ITEMS, 3)
+        await asyncio.to_thread(clocked.producer(buffer).write, [experience()])
+        done, waiting = await asyncio.wait([again, reads[1]], return_when=asyncio.FIRST_COMPLETED)
+        assert [read.result().positions for read in done] == [[1]]
+        waiting.pop().cancel()
+
+
 def test_an_operation_that_fails_half_way_spoils_no_other(direct):
     buffer = direct.buffer()
 

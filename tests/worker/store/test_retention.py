@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from sqlalchemy import func, select
 
-from rollq import AsyncConsumer, AsyncProducer, BufferConfig, InvalidInput
+from rollq import AsyncConsumer, AsyncProducer, BufferConfig, BufferFull, InvalidInput
 from rollq.core.limits import PART_LIFETIME, PIECE_BYTES, REQUEST_LIFETIME
 from rollq.worker import messages
 from rollq.worker.service import running_worker
@@ -55,6 +55,18 @@ def test_a_late_copy_of_a_part_cannot_expire_a_stored_write(direct):
     direct.database.clock.advance(PART_LIFETIME + 1)
     direct.change(buffer, partial(staging.expire, lifetime=PART_LIFETIME))
     assert direct.rows()["payloads"] == 3
+
+
+def test_a_parked_write_that_a_copy_completes_cannot_expire(direct):
+    buffer, [part] = direct.buffer(capacity=1), direct.parts([{}])
+    direct.write(buffer, [{}])
+    part.parks = True
+    assert isinstance(submit(direct, buffer, [part])[0], BufferFull)
+    direct.change(buffer, partial(buffers.update, changes={"capacity": None}))
+    assert submit(direct, buffer, [part])[0]["first"] == 2
+    direct.database.clock.advance(PART_LIFETIME + 1)
+    direct.change(buffer, partial(staging.expire, lifetime=PART_LIFETIME))
+    assert direct.rows()["payloads"] == 2
 
 
 def test_write_ids_expire_only_where_items_do(direct):

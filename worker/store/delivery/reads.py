@@ -92,8 +92,6 @@ class _Attempt:
         self, ledger: Ledger, consumer: Consumer, request: messages.Read, *, unread_only: bool
     ) -> None:
         self._ledger, self._consumer, self._request = ledger, consumer, request
-        # What has come back, or arrived in this transaction, must show in the counts.
-        ledger.groups.flush()
         version, rule, trainer = (
             None if request.ahead else request.version,
             ledger.config.pace,

@@ -158,7 +158,8 @@ def _commit_one(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
         receipt = part.upload, ledger.buffer.written + 1, len(rows)
         ledger.remember({part.request_id: receipt}, for_good=not ledger.buffer.retains)
         grouping.append(ledger, part, rows)
-    if not part.whole:
+    # A copy of it may have been parked, and that one's expiry would take the pieces with it.
+    if not part.whole or ledger.buffer.notes.parked:
         staging.finish(ledger, part)
 
 
@@ -203,8 +204,9 @@ def _turn_away(ledger: Ledger, part: Part, error: RollqError) -> None:
     if isinstance(error, BufferFull) and (part.parks or not part.whole):
         staging.stage(ledger, [part] * part.whole)
         staging.displace(ledger, part)
-        error.details["parked"] = part.upload
+        error.details["parked"], ledger.buffer.notes.parked = part.upload, True
     elif part.whole:
+        staging.abandon(ledger, part.upload)
         pieces.delete(ledger, [(part.upload, 0, len(part.pieces))])
         # A copy of it may have taken these pieces for stored.
         ledger.buffer.expiries += 1

@@ -162,6 +162,8 @@ class Notes(Struct, omit_defaults=True):
     """When this reader last set each field."""
     refused: dict[str, float] = msgspec.field(default_factory=dict)
     """When each source's explorers were last seen waiting for a slot."""
+    parked: bool = False
+    """Whether a write has ever been kept for want of room."""
 
 
 class Ranks(NamedTuple):

@@ -68,7 +68,7 @@ BY_DRAW = Index("draw", "id", _c.draw.is_not(None))
 
 @dataclass(frozen=True)
 class Queue:
-    """The part of a ledger's queue that one caller may take from."""
+    """The part of a ledger's queue that one caller may take from. Its groups must have been flushed."""
 
     ledger: "Ledger"
     floor: Floor
@@ -105,7 +105,6 @@ class Queue:
         oldest_first: bool = False,
     ) -> Iterator[Group]:
         """The groups in order, of one source or of all. The first `expected` cost at most a query a cell."""
-        self.ledger.groups.flush()
         start = past or ((math.inf, MAX_INT) if backwards else (-math.inf, MIN_INT))
 
         def merged(some: Sequence[tuple[int, int, str]]) -> Iterator[Row]:

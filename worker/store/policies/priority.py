@@ -61,7 +61,7 @@ class Priority(Policy):
     def _was_cut(self, last: Unit) -> bool:
         """Whether an earlier batch has had items of this unit's run."""
         before = self.ledger.main.groups.scan(_write(last), last.first.position, backwards=True)
-        while some := list(islice(before, 64)):
+        while some := list(islice(before, 8)):
             for _, member in self.ledger.groups.items((g.id, one.position) for g, one in some).values():
                 if member.score == last.first.score and member.uses > last.first.uses:
                     return True

@@ -49,6 +49,8 @@ class Selection:
 
     def __init__(self, ledger: "Ledger", want: Want) -> None:
         self._ledger, self._config, self._policy, self.want = ledger, ledger.config, ledger.policy, want
+        # What has come back, or arrived in this transaction, must show in the counts and the indexes.
+        ledger.groups.flush()
         cooldown = ledger.config.reuse_cooldown
         rested = ledger.now - cooldown if cooldown else math.inf
         self.queue = Queue(ledger, Floor(want.floor, want.by_group), want.unread_only, rested)

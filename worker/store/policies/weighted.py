@@ -80,6 +80,7 @@ class Weighted(Policy):
             for unit in list(islice(passed, room)):
                 (unit.group if want.by_group else unit.first).drawn_for = 0
                 room -= 1
+        self.ledger.groups.flush()
         return not room
 
     def chances(self, queue: Queue, want: Want, units: Sequence[Unit]) -> list[float]:
