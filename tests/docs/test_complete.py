@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pytest
 
 import rollq
-from rollq.core.filters import Filters
+from rollq.core.filters import ClientFilters
 from rollq.items.records import Row
 from rollq.transport import protocol
 from rollq.worker import messages
@@ -68,7 +68,7 @@ def _api():
     reports = [getattr(rollq, name) for name in rollq.__all__ if name.endswith("Stats")]
     for kind in (*reports, rollq.ItemInfo, rollq.Receipt, rollq.Experience, rollq.Task):
         yield from (field.name for field in dataclasses.fields(kind))
-    for model in (Filters, ServeSettings, rollq.Pace, rollq.BufferConfig, rollq.ReaderConfig):
+    for model in (ClientFilters, ServeSettings, rollq.Pace, rollq.BufferConfig, rollq.ReaderConfig):
         yield from model.model_fields
 
 

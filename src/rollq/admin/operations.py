@@ -1,24 +1,23 @@
 """The logic behind `Admin` and `AsyncAdmin`."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Unpack
 
 from rollq.admin.reports import ItemInfo, SetAside, Stats, from_wire, items_of
+from rollq.admin.texts import Needle, split
 from rollq.client.decoding import Decoder, decoder_for
 from rollq.client.download import download
 from rollq.client.session import Description, Session
 from rollq.core.checks import check_id, check_int, check_name
 from rollq.core.config import BufferConfig
 from rollq.core.errors import InvalidInput
-from rollq.core.filters import FilterOptions, Filters
+from rollq.core.filters import FilterOptions
 from rollq.core.limits import MAX_PAGE_ITEMS
 from rollq.items.records import Document
 from rollq.transport import protocol
 from rollq.transport.protocol import Entry
 
-
-def _checked(filters: FilterOptions) -> dict[str, Any]:
-    return Filters(**filters).model_dump(exclude_none=True)
+_SEARCHED_AT_ONCE = 500
 
 
 def _reader(name: str | None) -> str | None:
@@ -73,22 +72,27 @@ class Operations:
 
         Returns how many had been used.
         """
-        return await self._in_steps(name, "reset", filters=_checked(filters))
+        return await self._in_steps(name, "reset", *await split(filters))
 
     async def discard(self, name: str, **filters: Unpack[FilterOptions]) -> int:
         """Drop the matching items, also from recorded batches. Returns how many were not dropped before.
 
         A discard by model version alone also cancels the slots of those versions, and drops their writes.
         """
-        if not (checked := _checked(filters)):
+        checked, needle = await split(filters)
+        if not (checked or needle):
             raise InvalidInput("discard needs a filter; to discard everything, say position_min=1")
-        return await self._in_steps(name, "discard", filters=checked)
+        return await self._in_steps(name, "discard", checked, needle)
 
-    async def _in_steps(self, name: str, verb: str, **body: Any) -> int:
+    async def _in_steps(self, name: str, verb: str, filters: dict[str, Any], needle: Needle | None) -> int:
         """Work through a buffer in short transactions, so that reads and writes go on in between."""
+        if needle:
+            found = ([one.position for one in some] async for some in self._search(name, filters, needle))
+            steps = (filters | {"positions": positions} async for positions in found if positions)
+            return sum([await self._in_steps(name, verb, step, None) async for step in steps])
         total, span = 0, {"after": 0, "until": None}
         while span:
-            reply = await self._change(name, verb, **body, **span)
+            reply = await self._change(name, verb, filters=filters, **span)
             total, span = total + reply["count"], reply["rest"]
         return total
 
@@ -107,7 +111,9 @@ class Operations:
 
     async def count(self, name: str, **filters: Unpack[FilterOptions]) -> int:
         """How many stored items match, consumed ones included."""
-        checked, total = _checked(filters), 0
+        (checked, needle), total = await split(filters), 0
+        if needle:
+            return sum([len(some) async for some in self._search(name, checked, needle)])
         while True:
             reply = await self._call(name, "count", filters=checked, stepwise=True)
             total += int(reply["count"])
@@ -125,9 +131,15 @@ class Operations:
         **filters: Unpack[FilterOptions],
     ) -> list[ItemInfo]:
         """The state and summary of the matching items, by position, without downloading them."""
-        checked, offset = _checked(filters), check_int(offset, "offset", 0)
+        (checked, needle), offset = await split(filters), check_int(offset, "offset", 0)
         wanted = float("inf") if limit is None else check_int(limit, "limit", 0)
         found: list[ItemInfo] = []
+        if needle:
+            async for some in self._search(name, checked, needle, newest_first):
+                found, offset = found + some[offset:], max(offset - len(some), 0)
+                if len(found) >= wanted:
+                    break
+            return found[:limit]
         while len(found) < wanted:
             page = min(wanted - len(found), MAX_PAGE_ITEMS)
             # An offset counts matches from the very start, so it cannot be taken a stretch at a time.
@@ -142,6 +154,19 @@ class Operations:
             else:
                 break
         return found
+
+    async def _search(
+        self, name: str, filters: Any, needle: Needle, newest_first: bool = False
+    ) -> AsyncIterator[list[ItemInfo]]:
+        """The matches, some at a time, among what is stored now. Writers may be faster than a search."""
+        newest = await self.list_items(name, limit=1, newest_first=True, **filters)
+        filters = filters | {"position_max": newest[0].position if newest else 0}
+        while listed := await self.list_items(
+            name, limit=_SEARCHED_AT_ONCE, newest_first=newest_first, **filters
+        ):
+            yield await needle.sift(self, name, listed)
+            last = listed[-1].position
+            filters |= {"position_max": last - 1} if newest_first else {"position_min": last + 1}
 
     async def query(
         self, name: str, *, offset: int = 0, limit: int | None = 100, **filters: Unpack[FilterOptions]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rollq.admin.opening import Opener, open_items, pages
 from rollq.admin.reports import ItemInfo
 from rollq.core.errors import InvalidInput
+from rollq.core.filters import ClientFilters, FilterOptions
 from rollq.items.arrays import Array
 from rollq.items.records import Document
 
@@ -111,3 +112,14 @@ class Needle:
         for page in pages(items):
             found += await asyncio.to_thread(matching, page, await open_items(admin, name, page))
         return found
+
+
+async def split(filters: FilterOptions) -> tuple[dict[str, Any], Needle | None]:
+    """Check the filters, and part those for the workers from the one that is applied here."""
+    given = ClientFilters(**filters)
+    others = given.model_dump(exclude_none=True, exclude={"contains", "tokenizer"})
+    if given.contains is None:
+        return others, None
+    # Loading takes seconds, which must not stall lease renewals.
+    tokenizer = None if given.tokenizer is None else await asyncio.to_thread(load_tokenizer, given.tokenizer)
+    return others, Needle(given.contains, tokenizer)

@@ -16,7 +16,7 @@ from rollq.cli.tables import TIMEOUT, AsJson, Timeout, console, facts, print_jso
 from rollq.core.checks import brief
 from rollq.core.config import FIXED_FIELDS, BufferConfig, Pace
 from rollq.core.errors import InvalidInput
-from rollq.core.filters import FilterOptions, Filters
+from rollq.core.filters import ClientFilters, FilterOptions
 from rollq.transport.settings import ConnectionOptions
 
 if TYPE_CHECKING:
@@ -191,7 +191,7 @@ def discard(
         raise InvalidInput("discard needs a filter; to discard everything, say --position-min 1")
     if not yes:
         stats, bound = admin.stats(name), filters.get("position_max")
-        slots = stats.open_slots if Filters(**filters).by_version_alone else 0
+        slots = stats.open_slots if ClientFilters(**filters).by_version_alone else 0
         # What is written while the question waits was not agreed to, unless it fills a cancelled slot.
         if not slots:
             filters["position_max"] = stats.written if bound is None else min(bound, stats.written)

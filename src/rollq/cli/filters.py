@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from rollq.cli.flags import Command, with_flags
-from rollq.core.filters import Filters
+from rollq.core.filters import ClientFilters
 
 
 def _flag(name: str, text: str | None) -> Any:
@@ -16,7 +16,7 @@ def _flag(name: str, text: str | None) -> Any:
     return Annotated[kind | None, Option(*names, help=text, rich_help_panel="Filters")]
 
 
-_FLAGS = {name: _flag(name, field.description) for name, field in Filters.model_fields.items()}
+_FLAGS = {name: _flag(name, field.description) for name, field in ClientFilters.model_fields.items()}
 
 
 def filter_flags(command: Command) -> Command:

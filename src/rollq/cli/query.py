@@ -30,7 +30,13 @@ def query(
     import asyncio
 
     from rollq.admin.admin import AsyncAdmin
+    from rollq.admin.texts import load_tokenizer
     from rollq.cli import query_view
+
+    # Without a search, it still spells out the table's text.
+    tokenizer = load_tokenizer(filters.pop("tokenizer")) if "tokenizer" in filters else None
+    if "contains" in filters:
+        filters["tokenizer"] = tokenizer
 
     async def run() -> None:
         async with AsyncAdmin(timeout=timeout, **connection) as admin:
@@ -43,10 +49,11 @@ def query(
             )
             if as_json:
                 await query_view.show_json(admin, buffer, found[:limit], full)
+                return
+            if full:
+                await query_view.show_fields(admin, buffer, found[:limit])
             else:
-                await (query_view.show_fields if full else query_view.show_table)(
-                    admin, buffer, found[:limit]
-                )
-                query_view.show_footer(len(found), offset, limit)
+                await query_view.show_table(admin, buffer, found[:limit], tokenizer, filters.get("contains"))
+            query_view.show_footer(len(found), offset, limit)
 
     asyncio.run(run())

@@ -1,6 +1,7 @@
 """What `rollq query` prints."""
 
 from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
@@ -12,6 +13,9 @@ from rollq.cli.tables import console, facts, natural_width, print_json, table, t
 from rollq.items.records import Document
 from rollq.ui.contents import as_text, previews
 from rollq.ui.plain import to_json
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _NAME_WIDTH = 14
 _LIST_WIDTH = 22
@@ -67,12 +71,18 @@ def _cut(value: str, width: int) -> Text:
     return line
 
 
-async def show_table(admin: AsyncAdmin, name: str, items: Sequence[ItemInfo]) -> None:
+async def show_table(
+    admin: AsyncAdmin,
+    name: str,
+    items: Sequence[ItemInfo],
+    tokenizer: "Tokenizer | None",
+    contains: str | None,
+) -> None:
     if not items:
         return
     lines: dict[int, str] = {}
     for page in pages(items):
-        lines |= await previews(admin, name, page, None, None)
+        lines |= await previews(admin, name, page, tokenizer, contains)
     columns: dict[str, list[object]] = {
         "position": [item.position for item in items],
         "state": [_state(item) for item in items],

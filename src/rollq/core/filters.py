@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rollq.core.checks import Checked, Int64, Text
 from rollq.core.limits import MAX_PAGE_ITEMS
@@ -62,8 +62,29 @@ class Filters(Checked):
         return bool(given) and given <= {"model_version_min", "model_version_max"}
 
 
+class ClientFilters(Filters):
+    """With those that the client applies, since workers open no record."""
+
+    contains: str | None = Field(
+        None, min_length=1, description="Items whose texts or messages have this, in any case."
+    )
+    tokenizer: Any = Field(
+        None, description="Read tokens too: a tokenizer.json, its folder, or a model's name."
+    )
+
+    if TYPE_CHECKING:
+
+        def __init__(self, /, **fields: Any) -> None: ...
+
+    @model_validator(mode="after")
+    def _check_tokenizer(self) -> Self:
+        if self.tokenizer is not None and self.contains is None:
+            raise ValueError("tokenizer is for contains, and chooses nothing by itself")
+        return self
+
+
 class FilterOptions(TypedDict, total=False):
-    """`Filters` as keyword arguments."""
+    """`ClientFilters` as keyword arguments."""
 
     reward_min: float | None
     reward_max: float | None
@@ -76,3 +97,5 @@ class FilterOptions(TypedDict, total=False):
     group: int | None
     state: State | None
     source: str | None
+    contains: str | None
+    tokenizer: Any

@@ -13,7 +13,7 @@ from rollq.admin.admin import Admin
 from rollq.admin.reports import ItemInfo
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
-from rollq.core.filters import FilterOptions, Filters
+from rollq.core.filters import ClientFilters, FilterOptions
 from rollq.core.limits import MAX_PAGE_ITEMS, MIB
 from rollq.data.common import log, need, progress_bar
 from rollq.data.exporting.rows import COLUMNS, experience_to_row, task_to_row
@@ -55,7 +55,7 @@ def export(
         raise InvalidInput(f"the name {str(path)!r} must end in .jsonl, .jsonl.gz or .parquet")
     write = _write_parquet if name.endswith(".parquet") else _write_lines
     connection: Any = {key: value for key, value in options.items() if key in ConnectionSettings.model_fields}
-    filters = Filters(**{key: value for key, value in options.items() if key not in connection})
+    filters = ClientFilters(**{key: value for key, value in options.items() if key not in connection})
     with contextlib.ExitStack() as stack:
         admin = stack.enter_context(Admin(timeout=timeout, **connection))
         kind = admin.stats(buffer).config.kind
@@ -78,7 +78,7 @@ def export(
 class _Selection:
     """The matching items among those that were there when the export began."""
 
-    def __init__(self, admin: Admin, buffer: str, filters: Filters, scratch: IO[bytes]) -> None:
+    def __init__(self, admin: Admin, buffer: str, filters: ClientFilters, scratch: IO[bytes]) -> None:
         self._admin = admin
         self._buffer = buffer
         self._filters: Any = filters.model_dump(exclude_none=True)
