@@ -98,6 +98,12 @@ def test_a_task_is_followed_over_the_run(rq, viewer, page):
     page.get_by_role("link", name="#12").click()
     expect(page.locator(".score .reward")).to_have_text(["1", "1"])
 
+    # The buffer's own chart also counts a run once, by the last step that is not discarded.
+    rq.admin.discard(name, positions=[15])
+    page.goto(f"{viewer.url}/#/{name}?source=math&model_version_min=4&reward_max=1")
+    expect(page.locator(".charts .line")).to_be_attached()
+    assert labels(columns(page)) == ["Version 4: mean 0.5 of 2 runs", "Version 9: mean 0.5 of 2 runs"]
+
 
 def test_the_odd_group_of_a_batch_stands_out(rq, viewer, page):
     name = rq.buffer()

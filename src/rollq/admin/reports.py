@@ -154,6 +154,8 @@ class ItemInfo:
     task_id: str
     group: int
     """The position of its group's first item."""
+    ends_run: bool
+    """It is the highest step of its run, so its reward is the run's."""
     model_version: int
     reward: float | None
     reward_was_late: bool

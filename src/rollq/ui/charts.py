@@ -129,7 +129,8 @@ async def stored_charts(admin: Browser, search: Search) -> dict[str, Any]:
     if stats.config.kind == "task":
         return result | {"size": bars("size"), "uses": bars("uses")}
     unrewarded = sum(item.reward is None or not math.isfinite(item.reward) for item in items)
-    lines = reward_lines([item for item in items if counts(item) or search.filters.get("state") == "dropped"])
+    dropped = search.filters.get("state") == "dropped"
+    lines = reward_lines([item for item in items if item.ends_run and (dropped or counts(item))])
     return result | {"reward": lines, "unrewarded": unrewarded, "tokens": bars("tokens")}
 
 

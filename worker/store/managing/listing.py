@@ -16,7 +16,7 @@ from rollq.worker.store.db.statements import BUFFER
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing.matching import first_stretch, state_of
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.groups import Floor, Item
+from rollq.worker.store.model.groups import DROPPED_FOR_ALL, Floor, Group, Item
 
 LISTED = 100
 
@@ -50,7 +50,14 @@ def _listed(matches: Iterator[Item], request: messages.Query) -> list[Item]:
     return [item for _, item in (heapq.nlargest if backwards else heapq.nsmallest)(request.limit, beyond)]
 
 
-def _summary(item: Item, floor: Floor) -> dict[str, Any]:
+def _run_ends(group: Group) -> set[int]:
+    """The position of each run's highest step. One that was taken out of the group gives way to the others."""
+    ranks = [(one, (one.drop_reason not in DROPPED_FOR_ALL, one.step)) for one in group.members]
+    highest = {member.run: rank for member, rank in sorted(ranks, key=lambda pair: pair[1])}
+    return {member.position for member, rank in ranks if rank == highest[member.run]}
+
+
+def _summary(item: Item, floor: Floor, run_ends: set[int]) -> dict[str, Any]:
     (group, member), record = item, item.record
     share, rest = divmod(record.stored, record.members)
     return {
@@ -60,6 +67,7 @@ def _summary(item: Item, floor: Floor) -> dict[str, Any]:
         "uid": group.uid(member),
         "task_id": group.task,
         "group": group.id,
+        "ends_run": member.position in run_ends,
         "model_version": member.version,
         "newest_version": member.newest,
         "reward": member.reward,
@@ -85,8 +93,10 @@ def page(ledger: Ledger, request: messages.Query, room: int) -> dict[str, Any]:
     """As many of the matching items as fit in `room` bytes."""
     stretch = first_stretch(ledger, request, backwards=request.newest_first)
     found, summaries = _listed(stretch.matches, request), []
+    groups = {item.group.id: item.group for item in found}
+    run_ends = set[int]().union(*map(_run_ends, groups.values()))
     for item in found:
-        summary = _summary(item, ledger.floor)
+        summary = _summary(item, ledger.floor, run_ends)
         room -= 200 + len(f"{summary['uid']}{item.group.task}{item.group.source}{item.member.late}".encode())
         if room < 0:
             break
