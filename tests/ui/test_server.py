@@ -70,7 +70,7 @@ def test_bad_requests_name_their_cause(rq, viewer):
         f"{name}/items?before=x": "before",
         f"{name}/items?sort=size": "sort",
         f"{name}/items?batch=1": "both its consumer and its number",
-        f"{name}/batch?consumer=nobody&batch=1": "no consumer 'nobody'",
+        f"{name}/batch?consumer=nobody&batch=1": "no consumer with the name or id 'nobody'",
         f"{name}/task": "say which task",
         f"{name}/states?rows=1,x": "rows",
         f"{name}/items/2": "no item at position 2: positions go from 1 to 1 so far",

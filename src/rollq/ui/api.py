@@ -43,6 +43,15 @@ def _on_a_page(start: int, size: int, total: int) -> int:
     return start if start < total else (total - 1) // size * size
 
 
+def _caveat(members: Sequence[ItemInfo]) -> str | None:
+    """Why these are not the whole group. Its id is the position of its first member."""
+    if len(members) == MAX_PAGE_ITEMS:
+        return f"Only the first {MAX_PAGE_ITEMS:,} members of a group are shown and compared."
+    if members[0].position != members[0].group:
+        return "An earlier release has deleted part of this group. The mean is of what is left."
+    return None
+
+
 class Api:
     def __init__(self, admin: Browser, tokenizer: "Tokenizer | None") -> None:
         self._admin = admin
@@ -163,7 +172,7 @@ class Api:
     async def _item(self, question: Question) -> dict[str, Any]:
         item = await self._find(question)
         described = await self._described(question.name, [[item]], _ITEM_ROOM)
-        return described | {"positions": [item.position], "digest": _digest([item])}
+        return described | {"digest": _digest([item])}
 
     async def _group(self, question: Question) -> dict[str, Any]:
         name, asked = question.name, question.given
@@ -192,23 +201,9 @@ class Api:
             "page_size": PAGE_RUNS,
             "page_steps": PAGE_STEPS,
             "mean_reward": mean,
-            "caveat": await self._caveat(name, members),
-            "positions": [one.position for one in members],
+            "caveat": _caveat(members),
             "digest": _digest(members),
         }
-
-    async def _caveat(self, name: str, members: Sequence[ItemInfo]) -> str | None:
-        """Why these may not be the whole group. Its id is the position of its first member."""
-        group, stats = members[0].group, await self._admin.stats(name)
-        if len(members) == MAX_PAGE_ITEMS:
-            return f"Only the first {MAX_PAGE_ITEMS:,} members of a group are shown and compared."
-        if members[0].position != group:
-            return "Retention has deleted part of this group. The mean is of what is left."
-        last = min(members[-1].position + 1, stats.written)
-        around = Search(name, {"position_min": group, "position_max": last})
-        if stats.deleted and await self._admin.count_matches(around) <= last - group:
-            return "Retention has deleted items next to this group, which may have been part of it."
-        return None
 
     async def _tokens(self, question: Question) -> dict[str, Any]:
         item, asked = await self._find(question), question.given

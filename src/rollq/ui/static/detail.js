@@ -157,11 +157,8 @@ function render(steps, parameters, data, carried, signal) {
 /** Says what has been deleted since the page was made. Its content stays, since someone may be reading it. */
 function loss(data, found) {
   if (found.id !== data.id) return "This buffer has been deleted, and its name now belongs to another.";
-  const stored = new Set(found.items.map((item) => item.position));
-  const gone = data.positions.filter((position) => !stored.has(position)).length;
-  if (!gone) return null;
-  const what = data.runs ? `${count(gone)} of this group's ${plural(data.size, "experience")}` : "this item";
-  return `Retention has deleted ${what}. The page shows what it had loaded before.`;
+  if (found.items.length) return null;
+  return `Retention has deleted this ${data.runs ? "group" : "item"}. The page shows what it had loaded before.`;
 }
 
 function follow([name, kind, position], data, content, notes, reload, signal) {
