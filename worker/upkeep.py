@@ -11,6 +11,7 @@ from rollq.core.complaints import Complaints
 from rollq.core.errors import RollqError, UnknownBuffer
 from rollq.core.limits import PART_LIFETIME
 from rollq.worker.api.call import Facilities
+from rollq.worker.ingest import feeders
 from rollq.worker.objects.collector import Collector
 from rollq.worker.store.delivery import consumers
 from rollq.worker.store.ingest import staging
@@ -39,6 +40,7 @@ class Upkeep:
 
     def start(self) -> list[asyncio.Task[None]]:
         rounds = [(self.watch, _WATCH_INTERVAL), (self.tidy, _TIDY_INTERVAL), (self.expire, _EXPIRE_INTERVAL)]
+        rounds.append((self._worker.feeders.look_for_strays, feeders.LOOK_FOR_STRAYS))
         if self._worker.keeper.present:
             gauges = self._worker.metrics.dependency_up, self._worker.metrics.uncollected_objects
             collector = Collector(self._worker.keeper, self._database, *gauges)

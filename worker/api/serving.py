@@ -92,7 +92,7 @@ async def send_off(call: Call, reply: Reply) -> Reply:
 
 def _count_sent(call: Call, records: Sequence[Blob]) -> None:
     if size := sum([sum(map(len, one)) if type(one) is list else len(one) for one in records if one]):
-        call.worker.metrics.sent_bytes.labels(call.buffer).inc(size)
+        call.worker.metrics.count_sent(call.buffer, size)
 
 
 async def fetch(call: Call) -> Reply:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from weakref import WeakValueDictionary
 
 from xxhash import xxh3_128_hexdigest
 
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 _NEVER_STORABLE = (InvalidInput, TooLarge)
 _LOOK_FOR_JETSTREAM = 10.0
 _PAUSE_AFTER_FAILURE = 0.25
-_LOOK_FOR_STRAYS = _LOOK_FOR_ROOM = 3.0
+LOOK_FOR_STRAYS = _LOOK_FOR_ROOM = 3.0
 
 
 class Feeders:
@@ -40,6 +41,8 @@ class Feeders:
         self._streams = streams
         self._store = store
         self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._heads: dict[str, int] = {}
+        self._stalled: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self._complaints = Complaints(log)
 
     def start(self, buffer: str, buffer_id: int) -> None:
@@ -94,13 +97,15 @@ class Feeders:
             await asyncio.sleep(pause)
 
     async def _pull(self, buffer: str, trouble: asyncio.Event) -> None:
-        in_doubt = True
+        in_doubt, idle = True, False
         while True:
             try:
-                if messages := await self._streams.pull(buffer, in_doubt=in_doubt):
+                if messages := await self._streams.pull(buffer, in_doubt=in_doubt, idle=idle):
                     async with self._holding(messages):
                         await self._store_all(buffer, messages)
-                in_doubt = False
+                    in_doubt = idle = False
+                else:
+                    in_doubt, idle = False, not in_doubt
             except Exception as error:
                 # One failure is no news: a dropped connection, a change of leader, or a deleted buffer.
                 if in_doubt or not isinstance(error, RollqError):
@@ -109,19 +114,30 @@ class Feeders:
                 trouble.set()
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE)
 
+    async def look_for_strays(self) -> int:
+        """Tell the feeders whose streams have the same head as at the last look. That leaves no work."""
+        earlier = self._heads
+        try:
+            self._heads = await self._streams.heads() if self._stalled else {}
+        except RollqError as error:
+            log.debug("cannot look for strays: %s", error)
+            return 0
+        for buffer, _ in self._heads.items() & earlier.items():
+            if stalled := self._stalled.get(buffer):
+                stalled.set()
+        return 0
+
     async def _rescue_strays(self, buffer: str) -> None:
         """Take messages straight from the stream when its head stops moving.
 
         A NATS server that is killed can bring back acknowledged messages and never deliver them, and a
         cluster's consumer can stall. Storing a message twice is harmless, so the cause does not matter.
         """
-        earlier = None
-        while True:
-            await asyncio.sleep(_LOOK_FOR_STRAYS)
+        stalled = self._stalled[buffer] = asyncio.Event()
+        while await stalled.wait():
             try:
-                head = await self._streams.head(buffer)
-                stalled, earlier = head == earlier, head
-                while stalled and head and (stray := await self._streams.get(buffer, head)):
+                head = self._heads.get(buffer)
+                while head and (stray := await self._streams.get(buffer, head)):
                     await self._store_all(buffer, [stray])
                     await self._streams.remove(buffer, stray)
                     head = stray.sequence + 1
@@ -130,6 +146,7 @@ class Feeders:
                 log.debug("stopped looking for strays of %r: %s", buffer, error)
             except Exception as error:
                 self._complain(buffer, error)
+            stalled.clear()
 
     def _complain(self, buffer: str, error: Exception) -> None:
         if isinstance(error, RollqError):

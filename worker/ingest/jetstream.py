@@ -34,6 +34,8 @@ ACK_WAIT = 5.0
 _CONSUMER = "workers"
 _API_TIMEOUT = 2.0
 _PULL_WAIT = 4.0
+# After a pull that brought nothing. Should a long one get lost, the look for strays takes its place.
+_IDLE_PULL_WAIT = 30.0
 # A cluster that is electing a leader drops pulls without a word, so ones in doubt are kept short.
 _PROBE_WAIT = 0.25
 _PULL_GRACE = 1.0
@@ -226,10 +228,16 @@ class Streams:
             else 0
         )
 
-    async def head(self, buffer: str) -> int | None:
-        """The number of the oldest message, if there is any."""
-        state = await self._state(buffer)
-        return int(state["first_seq"]) if state["messages"] else None
+    async def heads(self) -> dict[str, int]:
+        """The number of the oldest message of each buffer that has any. One request covers hundreds."""
+        states: dict[str, dict[str, Any]] = {}
+        request: dict[str, Any] = {"subject": self._subject("*"), "offset": 0}
+        while (page := await self._api("STREAM.LIST", request)) is not None:
+            states |= {one["config"]["name"]: one["state"] for one in page["streams"] or ()}
+            request["offset"] += page["limit"]
+            if len(page["streams"] or ()) + len(page.get("missing", ())) < page["limit"]:
+                break
+        return {name.partition("~")[2]: one["first_seq"] for name, one in states.items() if one["messages"]}
 
     async def get(self, buffer: str, sequence: int) -> Published | None:
         """The first message from this number on, straight from the stream rather than by its consumer."""
@@ -244,9 +252,9 @@ class Streams:
             f"STREAM.MSG.DELETE.{self._name(buffer)}", {"seq": message.sequence, "no_erase": True}
         )
 
-    async def pull(self, buffer: str, *, in_doubt: bool = False) -> list[Published]:
+    async def pull(self, buffer: str, *, in_doubt: bool = False, idle: bool = False) -> list[Published]:
         """Wait a while for a message, and take what is ready behind it. Empty if nothing came."""
-        wait = _PROBE_WAIT if in_doubt else _PULL_WAIT
+        wait = _PROBE_WAIT if in_doubt else _IDLE_PULL_WAIT if idle else _PULL_WAIT
         messages = await self._pull(buffer, {"batch": 1, "expires": int(wait * _NANOSECONDS)}, wait)
         if messages and (more := min(metadata(messages[0]).num_pending, _PULL_MESSAGES - 1)):
             with contextlib.suppress(Transient):

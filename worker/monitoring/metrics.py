@@ -4,7 +4,6 @@ Counters and histograms count what this worker did, so they add up across worker
 which all workers share, so only the worker that holds the reporting duty exports them.
 """
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -82,34 +81,44 @@ class Metrics:
             buckets=_VERSIONS,
             **own,
         )
+        self._by_buffer = self._written, self._written_bytes, self._served, self.sent_bytes, self._staleness
+        self._buffers: set[str] = set()
         self._missing: set[str] = set()
 
     def count_written(self, name: str, items: int, size: int) -> None:
         if items:
+            self._include(name)
             self._written.labels(name).inc(items)
             self._written_bytes.labels(name).inc(size)
 
     def count_served(self, name: str, staleness: Sequence[int]) -> None:
+        self._include(name)
         self._served.labels(name).inc(len(staleness))
         histogram = self._staleness.labels(name)
         for versions in staleness:
             histogram.observe(versions)
 
+    def count_sent(self, name: str, size: int) -> None:
+        self._include(name)
+        self.sent_bytes.labels(name).inc(size)
+
+    def _include(self, name: str) -> None:
+        if name not in self._buffers:
+            self._buffers.add(name)
+            for metric in self._by_buffer:
+                metric.labels(name)
+
     def follow(self, buffers: Iterable[str]) -> None:
         """Keep series for exactly these buffers, so that labels stay bounded and rates start from zero."""
         current = set(buffers)
-        counters = self._written, self._written_bytes, self._served, self.sent_bytes
-        # A buffer can come, be counted and go between two calls, so ask the series themselves.
-        counted = {s.labels["buffer"] for one in counters for family in one.collect() for s in family.samples}
-        missing = counted - current
-        for metric in (*counters, self._staleness):
-            for name in current:
-                metric.labels(name)
-            # Only when missing twice: a buffer may have been created since the list was read.
-            for name in missing & self._missing:
-                with contextlib.suppress(KeyError):
-                    metric.remove(name)
-        self._missing = missing
+        for name in current - self._buffers:
+            self._include(name)
+        # Only when missing twice: a buffer may have been created since the list was read.
+        for name in self._missing - current:
+            self._buffers.remove(name)
+            for metric in self._by_buffer:
+                metric.remove(name)
+        self._missing = self._buffers - current
 
     def render(self, buffers: Sequence[dict[str, Any]]) -> bytes:
         """The exposition text, with gauges for the buffers whose stats are given."""

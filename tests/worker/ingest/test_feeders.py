@@ -43,7 +43,7 @@ async def test_feeding_waits_neither_for_a_lost_pull_nor_for_the_api(nats, tmp_p
 
 
 async def test_messages_that_jetstream_keeps_but_never_delivers_are_stored_once(nats, tmp_path, monkeypatch):
-    monkeypatch.setattr(feeders, "_LOOK_FOR_STRAYS", 0.05)
+    monkeypatch.setattr(feeders, "LOOK_FOR_STRAYS", 0.05)
     config, prefix = BufferConfig(name="tasks", kind="task"), unique()
     stream, subject = f"{prefix}~tasks", f"{prefix}.v1.tasks.publish"
     tasks = [{"prompt": secrets.token_urlsafe(2_000_000)}, {"prompt": "delivered"}]
@@ -82,4 +82,23 @@ async def test_a_pull_stays_cancelled_when_its_connection_is_gone(nats, monkeypa
     await client.close()
     with pytest.raises(asyncio.CancelledError):
         await pull
+    await connection.close()
+
+
+async def test_one_look_finds_the_heads_of_all_its_own_streams(nats):
+    settings, other = (WorkerSettings(url=nats.url, prefix=unique()) for _ in range(2))
+    connection = Connection(settings, "worker")
+    # More than JetStream lists at once.
+    names = [f"b{number:03}" for number in range(260)]
+    async with await nats_py.connect(nats.url) as client:
+        manager = client.jetstream()
+        streams = [(settings.prefix, name) for name in names] + [(other.prefix, "foreign")]
+        for prefix, name in streams:
+            subjects = [f"{prefix}.v1.{name}.publish"]
+            await manager.add_stream(name=f"{prefix}~{name}", subjects=subjects, storage="memory")
+        for prefix, name in (streams[0], *streams[-2:]):
+            await manager.publish(f"{prefix}.v1.{name}.publish")
+        assert await jetstream.Streams(connection, settings).heads() == {names[0]: 1, names[-1]: 1}
+        for prefix, name in streams:
+            await manager.delete_stream(f"{prefix}~{name}")
     await connection.close()
