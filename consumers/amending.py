@@ -1,6 +1,5 @@
 """What a consumer may change of the items that it has read."""
 
-import asyncio
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -29,9 +28,7 @@ class Amender:
     def _setter(self) -> dict[str, Any]:
         return self._speaker | {"buffer_id": self._buffer.id}
 
-    async def encode(
-        self, items: Sequence[Any], fields: Mapping[str, Sequence[Any]]
-    ) -> list[tuple[int, Encoded]]:
+    def encode(self, items: Sequence[Any], fields: Mapping[str, Sequence[Any]]) -> list[tuple[int, Encoded]]:
         """The records for the values that are not None, each with its item's index."""
         if self._buffer.config.kind == "task":
             raise InvalidInput("fields are set on experiences, and this batch holds tasks")
@@ -40,9 +37,6 @@ class Amender:
             for name, values in fields.items():
                 if values[index] is not None:
                     records.append((index, self._encode(name, values[index], item, index)))
-            if index % 64 == 63:
-                # Other clients of this process share the thread.
-                await asyncio.sleep(0)
         return records
 
     def _encode(self, name: str, value: Any, item: Any, index: int) -> Encoded:

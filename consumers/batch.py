@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, overload
@@ -174,21 +174,21 @@ class BaseBatch(Sequence[Any]):
         for delivery, _ in self._live():
             await delivery.decide(verdict)
 
-    async def _set(self, fields: Mapping[str, Any]) -> None:
+    def _set(self, fields: Mapping[str, Any]) -> Coroutine[Any, Any, None]:
+        """Like `_drop`, this takes the caller's values on its thread, and returns the rest of the work."""
         columns = {name: self._column(name, values) for name, values in fields.items()}
         # Everything is encoded first, so that a bad value stores none.
         encoded = [
-            (
-                one,
-                await one.amender.encode(
-                    self._items[part], {name: all_[part] for name, all_ in columns.items()}
-                ),
-            )
+            (one, one.amender.encode(self._items[part], {name: all_[part] for name, all_ in columns.items()}))
             for one, part in self._live()
         ]
-        for delivery, records in encoded:
-            placed = [(delivery.entries[index].position, record) for index, record in records]
-            await delivery.amender.set(placed, Deadline(delivery.timeout))
+
+        async def store() -> None:
+            for delivery, records in encoded:
+                placed = [(delivery.entries[index].position, record) for index, record in records]
+                await delivery.amender.set(placed, Deadline(delivery.timeout))
+
+        return store()
 
     def _column(self, name: str, values: Any) -> list[Any]:
         if (
@@ -201,17 +201,21 @@ class BaseBatch(Sequence[Any]):
             raise InvalidInput(f"{name} has {len(column)} values, but the batch has {len(self)} items")
         return column
 
-    async def _drop(self, items: Iterable[Any]) -> None:
+    def _drop(self, items: Iterable[Any]) -> Coroutine[Any, Any, None]:
         if not isinstance(items, Iterable):
             raise InvalidInput(f"drop takes a list of this batch's items, not one {type(items).__name__}")
         chosen = {id(item) for item in list(items)}
         if chosen - set(map(id, self._items)):
             raise InvalidInput("drop takes the very items that this batch holds, not copies or positions")
-        for delivery, part in self._live():
-            pairs = zip(self.positions[part], self._items[part], strict=True)
-            await delivery.amender.drop(
-                [at for at, item in pairs if id(item) in chosen], Deadline(delivery.timeout)
-            )
+        deliveries = list(self._live())
+
+        async def drop() -> None:
+            for delivery, part in deliveries:
+                pairs = zip(self.positions[part], self._items[part], strict=True)
+                positions = [at for at, item in pairs if id(item) in chosen]
+                await delivery.amender.drop(positions, Deadline(delivery.timeout))
+
+        return drop()
 
 
 class Batch(BaseBatch):

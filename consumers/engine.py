@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -208,6 +208,7 @@ class ConsumerEngine:
             "assume_ended": tasks and not options.wait,
             "accept_unfit": not options.void_unfit,
             "layouts": options.fields is not None,
+            "shared": True,
             "wait": min(deadline.remaining, protocol.MAX_WAIT),
         }
 
@@ -408,13 +409,14 @@ class ConsumerEngine:
         if self.options.name is None:
             raise InvalidInput("only a named consumer keeps its place: give it Consumer(name=...)")
 
-    async def update_priorities(
+    def update_priorities(
         self, priorities: Mapping[int, float], *, timeout: Timeout = Default.TIMEOUT
-    ) -> None:
+    ) -> Coroutine[Any, Any, None]:
         """Give items new priorities, by position. Positions that are not stored are ignored."""
-        pairs = iter(
-            [(check_int(key, "position"), check_priority(score)) for key, score in priorities.items()]
-        )
+        pairs = [(check_int(key, "position"), check_priority(score)) for key, score in priorities.items()]
+        return self._prioritize(iter(pairs), timeout)
+
+    async def _prioritize(self, pairs: Iterator[tuple[int, float]], timeout: Timeout) -> None:
         deadline = self._session.deadline(timeout)
         member = await self._join(deadline) if self.options.launch else self._member
         while chunk := list(islice(pairs, MAX_PAGE_ITEMS)):

@@ -40,6 +40,7 @@ class _Engine:
             "dp_rank": options.dp_rank,
             "dp_size": options.dp_size,
             "layouts": options.fields is not None,
+            "shared": True,
         }
 
         async def ask(page: dict[str, Any]) -> Answer:

@@ -2,36 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import pairwise
 
-from msgspec import Raw, msgpack
 from xxhash import xxh3_128_intdigest
 
 from rollq.core.limits import MAX_EXTENTS, OBJECT_BYTES, SHARED_BYTES
 from rollq.core.packing import Bytes, pack
+from rollq.items.layout import Range, large_values
 from rollq.items.places import HEADER_BYTES, Extent, Place
 from rollq.items.records import Encoded, Row
-
-# The first bytes of msgpack's maps and arrays.
-_MAPS, _ARRAYS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
-_unpack_map, _unpack_array = msgpack.Decoder(dict[Any, Raw]).decode, msgpack.Decoder(list[Raw]).decode
+from rollq.items.shared.format import is_shared, parse_head
 
 
-def _large_values(record: memoryview, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Where the packed value between `start` and `stop` has long runs of bytes, last first."""
-    if stop - start < SHARED_BYTES:
-        return
-    if record[start] in _MAPS:
-        sizes = [(len(pack(key)), len(value)) for key, value in _unpack_map(record[start:stop]).items()]
-    elif record[start] in _ARRAYS:
-        sizes = [(0, len(value)) for value in _unpack_array(record[start:stop])]
-    else:
-        yield start, stop
-        return
-    for key, value in reversed(sizes):
-        if value >= SHARED_BYTES:
-            yield from _large_values(record, stop - value, stop)
-        stop -= key + value
+def _large_stretches(record: memoryview) -> list[Range]:
+    """Where a record has long runs of bytes, which another may have too."""
+    if len(record) < SHARED_BYTES:
+        return []
+    if not is_shared(record):
+        return sorted(large_values(record, HEADER_BYTES, len(record)))
+    _, offsets = parse_head(record, len(record))
+    return [(start, stop) for start, stop in pairwise(offsets) if stop - start >= SHARED_BYTES]
 
 
 @dataclass
@@ -49,12 +39,13 @@ class Bundler:
     def __init__(self) -> None:
         self._bundle = Bundle(0)
         # Until the objects have keys, extents hold their bundles' numbers.
-        self._placed: list[tuple[Row, Place]] = []
+        self._placed: list[tuple[Row, Place | None]] = []
         self._seen: dict[int, Extent] = {}
 
     def bundles(self, items: Iterable[Encoded]) -> Iterator[Bundle]:
         for row, record in items:
-            self._placed.append((row, Place(bytes(record[:HEADER_BYTES]), self._add(memoryview(record)))))
+            place = Place(bytes(record[:HEADER_BYTES]), self._add(memoryview(record))) if record else None
+            self._placed.append((row, place))
             if self._bundle.size >= OBJECT_BYTES:
                 yield self._next()
         if self._bundle.size:
@@ -74,7 +65,7 @@ class Bundler:
                 extents.append(Extent(bundle.number, bundle.size, bundle.size + stop - done))
                 bundle.size += stop - done
 
-        for start, stop in sorted(_large_values(record, HEADER_BYTES, len(record))):
+        for start, stop in _large_stretches(record):
             here = Extent(bundle.number, bundle.size + start - done, bundle.size + stop - done)
             first = self._seen.setdefault(xxh3_128_intdigest(record[start:stop]), here)
             if first is not here and len(extents) + 3 <= MAX_EXTENTS:
@@ -86,12 +77,12 @@ class Bundler:
         bundle.chunks += map(bytes, own) if done else own
         return extents
 
-    def placed(self, keys: Mapping[int, int]) -> list[tuple[Row, bytes]]:
-        """Each row with its packed place, given the key of each bundle."""
-        return [
-            (
-                row,
-                pack((place.header, [(keys[number], start, stop) for number, start, stop in place.extents])),
+    def placed(self, keys: Mapping[int, int]) -> list[tuple[Row, bytes | None]]:
+        """Each row with its packed place, given the key of each bundle. A row with an opener has none."""
+
+        def packed(place: Place) -> bytes:
+            return pack(
+                (place.header, [(keys[number], start, stop) for number, start, stop in place.extents])
             )
-            for row, place in self._placed
-        ]
+
+        return [(row, None if place is None else packed(place)) for row, place in self._placed]

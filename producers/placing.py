@@ -54,14 +54,16 @@ class _OutOfReach(Exception):
 
 @dataclass
 class _RowsPart(OutgoingPart):
-    places: list[bytes] = field(default_factory=list)
+    places: list[bytes | None] = field(default_factory=list)
 
     def message(self) -> Chunks:
         own = {"part": self.number, "last": self.last, "rows": self.rows, "places": self.places}
         return [pack(self.header | own)]
 
 
-def _split(header: dict[str, Any], placed: Sequence[tuple[Row, bytes]], room: int) -> Iterator[_RowsPart]:
+def _split(
+    header: dict[str, Any], placed: Sequence[tuple[Row, bytes | None]], room: int
+) -> Iterator[_RowsPart]:
     part = _RowsPart(header | {"upload": protocol.new_upload_id()})
     for row, place in placed:
         size = len(pack((row, place)))

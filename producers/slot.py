@@ -1,7 +1,8 @@
 """`Slot` and `AsyncSlot`: the leased right to generate one group."""
 
 import copy
-from collections.abc import Awaitable, Callable, Generator, Iterable
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from types import TracebackType
 from typing import Any, Self
 
@@ -9,8 +10,12 @@ from rollq.client.fronts import run_async, run_blocking
 from rollq.core.checks import check_int
 from rollq.core.errors import InvalidInput
 from rollq.items.experience import Experience
-from rollq.producers.writer import Receipt, Writer, listed
+from rollq.producers.encoding import Contents, listed
+from rollq.producers.writer import Receipt, Writer
 from rollq.transport.flow_control import Default, Timeout
+
+# A source and a tid.
+_Group = tuple[str | None, str]
 
 
 class _Slot:
@@ -22,9 +27,10 @@ class _Slot:
         self.buffer, self.source = writer.buffer, writer.source
         self.model_version = model_version
         """The version that the group counts as. Its rollouts may not claim a newer one."""
-        self._group: tuple[str | None, str] | None = None
+        self._group: _Group | None = None
         self._write_id: str | None = None
         self._leased, self._published = True, False
+        self._pid = os.getpid()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at version {self.model_version}>"
@@ -54,21 +60,36 @@ class _Slot:
             stamped.append(one)
         return stamped
 
-    async def _fill(
+    def _fill(
         self, experiences: Iterable[Experience], write_id: str | None, timeout: Timeout, *, publish: bool
+    ) -> Coroutine[Any, Any, Receipt]:
+        """Take the experiences on the caller's thread, and return the rest of the work."""
+        if self._pid != os.getpid():
+            raise InvalidInput(
+                "only the process that reserved a slot can fill it; reserve one in this process"
+            )
+        source, stamped = self._writer.source, self.stamped(experiences)
+        group = (source or stamped[0].source, stamped[0].eid.tid) if stamped else None
+        return self._send(Contents(stamped, source), group, write_id, timeout, publish=publish)
+
+    async def _send(
+        self,
+        contents: Contents,
+        group: _Group | None,
+        write_id: str | None,
+        timeout: Timeout,
+        *,
+        publish: bool,
     ) -> Receipt:
-        writer, stamped = self._writer, self.stamped(experiences)
+        writer = self._writer
         takes_more = writer.assembles_groups
-        if stamped and self._write_id not in (None, write_id) and not takes_more:
+        if group and self._write_id not in (None, write_id) and not takes_more:
             raise InvalidInput("this slot has had its group; reserve another")
-        receipt = await writer.submit(stamped, write_id, timeout, publish=publish, slot=self._id)
+        receipt = await writer.submit(contents, write_id, timeout, publish=publish, slot=self._id)
         if not receipt.count:
             await self._give_back()
             return receipt
-        self._write_id, self._group = (
-            receipt.write_id,
-            (writer.source or stamped[0].source, stamped[0].eid.tid),
-        )
+        self._write_id, self._group = receipt.write_id, group
         self._published |= publish
         if not takes_more:
             self._leased = False
@@ -77,6 +98,9 @@ class _Slot:
 
     async def _give_back(self, *, failed: bool = False) -> None:
         """If the explorer has `failed`, another takes over the group that it began."""
+        if self._pid != os.getpid():
+            # A forked child leaves the slot to its parent, whose connection it must not use.
+            return
         if self._leased and self._published:
             # A published group counts by its slot until it is stored, so that slot is not given back.
             self._writer.leases.forget(self._id)

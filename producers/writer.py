@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -15,8 +15,7 @@ from rollq.core.checks import brief, check_id, check_number
 from rollq.core.config import BufferConfig
 from rollq.core.errors import BufferFull, InvalidInput, TooLarge, Unavailable
 from rollq.core.limits import DAY, MAX_UID_BYTES, MIB, PLACED_WRITE_BYTES
-from rollq.items.task import Task
-from rollq.producers.encoding import Encoding, kind_of
+from rollq.producers.encoding import Contents, Encoding
 from rollq.producers.placing import Placer
 from rollq.producers.publishing import Publisher
 from rollq.producers.reservations import Leases, Reservation
@@ -46,12 +45,6 @@ class Receipt:
 
 
 Deliver = Callable[[str, Encoding, Deadline], Awaitable[dict[str, Any]]]
-
-
-def listed(items: Iterable[Any]) -> list[Any]:
-    if isinstance(items, Mapping | Task | str | bytes) or not isinstance(items, Iterable):
-        raise InvalidInput(f"a write takes a list of items, not one {type(items).__name__}")
-    return list(items)
 
 
 class Writer:
@@ -87,20 +80,20 @@ class Writer:
     def assembles_groups(self) -> bool:
         return self._description is not None and self._description.config.group_size is not None
 
-    async def write(
+    def write(
         self, items: Iterable[Any], *, write_id: str | None = None, timeout: Timeout = Default.TIMEOUT
-    ) -> Receipt:
+    ) -> Coroutine[Any, Any, Receipt]:
         """Store experiences or tasks, all or none, and return once they are synced to disk.
 
         A `write_id` is stored once per buffer, so repeating a write under its id is always safe.
         """
-        return await self.submit(items, write_id, timeout, publish=False)
+        return self.submit(Contents(items, self.source), write_id, timeout, publish=False)
 
-    async def publish(
+    def publish(
         self, items: Iterable[Any], *, write_id: str | None = None, timeout: Timeout = Default.TIMEOUT
-    ) -> Receipt:
+    ) -> Coroutine[Any, Any, Receipt]:
         """Like `write`, but return once JetStream holds the items. It needs no worker and no database."""
-        return await self.submit(items, write_id, timeout, publish=True)
+        return self.submit(Contents(items, self.source), write_id, timeout, publish=True)
 
     async def reservation(self, lease: float, timeout: Timeout, *, may_change: bool) -> Reservation:
         if not 1 <= check_number(lease, "lease") <= DAY:
@@ -124,14 +117,14 @@ class Writer:
         """Stop counting as an open writer. Returns how many are left; at 0 the buffer ends."""
         return int((await self._change("release", {"writer": self.name}, timeout))["writers"])
 
-    async def set_rewards(
+    def set_rewards(
         self,
         rewards: Mapping[str, float],
         *,
         per: Literal["experience", "run"] = "experience",
         source: str | None = None,
         timeout: Timeout = Default.TIMEOUT,
-    ) -> None:
+    ) -> Coroutine[Any, Any, None]:
         """Give rewards, by `eid.uid`, to experiences that wait for one or are yet to come.
 
         With `per="run"`, each goes to all the steps of its episode that are stored in its group. `source` is
@@ -145,10 +138,14 @@ class Writer:
                 for key, value in rewards.items()
             ]
         )
-        while chunk := dict(islice(pairs, _REWARDS_PER_REQUEST)):
-            await self._change(
-                "reward", {"rewards": chunk, "per": per, "source": source or self.source}, timeout
-            )
+
+        async def send() -> None:
+            while chunk := dict(islice(pairs, _REWARDS_PER_REQUEST)):
+                await self._change(
+                    "reward", {"rewards": chunk, "per": per, "source": source or self.source}, timeout
+                )
+
+        return send()
 
     async def _change(self, verb: str, body: dict[str, Any], timeout: Timeout) -> Any:
         deadline = self._session.deadline(timeout)
@@ -174,20 +171,19 @@ class Writer:
 
     async def submit(
         self,
-        items: Iterable[Any],
+        contents: Contents,
         write_id: str | None,
         timeout: Timeout,
         *,
         publish: bool,
         slot: str | None = None,
     ) -> Receipt:
-        items = listed(items)
         write_id = new_id() if write_id is None else check_id(write_id, "write_id")
         deadline = self._session.deadline(timeout)
         describe = self._describe_if_possible if publish else self._describe
         attempt = partial(
             self._encode_and_deliver,
-            items,
+            contents,
             write_id,
             slot,
             self._publisher.enqueue if publish else self._store,
@@ -213,16 +209,16 @@ class Writer:
 
     async def _encode_and_deliver(
         self,
-        items: list[Any],
+        contents: Contents,
         write_id: str,
         slot: str | None,
         deliver: Deliver,
         deadline: Deadline,
         known: Description | None,
     ) -> Receipt:
-        if not items:
+        if not contents.count:
             return Receipt(write_id, 0)
-        encoding = self._encoding(items, slot, known)
+        encoding = self._encoding(contents, slot, known)
         if self._skip_oversize:
             # Encoding twice costs less than holding a large write twice.
             await encoding.finish(keep=not self._may_place or not encoding.reaches(_WORTH_KEEPING))
@@ -232,25 +228,25 @@ class Writer:
                 self._description = await self._session.describe(self._buffer, Deadline(0))
             if self._description and self._description != known:
                 return await self._encode_and_deliver(
-                    items, write_id, slot, deliver, deadline, self._description
+                    contents, write_id, slot, deliver, deadline, self._description
                 )
-        stored = await deliver(write_id, encoding, deadline) if len(encoding.skipped) < len(items) else {}
+        stored = await deliver(write_id, encoding, deadline) if len(encoding.skipped) < contents.count else {}
         if "writer" in encoding.header:
             self._say_who_at = time.monotonic() + _SAY_WHO_EVERY
         count, first = stored.get("count", len(encoding.done)), stored.get("first")
         positions = range(first, first + count) if first else range(0)
         return Receipt(write_id, count, positions, stored.get("duplicate", False), tuple(encoding.skipped))
 
-    def _encoding(self, items: list[Any], slot: str | None, known: Description | None) -> Encoding:
+    def _encoding(self, contents: Contents, slot: str | None, known: Description | None) -> Encoding:
         config = known.config if known else self._declared
         if isinstance(config, str):
-            config = BufferConfig(name=config, kind=kind_of(items[0]), max_experience_bytes=0)
+            config = BufferConfig(name=config, kind=contents.kind, max_experience_bytes=0)
         header: dict[str, Any] = {"slot": slot} if slot else {"park": True}
         if time.monotonic() >= self._say_who_at:
             header["writer"] = self.name
         on_flaw = partial(self._on_flaw, config.check_lengths)
-        limit = config.max_experience_bytes
-        return Encoding(items, config.kind, limit, self._skip_oversize, self.source, on_flaw, header)
+        kind, limit = config.kind, config.max_experience_bytes
+        return Encoding(contents.drafts(kind), kind, limit, self._skip_oversize, on_flaw, header)
 
     def _on_flaw(self, refuse: bool, flaw: str, index: int) -> None:
         if refuse:

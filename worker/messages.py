@@ -195,6 +195,8 @@ class Listing(Rank):
     """How many to leave out. With None the list is never cut short, and one that is too long is refused."""
     records: bool = True
     layouts: bool = False
+    shared: bool = False
+    """Whether the client reads shared records. If not, it gets a record for each item."""
 
 
 class Read(Settle, Listing, Patient):
@@ -241,6 +243,7 @@ class Fetch(Request):
     stop: _Piece = MAX_PIECES
     locate: _Numbers
     probe: bool = False
+    shared: bool = False
     ranges: Annotated[
         list[Annotated[tuple[Positive, Count, _Offset, _Offset], Strict(False)]],
         Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True),
@@ -330,6 +333,7 @@ class Query(Search):
     sort: Sort | None = None
     past: Annotated[tuple[Bound, Int64], Strict(False)] | None = None
     """The `sort_key` and position after which a sorted listing goes on."""
+    shared: bool = False
 
     @model_validator(mode="after")
     def _check_offset(self) -> Self:

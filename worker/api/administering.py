@@ -5,6 +5,7 @@ from typing import Any
 
 from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
 from rollq.worker import messages
+from rollq.worker.api import singles
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.store import readers
 from rollq.worker.store.admission import writers
@@ -70,7 +71,8 @@ async def count(call: Call) -> Reply:
 
 async def query(call: Call) -> Reply:
     request, room = messages.Query.parse(call.body), call.worker.connection.message_bytes
-    return await call.look(lambda ledger: listing.page(ledger, request, room))
+    buffer_id, page = await call.look(lambda main: (main.buffer.id, listing.page(main, request, room)))
+    return page if request.shared else await singles.listed(call, buffer_id, page)
 
 
 async def set_aside(call: Call) -> Reply:

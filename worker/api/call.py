@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from rollq.core.errors import InvalidInput, RollqError, Unavailable
 from rollq.core.packing import Bytes, unpack
+from rollq.items.records import Encoded
 from rollq.transport.connection import Connection
 from rollq.worker import messages
 from rollq.worker.ingest.feeders import Feeders
@@ -34,6 +35,8 @@ class Facilities:
     feeders: Feeders
     metrics: Metrics
     keeper: Keeper
+    singles: dict[Hashable, Encoded] = field(default_factory=dict)
+    """The records that were last made from shared ones, since a large one is fetched in many requests."""
     fetching: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONCURRENT_FETCHES))
     confirmed: dict[Hashable, None] = field(default_factory=dict)
     """The latest batches with several ranks that this worker has served after a commit of its own."""

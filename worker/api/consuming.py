@@ -69,7 +69,7 @@ class _Poll:
 
     async def answer(self) -> Reply:
         reply = await self._without_the_lock() or await self._in_line()
-        reply = await serving.send_off(self._call, reply)
+        reply = await serving.send_off(self._call, reply, self._request)
         return {"warning": self._warning, **reply} if self._warning else reply
 
     async def _without_the_lock(self) -> Reply | None:
@@ -186,7 +186,7 @@ async def replay(call: Call) -> Reply:
             else serving.batch(call, ledger, served, request)
         )
 
-    return await serving.send_off(call, await call.look(find))
+    return await serving.send_off(call, await call.look(find), request)
 
 
 async def settle(call: Call) -> Reply:

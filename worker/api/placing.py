@@ -9,11 +9,13 @@ from functools import partial
 from rollq.core.errors import CorruptItem, UnknownBuffer
 from rollq.core.packing import Blob
 from rollq.items import places
+from rollq.transport.protocol import ByteRange
 from rollq.worker import messages
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.store.db.statements import Transaction
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.payloads import objects
+from rollq.worker.store.model.groups import Item
+from rollq.worker.store.payloads import objects, pieces
 from rollq.worker.store.payloads.pieces import Outside
 
 # The most that a signed URL takes, with a session token in it.
@@ -37,15 +39,11 @@ async def reserve(call: Call) -> Reply:
     return {"store": keeper.describe(), "addresses": addresses, "seconds": keeper.address_seconds}
 
 
-async def _places(call: Call, buffer_id: int, positions: Sequence[int]) -> dict[int, bytes | None]:
-    """The place of each of these items that is still stored."""
-
-    def look(main: Ledger) -> dict[int, bytes | None]:
-        found = main.groups.at(positions) if main.buffer.id == buffer_id else {}
-        return {position: item.record.place for position, item in found.items()}
+async def stored_items(call: Call, buffer_id: int, positions: Sequence[int]) -> dict[int, Item]:
+    """Those of these items that are still stored."""
 
     try:
-        return await call.look(look)
+        return await call.look(lambda main: main.groups.at(positions) if main.buffer.id == buffer_id else {})
     except UnknownBuffer:
         return {}
 
@@ -69,19 +67,32 @@ async def locate(call: Call, request: messages.Fetch) -> Reply:
     keeper, room = call.worker.keeper, call.worker.connection.message_bytes
     if request.probe:
         await keeper.probe()
-    found = await _places(call, request.buffer_id, request.locate) if keeper.present else {}
+    items = await stored_items(call, request.buffer_id, request.locate) if keeper.present else {}
+    # A client that reads no shared records has to fetch their items.
+    found = {
+        at: item.record.place for at, item in items.items() if request.shared or item.record.members == 1
+    }
     return await directions(call, map(found.get, request.locate), room, at_least=1)
 
 
-async def fill_in(call: Call, buffer_id: int, records: list[Blob | Outside]) -> list[Blob]:
-    """Read the ranges that lie in the store, for a client that cannot."""
+async def read(call: Call, buffer_id: int, ranges: Sequence[ByteRange], limit: int) -> list[Blob]:
+    """Up to `limit` stored bytes, also from the payload store, for a client that cannot reach that."""
+    gone: list[Blob | Outside] = [None] * len(ranges)
+    async with call.worker.fetching:
+        await call.worker.connection.wait_until_sent()
+        try:
+            records = await call.look(
+                lambda main: pieces.fetch(main, ranges, limit) if main.buffer.id == buffer_id else gone
+            )
+        except UnknownBuffer:
+            records = gone
     if not (outside := [one for one in records if isinstance(one, Outside)]):
         return records  # type: ignore[return-value]
     keeper = call.worker.keeper
     data = dict(zip(outside, await keeper.read(call.buffer, outside), strict=True))
     # Retention may have deleted them since their rows were read, which is no fault.
     if lost := [one.position for one, chunks in data.items() if chunks is None]:
-        for position in await _places(call, buffer_id, lost):
+        for position in await stored_items(call, buffer_id, lost):
             raise CorruptItem(
                 f"the item at position {position} of {call.buffer!r} is missing, cut short or altered in "
                 f"{keeper.store.label}. To go on without it, call "

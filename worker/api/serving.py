@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from rollq.core.errors import UnknownBuffer
+from rollq.core.limits import MESSAGE_BYTES
 from rollq.core.packing import Blob, pack
-from rollq.transport.protocol import Entry
+from rollq.transport.protocol import ByteRange, Entry, by_record
 from rollq.worker import messages
-from rollq.worker.api import placing
+from rollq.worker.api import placing, singles
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.store.delivery import batches
 from rollq.worker.store.delivery.recorded import Served
@@ -15,7 +15,6 @@ from rollq.worker.store.model import formats
 from rollq.worker.store.model.formats import Line
 from rollq.worker.store.model.groups import Record
 from rollq.worker.store.payloads import pieces
-from rollq.worker.store.payloads.pieces import Outside
 
 
 def _entry(line: Line) -> Entry:
@@ -33,61 +32,86 @@ def _entry(line: Line) -> Entry:
     return entry
 
 
-def _by_record(entries: Sequence[Entry]) -> dict[int, list[Entry]]:
-    by_record: dict[int, list[Entry]] = {}
-    for entry in entries:
-        by_record.setdefault(entry.record or entry.position, []).append(entry)
-    return by_record
+def _fitting(entries: list[Entry], room: int, request: messages.Listing) -> tuple[list[Entry], int]:
+    """As many as fit a message, and the room that they leave. The client asks again for the rest."""
+    while (size := len(pack(entries))) > room and request.skip is not None and len(entries) > 1:
+        entries = entries[: len(entries) // 2]
+    return entries, room - size
 
 
 def batch(call: Call, ledger: Ledger, served: Served, request: messages.Listing) -> Reply:
-    """As much of a share as fits a message. The client asks again for the rest of its list."""
-    room, lines = call.worker.connection.message_bytes, served.share[request.skip or 0 :]
+    """A share, for `send_off` to complete."""
+    lines = served.share[request.skip or 0 :]
     entries, items = list(map(_entry, lines)), batches.items_of(ledger, lines)
-    records: dict[int, Record | None] = {}
-    for key, sharing in _by_record(entries).items():
-        item = items.get(sharing[0].position)
-        record = records[key] = item and item.record
-        if record and (request.layouts or len(sharing) < record.members):
-            sharing[0].layout = record.layout
-    while (size := len(pack(entries))) > room and request.skip is not None and len(entries) > 1:
-        entries = entries[: len(entries) // 2]
-    in_hand: Sequence[Blob] = []
-    # A batch that fits the reply comes with it, which saves a waiting trainer a round trip.
-    stored = [record for record in records.values() if record and not record.place]
-    wanted = (
-        request.records and not request.skip and len(entries) == len(lines) and len(stored) == len(records)
-    )
-    if (
-        wanted
-        and not any(entry.layout for entry in entries)
-        and size + sum([one.stored + 8 for one in stored]) <= room
-    ):
-        in_hand = pieces.whole(ledger, stored)
-    complete, located = len(in_hand) == len(records) and all(in_hand), None
-    # Otherwise the way to its objects does.
-    if call.worker.keeper.present and request.records and request.skip == 0 and not complete:
-        located = [(record := records[key]) and record.place for key in _by_record(entries)]
-    return {
+    reply = {
         "status": "batch",
         "buffer_id": ledger.main.buffer.id,
         "number": served.batch.number,
         "lowest_version": served.shares.lowest_version,
         "tokens": served.shares.tokens,
         "count": len(served.share),
-        "items": entries,
-        "located": located,
-        "records": in_hand if complete else [],
     }
+    apart = not request.shared and any(entry.members > 1 for entry in entries)
+    records: list[Record | None] = []
+    for sharing in ([entry] for entry in entries) if apart else by_record(entries):
+        item = items.get(sharing[0].position)
+        records.append(record := None if item is None or (apart and sharing[0].members > 1) else item.record)
+        if record and (request.layouts or len(sharing) < record.members):
+            sharing[0].layout = record.layout
+    entries, room = _fitting(entries, call.worker.connection.message_bytes, request)
+    # A batch that fits the reply comes with it, which saves a waiting trainer a round trip.
+    stored = [record for record in records if record and not record.place]
+    in_hand: Sequence[Blob] = []
+    if len(stored) == len(records) and _may_come(entries, len(served.share), request, room, stored):
+        in_hand = pieces.whole(ledger, stored)
+    complete, located = len(in_hand) == len(records) and all(in_hand), None
+    # Otherwise the way to its objects does.
+    if call.worker.keeper.present and request.records and request.skip == 0 and not complete:
+        located = [
+            record and record.place for record in records[: len(entries if apart else by_record(entries))]
+        ]
+    return reply | {"items": entries, "located": located, "records": in_hand if complete else []}
 
 
-async def send_off(call: Call, reply: Reply) -> Reply:
-    """Signing addresses may wait for the store's credentials, which no transaction should."""
+def _may_come(
+    entries: Sequence[Entry],
+    count: int,
+    request: messages.Listing,
+    room: int,
+    records: Sequence[Entry | Record],
+) -> bool:
+    """Whether the records are wanted whole, and fit."""
+    wanted = request.records and len(entries) == count and not any(entry.layout for entry in entries)
+    return wanted and sum([one.stored + 8 for one in records]) <= room
+
+
+async def send_off(call: Call, reply: Reply, request: messages.Listing) -> Reply:
+    """The payload store and its credentials may keep us waiting, which no transaction should."""
+    if not request.shared and any(entry.members > 1 for entry in reply.get("items", ())):
+        await _take_apart(call, reply, request)
     _count_sent(call, reply.get("records", ()))
     if found := reply.get("located"):
         room = call.worker.connection.message_bytes - len(pack(reply["items"]))
         reply["located"] = await placing.directions(call, found, room)
     return reply
+
+
+async def _take_apart(call: Call, reply: Reply, request: messages.Listing) -> None:
+    """List each member of a shared record as an item with a record of its own."""
+    buffer_id, members = reply["buffer_id"], {one.position: one for one in reply["items"] if one.members > 1}
+    for entry in members.values():
+        entry.record, entry.member, entry.members = 0, 0, 1
+    async for position, (row, _) in singles.make(call, buffer_id, list(members)):
+        members[position].stored = row.stored
+        members[position].layout = row.layout if request.layouts else None
+    entries, room = _fitting(reply["items"], call.worker.connection.message_bytes, request)
+    reply["items"], reply["located"] = entries, reply["located"] and reply["located"][: len(entries)]
+    if _may_come(entries, reply["count"], request, room, entries):
+        records = await singles.read(
+            call, buffer_id, [ByteRange(one.position, 0, 0, one.stored) for one in entries]
+        )
+        if all(records):
+            reply["records"], reply["located"] = records, None
 
 
 def _count_sent(call: Call, records: Sequence[Blob]) -> None:
@@ -99,16 +123,9 @@ async def fetch(call: Call) -> Reply:
     request = messages.Fetch.parse(call.body)
     if request.locate:
         return await placing.locate(call, request)
-    ranges = request.byte_ranges
-    found: list[Blob | Outside] = [None] * len(ranges)
-    async with call.worker.fetching:
-        await call.worker.connection.wait_until_sent()
-        try:
-            found = await call.look(
-                lambda main: pieces.fetch(main, ranges) if main.buffer.id == request.buffer_id else found
-            )
-        except UnknownBuffer:
-            return {"records": found}
-    records = await placing.fill_in(call, request.buffer_id, found)
+    if request.shared:
+        records = await placing.read(call, request.buffer_id, request.byte_ranges, MESSAGE_BYTES)
+    else:
+        records = await singles.read(call, request.buffer_id, request.byte_ranges)
     _count_sent(call, records)
     return {"records": records}

@@ -17,6 +17,7 @@ from rollq.core.limits import MAX_INT, MAX_WRITE_PARTS, PIECE_BYTES
 from rollq.core.packing import Bytes, pack, unpack, unpacker
 from rollq.items import layout, places
 from rollq.items.records import NEVER_LATE, Row, cut, seal_plain
+from rollq.items.shared.format import is_shared, parse_head
 from rollq.transport.protocol import new_upload_id
 from rollq.worker import messages
 from rollq.worker.store.ingest.staging import Part, check_layout
@@ -34,7 +35,7 @@ class _Rows(Struct):
 class _Placed(_Rows):
     """A part of a write whose records are in the payload store."""
 
-    places: Annotated[list[bytes], Meta(min_length=1)]
+    places: Annotated[list[bytes | None], Meta(min_length=1)]
     kind: Kind
     slot: str | None = None
     writer: str | None = None
@@ -43,9 +44,8 @@ class _Placed(_Rows):
 
 class _Records(_Rows):
     first_piece: Annotated[int, Meta(ge=0, le=messages.MAX_PIECES)]
-    pieces: Annotated[
-        list[Annotated[memoryview, Meta(min_length=1, max_length=PIECE_BYTES)]], Meta(min_length=1)
-    ]
+    pieces: list[Annotated[memoryview, Meta(min_length=1, max_length=PIECE_BYTES)]]
+    """Empty if the part has only rows of items whose record an earlier part has."""
 
 
 class _Write(_Records):
@@ -83,6 +83,15 @@ def _check_field_names(names: tuple[str, ...]) -> None:
         check_field_name(name)
 
 
+def _check_record(row: Row) -> None:
+    if not row.stored:
+        raise InvalidInput("a row must have a record, or name the opener of the one that it shares")
+    if row.layout is not None and is_shared(row.layout):
+        parse_head(row.layout, row.stored)
+    elif row.layout is not None:
+        layout.parse(row.layout, row.stored)
+
+
 def _arrivals(rows: Sequence[Row]) -> list[Arrival]:
     ids = "".join([row.batch + row.task + row.suffix + row.source + (row.flaw or "") for row in rows])
     if not ids.isascii() or "\0" in ids:
@@ -93,8 +102,8 @@ def _arrivals(rows: Sequence[Row]) -> list[Arrival]:
     for row in rows:
         if row.fields:
             _check_field_names(tuple(row.fields))
-        if row.layout is not None:
-            layout.parse(row.layout, row.stored)
+        if row.opener is None:
+            _check_record(row)
     return [Arrival(*_described(row), newest_version=row.newest_version, opener=row.opener) for row in rows]  # type: ignore[misc]
 
 
@@ -102,6 +111,8 @@ def _part(message: _Records, kind: Kind | Literal["fields"]) -> Part:
     check_id(message.write_id, "write_id")
     if (message.part == 0) != (message.first_piece == 0):
         raise InvalidInput("the part's number disagrees with first_piece")
+    if not message.pieces and not message.rows:
+        raise InvalidInput("the part has neither rows nor pieces")
     rows, size = _arrivals(message.rows), sum(map(len, message.pieces))
     if message.last and message.part == 0:
         check_layout(rows, len(message.pieces), size)
@@ -116,6 +127,10 @@ def _placed_part(message: _Placed) -> Part:
     if len(message.places) != len(rows := _arrivals(message.rows)):
         raise InvalidInput("there must be one place for each row")
     for row, place in zip(rows, message.places, strict=True):
+        if (place is None) != (row.opener is not None):
+            raise InvalidInput("a row must have either a place or an opener")
+        if place is None:
+            continue
         row.place = pack(places.check(place, row.stored))
         if row.fields is None and message.kind == "experience":
             raise InvalidInput("the row of a record in the payload store must list its fields")
@@ -163,6 +178,8 @@ def parse_late_fields(data: Bytes) -> Part:
             raise InvalidInput(
                 "a late record holds exactly one field, which is none of those that identify an item"
             )
+        if row.opener is not None:
+            raise InvalidInput("a late field has a record of its own")
         row.position = position
     part.setter = messages.Setter.parse(message.setter)
     return part

@@ -186,7 +186,9 @@ class Browser(AsyncAdmin):
         if past and not search.sort:
             search = search.beyond(past[1], backwards=backwards)
         found: list[ItemInfo] = []
-        async for reply in self._steps(search, "query", limit=limit, newest_first=backwards, past=past):
+        async for reply in self._steps(
+            search, "query", shared=True, limit=limit, newest_first=backwards, past=past
+        ):
             if reply["more"]:
                 # If the message had no room for all, what comes after so many is not known.
                 limit = len(reply["items"])

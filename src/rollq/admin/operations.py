@@ -144,7 +144,7 @@ class Operations:
             page = min(wanted - len(found), MAX_PAGE_ITEMS)
             # An offset counts matches from the very start, so it cannot be taken a stretch at a time.
             request = {"offset": offset, "limit": page, "newest_first": newest_first, "stepwise": not offset}
-            reply = await self._call(name, "query", filters=checked, **request)
+            reply = await self._call(name, "query", shared=True, filters=checked, **request)
             found += items_of(reply)
             if reply["more"]:
                 last, offset = found[-1].position, 0
@@ -185,12 +185,15 @@ class Operations:
     ) -> dict[int, Any]:
         entries = [
             Entry(
-                *(item.position, item.stored, item.size, 0, item.group),
+                *(item.position, item._record.stored, item.size, 0, item.group),
                 late_reward=item.reward if item.reward_was_late else None,
                 resets=0,
                 source=item.source or "",
                 priority=item.priority if item.priority_was_updated else None,
                 late=item.late_fields,
+                record=item._record.first,
+                member=item._record.member,
+                members=item._record.members,
             )
             for item in items
         ]

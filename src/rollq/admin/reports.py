@@ -1,7 +1,7 @@
 """What `Admin` reports."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
@@ -142,6 +142,13 @@ class Stats:
         return {f"buffer/{name}": float(value) for name, value in numbers.items() if value is not None}
 
 
+class _Record(NamedTuple):
+    first: int
+    member: int
+    members: int
+    stored: int
+
+
 @dataclass(frozen=True)
 class ItemInfo:
     """What is known of an item without opening it."""
@@ -165,11 +172,14 @@ class ItemInfo:
     attempts: int
     size: int
     stored: int
+    """Its share of the bytes of its record, which a group's experiences have in common."""
     written_at: float
     source: str | None
     priority_was_updated: bool
     late_fields: tuple[tuple[str, int, int], ...]
     """The name, `stored` and `size` of each field that was set after the write, the reward aside."""
+    _record: ClassVar[_Record]
+    """Where it is stored. That is no field, so it shows in no listing."""
 
 
 @dataclass(frozen=True)
@@ -190,4 +200,10 @@ def from_wire(report: type[T], fields: Any) -> T:
 
 def items_of(reply: dict[str, Any]) -> list[ItemInfo]:
     """The items of a reply to `query`."""
-    return [from_wire(ItemInfo, dict(zip(reply["fields"], row, strict=True))) for row in reply["items"]]
+    items = []
+    for row in reply["items"]:
+        values = dict(zip(reply["fields"], row, strict=True))
+        items.append(item := from_wire(ItemInfo, values))
+        where = _Record(values["record"], values["member"], values["members"], values["record_stored"])
+        object.__setattr__(item, "_record", where)
+    return items

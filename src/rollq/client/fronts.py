@@ -2,6 +2,10 @@
 
 A client's logic is an *engine*: coroutines that run on one background thread per process. Connections and
 leases therefore stay alive while a training step blocks the caller's thread or event loop.
+
+The caller's code and tensors never run there: a generator that used rollq would wait for its own thread, and
+a device's current stream belongs to a thread. So an engine's method that is given such things is a plain
+function, which takes what it needs of them on the caller's thread and returns the coroutine.
 """
 
 import asyncio

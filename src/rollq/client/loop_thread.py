@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import TypeVar
 
 from rollq.core.cancellation import may_fail_unseen
@@ -30,6 +30,13 @@ class LoopThread:
         self._loop: asyncio.AbstractEventLoop | None = None
         _all.add(self)
 
+    def _running(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = self._new_loop()
+                threading.Thread(target=_serve, args=(self._loop,), name=self._name, daemon=True).start()
+            return self._loop
+
     def submit(self, awaitable: Awaitable[R]) -> Future[R]:
         async def run() -> R:
             # A call that fails just as its caller gives up has nobody to tell.
@@ -37,20 +44,36 @@ class LoopThread:
                 may_fail_unseen(task)
             return await awaitable
 
-        with self._lock:
-            if self._loop is None:
-                self._loop = self._new_loop()
-                threading.Thread(target=_serve, args=(self._loop,), name=self._name, daemon=True).start()
-            loop = self._loop
-        return asyncio.run_coroutine_threadsafe(run(), loop)
+        return asyncio.run_coroutine_threadsafe(run(), self._running())
 
     def wait_for(self, awaitable: Awaitable[R]) -> R:
-        future = self.submit(awaitable)
+        """A bare lock, since chained futures would be a tenth of what a small call costs."""
+        loop, done = self._running(), threading.Lock()
+        tasks: list[asyncio.Task[R]] = []
+
+        async def run() -> R:
+            return await awaitable
+
+        def start() -> None:
+            tasks.append(task := loop.create_task(run()))
+            task.add_done_callback(lambda _: done.release())
+
+        def give_up() -> None:
+            for task in tasks:
+                may_fail_unseen(task)
+                task.cancel()
+
+        done.acquire()
         try:
-            return future.result()
-        finally:
+            loop.call_soon_threadsafe(start)
+            done.acquire()
+        except BaseException:
             # After Ctrl-C the call must not go on in the background.
-            future.cancel()
+            loop.call_soon_threadsafe(give_up)
+            raise
+        if tasks[0].cancelled():
+            raise CancelledError
+        return tasks.pop().result()
 
     def stop(self) -> None:
         """Cancel what still runs on the loop, and let the thread end."""

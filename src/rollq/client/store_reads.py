@@ -4,6 +4,7 @@ import enum
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TypedDict
 
 import numpy as np
@@ -65,7 +66,12 @@ async def locate(
     if not buffer.payloads or route is Route.WORKERS or session.detour:
         return found
     while positions:
-        request = {"buffer_id": buffer.id, "locate": positions[:MAX_PAGE_ITEMS], "probe": probe}
+        request = {
+            "buffer_id": buffer.id,
+            "locate": positions[:MAX_PAGE_ITEMS],
+            "probe": probe,
+            "shared": True,
+        }
         reply: Directions = given or await session.call(
             buffer.config.name, "fetch", request, deadline, _unpack_reply
         )
@@ -98,6 +104,13 @@ class _Job:
                 self.size += extent.stop - extent.start
                 self.requests += (extent.key, extent.start) not in self.ends
                 self.ends.add((extent.key, extent.stop))
+
+    def may_stay(self) -> bool:
+        """Whether tensors may stay where they are read: its ranges are large, and do not overlap."""
+        if any(where.stop - where.start < _WORTH_STAYING for where, _ in self.ranges):
+            return False
+        extents = sorted(extent for _, extents in self.ranges for extent in extents)
+        return all(one.key != other.key or one.stop <= other.start for one, other in pairwise(extents))
 
     def stretches(self) -> list[Extent]:
         """Its extents in order, with neighbours merged."""
@@ -143,9 +156,8 @@ async def read(
 
     async def run(job: _Job) -> None:
         nonlocal progress
-        stretches = job.stretches()
-        large = all(where.stop - where.start >= _WORTH_STAYING for where, _ in job.ranges)
-        chunks = await store.get(found.addresses, stretches, Spare.of if large else _unzeroed, deadline)
+        stretches, allocate = job.stretches(), Spare.of if job.may_stay() else _unzeroed
+        chunks = await store.get(found.addresses, stretches, allocate, deadline)
         data = [memoryview(one) for one in chunks]
         progress = True
         deadline.restart()

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from rollq.client.session import Session
@@ -56,10 +56,11 @@ def split(
                 if positions:
                     part.positions.append(positions[index])
                 row_size = 0
-            part.pieces.append(piece)
+            if piece:
+                part.pieces.append(piece)
             part.size += size
     part.last = True
-    if part.pieces:
+    if part.size:
         yield part
 
 
@@ -81,7 +82,10 @@ async def upload(
             refused.append((part, error))
 
     while True:
-        await session.window.each(send, takewhile(lambda _: not stored, attempt()))
+        if (first := next(parts := iter(attempt()))).last:
+            await session.window.only(send, first)
+        else:
+            await session.window.each(send, takewhile(lambda _: not stored, chain([first], parts)))
         if refused and not stored:
             stored.update(await _wait_for_room(session, buffer, *refused.pop(), deadline))
         if stored:

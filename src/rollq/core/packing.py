@@ -18,7 +18,6 @@ _ARRAY, _BINARY, _EMPTY_ARRAY, _NIL = 0xDD, 0xC6, b"\x90", b"\xc0"
 _FEW = 48
 
 pack = msgspec.msgpack.Encoder().encode
-pack_into = msgspec.msgpack.Encoder().encode_into
 
 
 def pack_around(message: Any, blobs: Sequence[Blob]) -> Chunks:

@@ -34,6 +34,8 @@ class Wire(msgspec.Struct, omit_defaults=True, gc=False):
 Elements = bytearray | memoryview | Array
 # Turns them into what the caller wants, such as a torch tensor.
 Wrap = Callable[[Elements, Wire], Any]
+# The same for many tensors that differ only in length, and none of which is empty. None stays None.
+WrapAll = Callable[[list[Any], Wire], list[Any]]
 
 _NATIVE = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -41,16 +43,20 @@ _NATIVE = (
 )
 # numpy lacks these types, so their bits travel in integers of the same width.
 CARRIED = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-_DTYPES = {name: np.dtype(CARRIED.get(name, name)).newbyteorder("<") for name in (*_NATIVE, *CARRIED)}
-_NAMES = {_DTYPES[name]: name for name in _NATIVE}
+DTYPES = {name: np.dtype("<" + np.dtype(CARRIED.get(name, name)).str[1:]) for name in (*_NATIVE, *CARRIED)}
+_NAMES = {DTYPES[name]: name for name in _NATIVE}
 # An array that was stored as a tensor has that tensor's dtype in the metadata of its own, under this key.
 # So it can be written again as what it was.
 _WAS = "rollq_tensor"
 _MARKED = {
     name: np.dtype("<f4" if name == "bfloat16" else dtype, metadata={_WAS: name})
-    for name, dtype in _DTYPES.items()
+    for name, dtype in DTYPES.items()
 }
-DTYPE_NAMES = frozenset(_DTYPES)
+# On their way into a record, integers that carry another type's bits name it under this key.
+_BITS_OF = "rollq_bits"
+_CARRIERS = {name: np.dtype(DTYPES[name], metadata={_BITS_OF: name}) for name in CARRIED}
+DTYPE_NAMES = frozenset(DTYPES)
+NARROWED = ("int32", "int64")
 _UNSIGNED = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 _EACH_BIT = np.array([[1 << bit] for bit in range(8)], "u1")
 # Below these numbers of elements, packing costs more time than the bytes do: with numpy, and without.
@@ -70,52 +76,66 @@ class Spare(np.ndarray[Any, Any]):
         return cls(size, np.uint8).data
 
 
-class ArrayWriter:
-    """Encodes the arrays of one record, and counts their bytes and those that packing saved."""
+class Tally:
+    """Checks the arrays of one item, and counts their bytes."""
 
-    def __init__(self, limit: int = 0) -> None:
-        self.size = 0
-        self.saved = 0
-        self.limit = limit if 0 < limit < MAX_WRITE_BYTES else MAX_WRITE_BYTES
+    size = 0
 
     def check_room(self, size: int) -> None:
         """Measure an array before it is copied: a view can be far larger than the memory behind it."""
-        size += self.size
-        if size > self.limit:
+        if (size := size + self.size) > MAX_WRITE_BYTES:
             raise TooLarge(
-                f"its tensors have at least {size} bytes; the limit is {self.limit}",
+                f"its tensors have at least {size} bytes; the limit is {MAX_WRITE_BYTES}",
                 size=size,
-                limit=self.limit,
+                limit=MAX_WRITE_BYTES,
             )
 
-    def write_array(self, array: Array, runs: bool = False) -> Wire:
-        """Like `write`, for an array that may have been read from a tensor of a dtype that numpy lacks."""
-        if was_tensor(array) == "bfloat16":
-            self.check_room(array.nbytes // 2)
-        return self.write(*narrow(array), runs)
-
-    def write(self, array: Array, dtype: str | None = None, runs: bool = False) -> Wire:
-        size = array.nbytes
-        if self.size + size > self.limit:
-            self.check_room(size)
-        name = dtype or _NAMES.get(array.dtype)
-        if name is None:
+    def take(self, array: Array) -> Array:
+        """An array as it is stored. It may have been read from a tensor of a dtype that numpy lacks."""
+        if (name := was_tensor(array)) in CARRIED:
+            self.check_room(array.size * DTYPES[name].itemsize)
+            array = carry(*narrow(array))
+        elif array.dtype not in _NAMES:
             if array.dtype.name not in _NATIVE:
                 raise InvalidInput(f"has the unsupported dtype {array.dtype}")
-            name = array.dtype.name
-            array = array.astype(_DTYPES[name])
-        shape = array.shape
-        if len(shape) > MAX_DIMENSIONS:
-            raise InvalidInput(f"has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
-        if not size:
-            check_empty(shape)
-        flat = array.ravel()
-        wire = Wire(name, shape, flat.data)
+            self.check_room(array.nbytes)
+            array = array.astype(DTYPES[array.dtype.name])
+        return self.count(array)
+
+    def count(self, array: Array) -> Array:
+        """Like `take`, for an array whose dtype is known to be fit."""
+        if array.ndim > MAX_DIMENSIONS:
+            raise InvalidInput(f"has {array.ndim} dimensions; the limit is {MAX_DIMENSIONS}")
+        if not (size := array.nbytes):
+            check_empty(array.shape)
         self.size += size
+        return array
+
+
+def carry(bits: Array, dtype: str | None) -> Array:
+    """Note in an array which dtype its elements have, if numpy lacks that one."""
+    return bits.view(_CARRIERS[dtype]) if dtype in _CARRIERS else bits
+
+
+def dtype_name(array: Array) -> str:
+    """Of an array that a `Tally` has taken."""
+    dtype = array.dtype
+    return (dtype.metadata and dtype.metadata.get(_BITS_OF)) or _NAMES[dtype]
+
+
+class ArrayWriter:
+    """Packs arrays that a `Tally` has taken, and counts the bytes that this saves."""
+
+    saved = 0
+
+    def write(self, array: Array, runs: bool = False) -> Wire:
+        flat = array.ravel()
+        wire = Wire(dtype_name(array), array.shape, flat.data)
         if runs:
             self.saved += _pack_runs(flat, wire)
-        elif flat.size >= _WORTH_PACKING and name in ("int32", "int64"):
-            self.saved += _pack_narrow(flat, wire)
+        elif flat.size >= _WORTH_PACKING and wire.dtype in NARROWED and (parts := split_bits(flat)):
+            wire.data, wire.high = parts[0].data, memoryview(parts[1].tobytes())
+            self.saved += flat.nbytes - wire.data.nbytes - wire.high.nbytes
         return wire
 
 
@@ -126,7 +146,7 @@ def check_empty(shape: tuple[int, ...]) -> None:
 
 
 def _pack_runs(flat: Array, wire: Wire) -> int:
-    """Put the runs in `wire`, unless they are too many. Returns the bytes saved, as `_pack_narrow` does."""
+    """Put the runs in `wire`, unless they are too many. Returns the bytes saved."""
     size, width = flat.size, flat.itemsize
     if size < _WORTH_ONE_RUN or width > 8:
         return 0
@@ -145,17 +165,32 @@ def _pack_runs(flat: Array, wire: Wire) -> int:
     return len(raw) - wire.data.nbytes - wire.runs.nbytes
 
 
-def _pack_narrow(flat: Array, wire: Wire) -> int:
+def split_bits(flat: Array) -> tuple[Array, Array] | None:
+    """The low 16 bits of integers, and a row with the bitmap of each further bit. None beyond 24 bits."""
     bits = flat.view(_UNSIGNED[flat.itemsize])
-    top = int(bits[bits.argmax()])
-    if top >= 1 << 24:
-        return 0
-    planes = b""
-    if top >> 16:
-        high = (bits >> 16).astype("u1")
-        planes = np.packbits(high & _EACH_BIT[: top.bit_length() - 16], axis=1).tobytes()
-    wire.data, wire.high = bits.astype("<u2").data, memoryview(planes)
-    return flat.nbytes - wire.data.nbytes - wire.high.nbytes
+    further = max(int(bits[bits.argmax()]).bit_length() - 16, 0)
+    if further > 8:
+        return None
+    if not further:
+        return bits.astype("<u2"), np.empty((0, -(-flat.size // 8)), "u1")
+    return bits.astype("<u2"), np.packbits((bits >> 16).astype("u1") & _EACH_BIT[:further], axis=1)
+
+
+def join_bits(low: Array, bitmaps: Array, dtype: np.dtype[Any]) -> Array:
+    """The inverse of `split_bits`."""
+    if dtype.kind != "i" or dtype.itemsize < 4 or len(bitmaps) > 8:
+        raise ValueError
+    if not len(bitmaps):
+        return low.astype(dtype)
+    planes = np.unpackbits(bitmaps, axis=1)
+    top = planes[-1]
+    for bit in range(len(planes) - 2, -1, -1):
+        top += top
+        top += planes[bit]
+    flat: Array = top[: low.size].astype(dtype)
+    flat <<= 16
+    flat |= low
+    return flat
 
 
 def as_wire(value: Any) -> Wire:
@@ -175,7 +210,7 @@ class ArrayReader:
         self._most = 0.8 * budget
 
     def read(self, wire: Wire, wrap: Wrap | None = None) -> Any:
-        dtype = _DTYPES.get(wire.dtype)
+        dtype = DTYPES.get(wire.dtype)
         if dtype is None:
             raise InvalidInput(f"has the unknown dtype {brief(wire.dtype)}")
         count = math.prod(wire.shape)
@@ -212,31 +247,25 @@ def _from_runs(data: memoryview, runs: memoryview, dtype: np.dtype[Any], count: 
 
 
 def _from_narrow(data: memoryview, high: memoryview | None, dtype: np.dtype[Any], count: int) -> Array:
-    low, width = np.frombuffer(data, "<u2"), -(-count // 8)
-    if low.size != count or dtype.kind != "i" or dtype.itemsize < 4 or len(high or b"") > 8 * width:
+    if (low := np.frombuffer(data, "<u2")).size != count:
         raise ValueError
-    if not high:
-        return low.astype(dtype)
-    planes = np.unpackbits(np.frombuffer(high, "u1").reshape(-1, width), axis=1)
-    top = planes[-1]
-    for bit in range(len(planes) - 2, -1, -1):
-        top += top
-        top += planes[bit]
-    flat: Array = top[:count].astype(dtype)
-    flat <<= 16
-    flat |= low
-    return flat
+    return join_bits(low, np.frombuffer(high or b"", "u1").reshape(-1, -(-count // 8) or 1), dtype)
 
 
 def as_array(elements: Elements, wire: Wire) -> Array:
     """A `Wrap` that leaves the types that numpy lacks in the integers that carry them."""
-    return np.frombuffer(elements, _DTYPES[wire.dtype]).reshape(wire.shape)
+    return np.frombuffer(elements, DTYPES[wire.dtype]).reshape(wire.shape)
 
 
 def as_numpy(elements: Elements, wire: Wire) -> Array:
     """A `Wrap` for callers without torch."""
     array = as_array(elements, wire)
     return mark(widen(array, wire.dtype), wire.dtype) if wire.dtype in CARRIED else array
+
+
+def wrap_each(wrap: Wrap, column: list[Any], wire: Wire) -> list[Any]:
+    """Given a `Wrap`, a `WrapAll`."""
+    return [None if one is None else wrap(one, wire) for one in column]
 
 
 def mark(array: Array, dtype: str) -> Array:
@@ -259,7 +288,7 @@ def narrow(array: Array) -> tuple[Array, str | None]:
     bits = array.view("<u4")
     if (bits & 0xFFFF).any():
         return array, None
-    return np.asarray(bits >> 16).astype("<u2").view(_DTYPES[name]), name
+    return np.asarray(bits >> 16).astype("<u2").view(DTYPES[name]), name
 
 
 def widen(array: Array, dtype: str) -> Array:

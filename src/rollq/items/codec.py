@@ -9,16 +9,15 @@ import numpy as np
 
 from rollq.core.checks import brief, check_field_name, check_int, check_number
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import MAX_INT
+from rollq.core.limits import MAX_INT, MIN_INT
 from rollq.core.packing import Bytes
-from rollq.items.arrays import CARRIED, DTYPE_NAMES, ArrayWriter, as_numpy, mark, was_tensor
+from rollq.items.arrays import CARRIED, DTYPE_NAMES, Tally, as_numpy, mark, was_tensor
 from rollq.items.eid import EID
 from rollq.items.experience import CONTAINERS, CustomField, Experience, assemble, convert_inputs
 from rollq.items.fields import (
     BUILT_IN,
+    EID_TYPES,
     PER_TOKEN,
-    PLAIN_EIDS,
-    RUN_FIELDS,
     TENSOR_FIELDS,
     VALUE_FIELDS,
     Document,
@@ -29,21 +28,26 @@ from rollq.items.fields import (
 )
 from rollq.items.records import (
     NEVER_LATE,
+    Draft,
     Encoded,
+    draft_experience,
+    draft_late,
     merge_late,
     open_late,
     open_record,
-    seal_experience,
-    seal_late,
+    seal,
 )
-from rollq.items.tensors import Tensors, as_torch, choose, find_torch, torch_dtype
-from rollq.items.values import Misfit, flatten, is_tensor, tensor_type, write_tensor
+from rollq.items.shared.reading import Parts, SharedRecord
+from rollq.items.tensors import Tensors, all_as_torch, as_torch, choose, find_torch, torch_dtype
+from rollq.items.values import Misfit, flatten, flatten_map, is_tensor, take_tensor, tensor_type
 
 log = logging.getLogger(__name__)
 
+_MAPS = frozenset(name for name, types in VALUE_FIELDS.items() if dict in types) - {"eid"}
 
-def encode(experience: object, limit: int = 0) -> Encoded:
-    """Raises `TooLarge` over `limit` bytes, or over what any write holds, before it copies a large tensor."""
+
+def draft(experience: object) -> Draft:
+    """Check an experience, and take what is stored of it. Call this on the thread that made its tensors."""
     if not isinstance(experience, Experience):
         raise InvalidInput(f"an experience buffer takes Experience objects, not {type(experience).__name__}")
     if experience._partial:
@@ -51,12 +55,17 @@ def encode(experience: object, limit: int = 0) -> Encoded:
             "it was read with fields=[...], so writing it again would lose its other fields. "
             "Read it without `fields`, or add to the stored item with batch.set"
         )
-    arrays = ArrayWriter(limit)
+    arrays = Tally()
     document = _to_document(vars(experience), arrays)
     if "eid" not in document:
         raise InvalidInput("eid is missing")
-    version = (experience.info or {}).get("model_version")
-    return seal_experience(document, arrays, version, experience.source)
+    version = experience.info.get("model_version") if "info" in document else None
+    return draft_experience(document, arrays.size, version, experience.source)
+
+
+def encode(experience: object, limit: int = 0) -> Encoded:
+    """An experience in a record of its own."""
+    return seal(draft(experience), limit)
 
 
 def encode_late(name: str, value: Any, limit: int = 0, *, of: Experience | None = None) -> Encoded:
@@ -65,18 +74,18 @@ def encode_late(name: str, value: Any, limit: int = 0, *, of: Experience | None 
         raise InvalidInput(f"{name} is written with an experience, and cannot be set later")
     if value is None:
         raise InvalidInput(f"{name} cannot be set to None")
-    arrays = ArrayWriter(limit)
+    arrays = Tally()
     if name in CONTAINERS:
         document = {name: _encode_value(name, value, arrays)}
     else:
         document = _to_document({name: value} if name in BUILT_IN else {"fields": {name: value}}, arrays)
-    encoded = seal_late(document, arrays)
+    encoded = seal(draft_late(document, arrays.size), limit)
     if name in PER_TOKEN and of is not None and hasattr(of.tokens, "shape"):
         encoded.row.flaw = flaw_in(document | {"tokens": of.tokens, "prompt_length": of.prompt_length})
     return encoded
 
 
-def _to_document(values: Mapping[str, Any], arrays: ArrayWriter) -> Document:
+def _to_document(values: Mapping[str, Any], arrays: Tally) -> Document:
     document: Document = {}
     tensor = tensor_type()
     for name, value in values.items():
@@ -85,9 +94,9 @@ def _to_document(values: Mapping[str, Any], arrays: ArrayWriter) -> Document:
         if name in TENSOR_FIELDS:
             try:
                 if isinstance(value, tensor):
-                    document[name] = write_tensor(value, arrays, name in RUN_FIELDS)
+                    document[name] = take_tensor(value, arrays)
                 else:
-                    document[name] = arrays.write_array(to_array(value, name), name in RUN_FIELDS)
+                    document[name] = arrays.take(to_array(value, name))
             except InvalidInput as error:
                 raise Misfit.within(name, error) from None
         elif name in CONTAINERS:
@@ -100,13 +109,25 @@ def _to_document(values: Mapping[str, Any], arrays: ArrayWriter) -> Document:
             document[name] = (
                 value if type(value) is int and 0 <= value <= MAX_INT else check_int(value, name, 0)
             )
-        elif name == "eid" and type(value) is EID and tuple(map(type, vars(value).values())) in PLAIN_EIDS:
-            document[name] = vars(value)
+        elif name == "eid" and type(value) is EID and _is_plain(parts := vars(value).copy()):
+            document[name] = parts
         elif name in VALUE_FIELDS:
             document[name] = _encode_value(name, value, arrays)
         elif name[0] != "_" and name != "source":
             _warn_not_stored(name)
     return document
+
+
+def _is_plain(eid: dict[str, Any]) -> bool:
+    if len(eid) != len(EID_TYPES):
+        return False
+    batch, task, run, step, suffix = eid.values()
+    return (
+        (type(batch) is str or (type(batch) is int and MIN_INT <= batch <= MAX_INT))
+        and (type(task) is str or (type(task) is int and MIN_INT <= task <= MAX_INT))
+        and type(run) is type(step) is int
+        and type(suffix) is str
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,10 +138,12 @@ def _warn_not_stored(name: str) -> None:
     )
 
 
-def _encode_value(name: str, value: Any, arrays: ArrayWriter) -> Any:
+def _encode_value(name: str, value: Any, arrays: Tally) -> Any:
     if name == "multi_modal_inputs":
         value = map_inputs(convert_inputs(value, None), _as_if_tensor)
     try:
+        if type(value) is dict and name in _MAPS:
+            return flatten_map(value, arrays, 1)
         if name == "eid":
             if not isinstance(value, EID):
                 raise InvalidInput(f"must be an EID, not {type(value).__name__}")
@@ -169,6 +192,15 @@ def decode(
     if "task" in document:
         raise InvalidInput("the record holds a task, not an experience")
     return from_document(document, torch, fields)
+
+
+def decode_members(
+    record: SharedRecord, parts: Parts, size: int, *, tensors: Tensors | None = None
+) -> list[Experience]:
+    """The chosen members of a shared record, whose sizes add up to `size`."""
+    torch = _torch_for(tensors)
+    documents = record.open(parts, size, as_torch, all_as_torch) if torch else record.open(parts, size)
+    return [from_document(document, torch, record.fields) for document in documents]
 
 
 def from_document(document: Document, torch: Any = None, fields: Collection[str] | None = None) -> Experience:

@@ -12,14 +12,21 @@ import numpy as np
 from rollq.core.checks import brief, check_int
 from rollq.core.errors import InvalidInput
 from rollq.items.dtypes import common_dtype, has_values
-from rollq.items.fields import BUILT_IN, PER_TOKEN, TENSOR_FIELDS, Document, check_custom_names, to_array
+from rollq.items.fields import (
+    BUILT_IN,
+    PER_TOKEN,
+    TENSOR_FIELDS,
+    VERSIONS,
+    Document,
+    check_custom_names,
+    to_array,
+)
 from rollq.items.records import new_suffix
 from rollq.items.tensors import find_torch, from_array, torch_dtype
 from rollq.items.values import Misfit, is_tensor
 
 log = logging.getLogger(__name__)
 
-VERSIONS = "versions"
 _CONTINUED = (*(name for name in PER_TOKEN if name != "action_mask"), "routed_experts")
 # These describe the shorter response as a whole. Kept, they would pass for a verdict on the longer one.
 _OUTDATED = ("reward", "response_text", "advantages", "returns", "teacher_logprobs")

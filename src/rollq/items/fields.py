@@ -1,6 +1,5 @@
 """The fields of an experience: which are built in, what each takes, and what a writer must say of them."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ import numpy as np
 
 from rollq.core.checks import brief, check_field_name, suggest
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import MAX_DEPTH, MAX_FIELDS
-from rollq.items.arrays import Array, from_list
+from rollq.core.limits import MAX_DEPTH, MAX_FIELDS, MAX_INT
+from rollq.items.arrays import Array, dtype_name, from_list
 from rollq.items.values import Misfit
 
 Document = dict[str, Any]
@@ -33,6 +32,8 @@ _INTEGERS = {"routed_experts": "int32", "multi_modal_inputs": "int64"}
 RUN_FIELDS = frozenset({"action_mask", "token_level_reward", "advantages", "returns"})
 # These have one entry for each token of the response.
 PER_TOKEN = ("action_mask", "logprobs", "advantages", "returns", "token_level_reward", "teacher_logprobs")
+# The custom field with the model version of each token of the response.
+VERSIONS = "versions"
 # Every other field, and the types it may have in a document.
 VALUE_FIELDS: dict[str, tuple[type, ...]] = {
     "eid": (dict,),
@@ -55,8 +56,6 @@ VALUE_FIELDS: dict[str, tuple[type, ...]] = {
 BUILT_IN = frozenset({*TENSOR_FIELDS, *VALUE_FIELDS, "source"})
 _ALWAYS_SENT = frozenset({"eid", "source", "prompt_length", "reward", "priority", "truncate_status"})
 EID_TYPES = {"batch": (int, str), "task": (int, str), "run": (int,), "step": (int,), "suffix": (str,)}
-# The types that a whole eid may have, in the order of its parts.
-PLAIN_EIDS = frozenset(itertools.product(*EID_TYPES.values()))
 
 
 def always_sent(name: str) -> bool:
@@ -133,6 +132,20 @@ def names_in(document: Document) -> list[str]:
     if len(names) > MAX_FIELDS:
         raise InvalidInput(f"it has {len(names)} fields, built-in ones included; the limit is {MAX_FIELDS}")
     return names
+
+
+def newest_version(fields: Mapping[str, Any]) -> int | None:
+    """The newest of the `versions` among flattened or restored custom fields, if those are integers."""
+    versions = fields.get(VERSIONS)
+    if type(versions) is list:
+        versions = versions[-1] if versions and isinstance(versions[-1], np.ndarray) else versions
+    if isinstance(versions, np.ndarray):
+        newest = int(versions.max()) if versions.size and "int" in dtype_name(versions) else None
+    elif isinstance(versions, list | tuple):
+        newest = max((one for one in versions if type(one) is int), default=None)
+    else:
+        return None
+    return None if newest is None else min(newest, MAX_INT)
 
 
 def flaw_in(document: Document) -> str | None:

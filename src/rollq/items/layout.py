@@ -4,14 +4,14 @@ The layout is kept beside the record, which stays plain msgpack. A *span* is the
 one large field. All other bytes, from the header to the small fields, are the *rest*, which is always sent.
 """
 
-from collections.abc import Collection, Iterable
-from typing import Annotated
+from collections.abc import Collection, Iterable, Iterator
+from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import KIB, MAX_FIELDS, MAX_WRITE_BYTES
+from rollq.core.limits import KIB, MAX_FIELDS, MAX_WRITE_BYTES, SHARED_BYTES
 from rollq.core.packing import Bytes, pack, unpacker
 from rollq.items.fields import always_sent
 
@@ -41,7 +41,9 @@ class Layout(Struct, array_like=True, frozen=True):
 
 
 _unpack_layout = unpacker(Layout, "layout")
-_unpack_map = msgpack.Decoder(dict[str, Raw]).decode
+_unpack_map, _unpack_array = msgpack.Decoder(dict[Any, Raw]).decode, msgpack.Decoder(list[Raw]).decode
+# The first bytes of msgpack's maps and arrays.
+_MAPS, _ARRAYS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
 
 
 def describe(record: Bytes, start: int, model_version: int | None) -> bytes | None:
@@ -67,6 +69,23 @@ def _find_spans(view: memoryview, start: int, stop: int, spans: list[Span]) -> N
             _find_spans(view, offset, end, spans)
         else:
             spans.append(Span(name, offset, end - offset, xxh3_64_intdigest(view[offset:end])))
+
+
+def large_values(record: memoryview, start: int, stop: int) -> Iterator[Range]:
+    """Where the packed value between `start` and `stop` has long runs of bytes, last first."""
+    if stop - start < SHARED_BYTES:
+        return
+    if record[start] in _MAPS:
+        sizes = [(len(pack(key)), len(value)) for key, value in _unpack_map(record[start:stop]).items()]
+    elif record[start] in _ARRAYS:
+        sizes = [(0, len(value)) for value in _unpack_array(record[start:stop])]
+    else:
+        yield start, stop
+        return
+    for key, value in reversed(sizes):
+        if value >= SHARED_BYTES:
+            yield from large_values(record, stop - value, stop)
+        stop -= key + value
 
 
 def parse(layout: bytes, stored: int = MAX_WRITE_BYTES) -> Layout:

@@ -1,4 +1,4 @@
-"""The stored form of an item, version 1. Needs no torch.
+"""The record of one item, which is version 1 of the stored form. Needs no torch.
 
 A *document* is an item as a msgpack map. A *record* is a packed document behind a version and a
 checksum. A *row* is what a worker must know of an item, so that it never opens a record.
@@ -13,7 +13,8 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, NamedTuple, TypedDict
 
-from msgspec import Meta, Struct, ValidationError, convert
+import numpy as np
+from msgspec import Meta, Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
 from rollq.core.checks import brief, check_int, check_number, check_text
@@ -28,24 +29,36 @@ from rollq.core.limits import (
     MIN_INT,
     PIECE_BYTES,
 )
-from rollq.core.packing import Bytes, pack, pack_into, unpacker
+from rollq.core.packing import Bytes, unpacker
 from rollq.items import layout as layouts
-from rollq.items.arrays import DTYPE_NAMES, ArrayReader, ArrayWriter, Wire, Wrap, as_numpy, as_wire
-from rollq.items.fields import EID_TYPES, VALUE_FIELDS, check_field, flaw_in, map_inputs, names_in, to_array
+from rollq.items.arrays import DTYPE_NAMES, ArrayReader, ArrayWriter, Tally, Wire, Wrap, as_numpy, as_wire
+from rollq.items.fields import (
+    EID_TYPES,
+    RUN_FIELDS,
+    VALUE_FIELDS,
+    check_field,
+    flaw_in,
+    map_inputs,
+    names_in,
+    newest_version,
+    to_array,
+)
 from rollq.items.fields import TENSOR_FIELDS as TENSOR_FIELDS
 from rollq.items.fields import Document as Document
 from rollq.items.fields import always_sent as always_sent
-from rollq.items.values import Misfit, flatten, is_number, restore
+from rollq.items.values import Misfit, all_plain_maps, flatten_map, is_number, restore
 
 VERSION = 1
 _HEADER = struct.Struct("<BQ")
 _USUAL_FIELD_BYTES = 512
+# For documents whose arrays, if they have any, are empty.
+_pack_into = msgpack.Encoder(enc_hook=ArrayWriter().write).encode_into
 _TORCH_ALIASES = frozenset({"half", "float", "double", "short", "int", "long", "cfloat", "cdouble"})
 # The row is worked out from these, or they are not one value.
 NEVER_LATE = frozenset({"eid", "tokens", "prompt_length", "info", "source", "fields"})
 
 
-def _schema(name: str, fields: Mapping[str, Any]) -> Any:
+def schema(name: str, fields: Mapping[str, Any]) -> Any:
     return TypedDict(name, fields, total=False)  # type: ignore[operator]
 
 
@@ -54,12 +67,13 @@ def _unions(fields: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
 
 
 _Three = Annotated[list[str], Meta(min_length=3, max_length=3)]
-_STRUCTURED = {"eid": _schema("EID", _unions(EID_TYPES)), "custom_fields": list[_Three]}
+_STRUCTURED = {"eid": schema("EID", _unions(EID_TYPES)), "custom_fields": list[_Three]}
 _VALUES = VALUE_FIELDS | {"task": (dict,)}
-_TYPES = _unions(_VALUES) | dict.fromkeys(TENSOR_FIELDS, Wire) | _STRUCTURED
+FIELD_TYPES = _unions(VALUE_FIELDS) | dict.fromkeys(TENSOR_FIELDS, Wire) | _STRUCTURED
+_TYPES = FIELD_TYPES | {"task": dict}
 # What writers check field by field, readers check while they unpack. So what is written can be read.
-_unpack_document = unpacker(_schema("Document", _TYPES), "record")
-_unpack_mended = unpacker(_schema("Mended", {name: kind | None for name, kind in _TYPES.items()}), "record")
+unpack_document = unpacker(schema("Document", _TYPES), "record")
+_unpack_mended = unpacker(schema("Mended", {name: kind | None for name, kind in _TYPES.items()}), "record")
 _FREE_FORM = {name for name, types in _VALUES.items() if dict in types or list in types} - _STRUCTURED.keys()
 
 _Size = Annotated[int, Meta(ge=1, le=MAX_WRITE_BYTES)]
@@ -96,9 +110,19 @@ class Row(Struct, array_like=True, gc=False):
         return f"{self.batch}/{self.task}/{self.run}/{self.step}/{self.suffix}"
 
 
+class Draft(Struct, gc=False):
+    """An item that has been checked, and holds none of its writer's objects. Its tensors are still arrays."""
+
+    row: Row
+    """Without its sizes."""
+    document: Document
+    tensor_bytes: int = 0
+
+
 class Encoded(NamedTuple):
     row: Row
     record: Bytes
+    """Empty if the row has an `opener`."""
 
 
 def piece_count(stored: int) -> int:
@@ -123,56 +147,14 @@ def check_priority(priority: Any) -> float:
     return score
 
 
-def _seal(document: Document, tensor_bytes: int = 0) -> bytearray:
-    # Left to grow, it would end up to half as large again as it needs to be.
-    record = bytearray(tensor_bytes + _USUAL_FIELD_BYTES)
-    pack_into(document, record, _HEADER.size)
-    _HEADER.pack_into(record, 0, VERSION, xxh3_64_intdigest(memoryview(record)[_HEADER.size :]))
-    return record
-
-
 def _check_source(source: Any) -> str:
-    return "" if source is None else str.__str__(check_text(source, "source"))
+    return str.__str__(check_text(source, "source"))
 
 
-def _finish(row: Row, document: Document, arrays: ArrayWriter) -> Encoded:
-    record = _seal(document, arrays.size - arrays.saved)
-    row.stored = len(record)
-    size = row.size = row.stored + arrays.saved
-    if size > arrays.limit:
-        raise TooLarge(f"it has {size} bytes; the limit is {arrays.limit}", size=size, limit=arrays.limit)
-    return Encoded(row, record)
-
-
-def seal_experience(
-    document: Document, arrays: ArrayWriter, model_version: Any, source: Any = None
-) -> Encoded:
-    """Finish a document whose fields have been checked and whose arrays `arrays` wrote."""
+def draft_experience(document: Document, tensor_bytes: int, version: Any, source: Any = None) -> Draft:
+    """Describe a document whose fields have been checked."""
     if "tokens" not in document:
         raise InvalidInput("tokens is missing")
-    row = _describe(document, model_version)
-    row.fields, row.flaw = names_in(document), flaw_in(document)
-    if source is not None:
-        row.source = _check_source(source)
-    try:
-        encoded = _finish(row, document, arrays)
-    except OverflowError:
-        raise InvalidInput("eid has an integer that needs more than 64 bits") from None
-    if row.stored >= layouts.MIN_RECORD_BYTES:
-        row.layout = layouts.describe(encoded.record, _HEADER.size, row.model_version)
-    return encoded
-
-
-def seal_late(document: Document, arrays: ArrayWriter) -> Encoded:
-    """Finish a document that holds one field, for an experience that is already stored."""
-    row = Row(1, 1, reward=document.get("reward"), fields=names_in(document))
-    if "priority" in document:
-        row.priority = check_priority(document["priority"])
-    return _finish(row, document, arrays)
-
-
-def _describe(document: Document, version: Any) -> Row:
-    """An experience's row, but for its sizes."""
     tokens = math.prod(document["tokens"].shape)
     if "chosen" in document or "rejected" in document:
         tokens += sum(math.prod(document[name].shape) for name in ("chosen", "rejected") if name in document)
@@ -180,37 +162,80 @@ def _describe(document: Document, version: Any) -> Row:
     batch, task, suffix = str(eid.get("batch", "")), str(eid.get("task", "")), eid["suffix"]
     run, step = eid.get("run", 0), eid.get("step", 0)
     ids = batch + task + suffix
-    # Nearly every row passes at one go. The checks below take the rest, and name what is wrong.
-    if ids.isascii() and "\0" not in ids and (version is None or type(version) is int):
-        try:
-            return convert((1, 1, tokens, version, reward, priority, batch, task, run, step, suffix), Row)
-        except ValidationError:
-            pass
-    return Row(
-        *(1, 1, tokens),
-        None if version is None else check_int(version, "info['model_version']"),
-        None if reward is None else float(reward),
-        None if priority is None else check_priority(priority),
-        check_text(batch, "eid.batch"),
-        check_text(task, "eid.task"),
-        check_int(run, "eid.run"),
-        check_int(step, "eid.step"),
-        check_text(suffix, "eid.suffix"),
-    )
+    # Nearly every eid passes at one go. The checks take the rest, and name what is wrong.
+    if not (ids.isascii() and "\0" not in ids and len(ids) <= MAX_ID_BYTES and 0 <= run | step <= MAX_INT):
+        for name, text in {"batch": batch, "task": task, "suffix": suffix}.items():
+            check_text(text, f"eid.{name}")
+        check_int(run, "eid.run")
+        check_int(step, "eid.step")
+    if version is not None and not (type(version) is int and 0 <= version <= MAX_INT):
+        version = check_int(version, "info['model_version']")
+    reward = None if reward is None else float(reward)
+    priority = None if priority is None else check_priority(priority)
+    row = Row(1, 1, tokens, version, reward, priority, batch, task, run, step, suffix)
+    row.fields, row.flaw = names_in(document), flaw_in(document)
+    if source is not None:
+        row.source = _check_source(source)
+    if "fields" in document:
+        row.newest_version = newest_version(document["fields"])
+    return Draft(row, document, tensor_bytes)
+
+
+def draft_late(document: Document, tensor_bytes: int) -> Draft:
+    """Describe a document that holds one field, for an experience that is already stored."""
+    row = Row(1, 1, reward=document.get("reward"), fields=names_in(document))
+    if "priority" in document:
+        row.priority = check_priority(document["priority"])
+    return Draft(row, document, tensor_bytes)
+
+
+def draft_task(task: Any, priority: Any = None, source: Any = None) -> Draft:
+    if type(task) is not dict and not isinstance(task, Mapping):
+        raise InvalidInput(f"a task buffer takes dicts, not {type(task).__name__}")
+    try:
+        document: Document = {"task": flatten_map(task, None, 1)}
+    except InvalidInput as error:
+        raise Misfit.within("task", error) from None
+    row = Row(1, 1)
+    if priority is not None:
+        row.priority = document["priority"] = check_priority(priority)
+    if source is not None:
+        row.source = _check_source(source)
+    return Draft(row, document)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > (limit := limit if 0 < limit < MAX_WRITE_BYTES else MAX_WRITE_BYTES):
+        raise TooLarge(f"it has at least {size} bytes; the limit is {limit}", size=size, limit=limit)
+
+
+def seal(draft: Draft, limit: int = 0) -> Encoded:
+    """Raises `TooLarge` over `limit` bytes, or over what any write holds, before it copies a large tensor."""
+    row, document, saved = draft.row, draft.document, 0
+    if draft.tensor_bytes:
+        _check_size(draft.tensor_bytes, limit)
+        document, arrays = document.copy(), ArrayWriter()
+        for name, value in document.items():
+            if type(value) is np.ndarray:
+                document[name] = arrays.write(value, name in RUN_FIELDS)
+        # Left to grow, it would end up to half as large again as it needs to be.
+        record = bytearray(draft.tensor_bytes - arrays.saved + _USUAL_FIELD_BYTES)
+        msgpack.Encoder(enc_hook=arrays.write).encode_into(document, record, _HEADER.size)
+        saved = arrays.saved
+    else:
+        _pack_into(document, record := bytearray(_USUAL_FIELD_BYTES), _HEADER.size)
+    _HEADER.pack_into(record, 0, VERSION, xxh3_64_intdigest(memoryview(record)[_HEADER.size :]))
+    stored = row.stored = len(record)
+    size = row.size = stored + saved
+    if size > (limit or MAX_WRITE_BYTES) or size > MAX_WRITE_BYTES:
+        _check_size(size, limit)
+    if stored >= layouts.MIN_RECORD_BYTES and "tokens" in document:
+        row.layout = layouts.describe(record, _HEADER.size, row.model_version)
+    return Encoded(row, record)
 
 
 def seal_task(task: Any, priority: Any = None, source: Any = None) -> Encoded:
-    if not isinstance(task, Mapping):
-        raise InvalidInput(f"a task buffer takes dicts, not {type(task).__name__}")
-    try:
-        document = {"task": flatten(task, None)}
-    except InvalidInput as error:
-        raise Misfit.within("task", error) from None
-    if priority is not None:
-        document["priority"] = check_priority(priority)
-    record = _seal(document)
-    row = Row(len(record), len(record), priority=document.get("priority"), source=_check_source(source))
-    return Encoded(row, record)
+    return seal(draft_task(task, priority, source))
 
 
 def seal_plain(document: Any) -> tuple[Kind, Encoded]:
@@ -221,23 +246,23 @@ def seal_plain(document: Any) -> tuple[Kind, Encoded]:
     if "task" in document:
         return "task", seal_task(document["task"], document.get("priority"), source)
     document = {name: value for name, value in document.items() if value is not None and name != "source"}
-    arrays = ArrayWriter()
+    tally = Tally()
     for name, value in document.items():
         try:
             if name not in TENSOR_FIELDS:
                 check_field(name, value)
-            elif type(value) is list:
-                document[name] = arrays.write(to_array(value, name))
             else:
-                document[name] = as_wire(value)
+                document[name] = tally.take(to_array(value, name)) if type(value) is list else as_wire(value)
         except InvalidInput as error:
             raise Misfit.within(name if type(name) is str else brief(name), error) from None
-    body = pack(document)
-    fields = _expand(_whole(_unpack_document(body)), ArrayReader(as_numpy, len(body) + arrays.saved))
+    arrays = ArrayWriter()
+    body = msgpack.encode(document, enc_hook=arrays.write)
+    fields = _expand(_whole(unpack_document(body)), ArrayReader(as_numpy, len(body) + arrays.saved))
     _check_readable(fields)
     document["eid"] = {"suffix": new_suffix(), **fields.get("eid", {})}
-    version = fields.get("info", {}).get("model_version")
-    return "experience", seal_experience(document, arrays, version, source)
+    draft = draft_experience(document, tally.size, fields.get("info", {}).get("model_version"), source)
+    draft.row.newest_version = newest_version(fields.get("fields", {}))
+    return "experience", seal(draft)
 
 
 def _check_readable(fields: Document) -> None:
@@ -284,9 +309,9 @@ def open_record(
     """
     arrays = ArrayReader(wrap, size)
     if fields is None:
-        return _expand(_whole(_unpack_document(_body(record))), arrays)
+        return _expand(_whole(unpack_document(_body(record))), arrays)
     if layout is None:
-        document, version = _whole(_unpack_document(_body(record))), None
+        document, version = _whole(unpack_document(_body(record))), None
     else:
         parsed = layouts.parse(layout)
         body = _body(layouts.mend(record, parsed, fields), verified=True)
@@ -309,8 +334,13 @@ def _select(document: Document, fields: Collection[str]) -> Document:
         if value is not None and (name in fields or always_sent(name))
     }
     if custom := document.get("fields"):
-        selected["fields"] = {name: one for name, one in custom.items() if name in fields or is_number(one)}
+        selected["fields"] = select_custom(custom, fields)
     return selected
+
+
+def select_custom(custom: Document, fields: Collection[str]) -> Document:
+    """The custom fields that a reader of these `fields` gets."""
+    return {name: one for name, one in custom.items() if name in fields or is_number(one)}
 
 
 def _model_version(info: dict[Any, Any], size: int) -> int | None:
@@ -333,9 +363,18 @@ def _expand(fields: Document, arrays: ArrayReader) -> Document:
     return fields
 
 
+def expand_column(name: str, cells: list[Any], arrays: ArrayReader) -> list[Any]:
+    """One field of many unpacked documents, as it was written. None stays None."""
+    if name not in _FREE_FORM and name not in TENSOR_FIELDS:
+        return cells
+    if all_plain_maps(cells):
+        return cells
+    return [_expand({name: cell}, arrays)[name] for cell in cells]
+
+
 def inspect(record: Bytes, size: int) -> tuple[list[str], str | None]:
     """The `fields` and the `flaw` of a row whose writer did not say. No tensor is unpacked."""
-    document = _whole(_unpack_document(_body(record)))
+    document = _whole(unpack_document(_body(record)))
     return ([], None) if "task" in document else (names_in(document), flaw_in(document))
 
 
@@ -343,7 +382,7 @@ def open_late(
     record: Bytes, size: int, wrap: Wrap = as_numpy, *, fields: Collection[str] | None = None
 ) -> Document:
     """Verify a late field's record, and return a document with that field, unless `fields` leaves it out."""
-    document: Document = _unpack_document(_body(record))
+    document: Document = unpack_document(_body(record))
     names = names_in(document)
     if len(names) != 1 or names[0] in NEVER_LATE or "task" in document:
         raise InvalidInput("the record does not hold one late field")

@@ -8,7 +8,7 @@ import numpy as np
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_WRITE_BYTES, MIB
-from rollq.items.arrays import CARRIED, Array, Elements, Wire, as_array, narrow
+from rollq.items.arrays import CARRIED, Array, Elements, Wire, as_array, narrow, wrap_each
 
 if TYPE_CHECKING:
     from torch import Tensor as Tensor
@@ -65,6 +65,14 @@ def as_torch(elements: Elements, wire: Wire) -> Any:
         return torch.empty(as_array(elements, wire).shape, dtype=dtype, device="cpu")
     tensor = torch.frombuffer(elements, dtype=dtype)
     return tensor if len(wire.shape) == 1 else tensor.view(wire.shape)
+
+
+def all_as_torch(column: list[Any], wire: Wire) -> list[Any]:
+    """A `WrapAll`."""
+    if len(wire.shape) > 1:
+        return wrap_each(as_torch, column, wire)
+    frombuffer, dtype = find_torch().frombuffer, torch_dtype(wire.dtype)
+    return [None if one is None else frombuffer(one, dtype=dtype) for one in column]
 
 
 def from_array(array: Array, *, copy: bool = True) -> Any:

@@ -5,6 +5,7 @@ A value that msgpack lacks becomes a list whose first element is an empty extens
 
 import sys
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,16 @@ from msgspec.msgpack import Ext
 
 from rollq.core.checks import brief
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import MAX_DEPTH, MIN_INT
+from rollq.core.limits import MAX_DEPTH, MAX_INT, MIN_INT
 from rollq.items.arrays import (
     CARRIED,
+    DTYPE_NAMES,
+    Array,
     ArrayReader,
-    ArrayWriter,
-    Wire,
+    Tally,
     as_array,
     as_wire,
+    carry,
     check_empty,
     mark,
     was_tensor,
@@ -53,30 +56,40 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, tensor_type())
 
 
-def write_tensor(tensor: Any, arrays: ArrayWriter, runs: bool = False) -> Wire:
+def take_tensor(tensor: Any, arrays: Tally) -> Array:
+    """A tensor's elements. They are copied only from a device, and then on this thread's current stream."""
     try:
-        array = tensor.numpy()
+        array: Array = tensor.numpy()
     except (TypeError, ValueError, RuntimeError):
         # It is on a device, has gradients, or has a dtype that numpy lacks.
-        name = str(tensor.dtype).removeprefix("torch.")
+        pass
     else:
-        return arrays.write(array, None, runs)
-    try:
-        arrays.check_room(tensor.numel() * tensor.element_size())
-        if not tensor.numel():
-            check_empty(tensor.shape)
-        if name in CARRIED:
-            tensor = tensor.detach().view(getattr(sys.modules["torch"], CARRIED[name]))
-        array = tensor.numpy(force=True)
-    except (TypeError, RuntimeError):
-        raise InvalidInput(
-            f"is a {name} tensor that is not dense, or has no data or no known dtype"
-        ) from None
-    return arrays.write(array, name, runs)
+        if array.ndim != 1:
+            return arrays.count(array)
+        arrays.size += array.nbytes
+        return array
+    return arrays.count(_to_host(tensor, arrays))
 
 
-def flatten(value: Any, arrays: ArrayWriter | None, depth: int = 0) -> Any:
-    """Make a value fit for msgpack. Without an array writer, arrays and tensors are refused."""
+def _to_host(tensor: Any, arrays: Tally) -> Array:
+    """What is wrong with the tensor is found out first, so that a device's own errors pass unchanged."""
+    torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InvalidInput(f"is a {name} tensor that is not dense")
+    arrays.check_room(tensor.numel() * tensor.element_size())
+    if tensor.is_meta:
+        raise InvalidInput("is a meta tensor, which has no data")
+    if name not in DTYPE_NAMES:
+        raise InvalidInput(f"has the unsupported dtype {name}")
+    if not tensor.numel():
+        check_empty(tensor.shape)
+    if name in CARRIED:
+        tensor = tensor.detach().resolve_neg().view(getattr(torch, CARRIED[name]))
+    return carry(tensor.numpy(force=True), name)
+
+
+def flatten(value: Any, arrays: Tally | None, depth: int = 0) -> Any:
+    """A copy of a value that is fit for msgpack, but for its arrays. Without a tally, those are refused."""
     kind = type(value)
     if kind in _SCALARS:
         if kind is str and not value.isascii():
@@ -87,7 +100,7 @@ def flatten(value: Any, arrays: ArrayWriter | None, depth: int = 0) -> Any:
     if depth >= MAX_DEPTH:
         raise InvalidInput(f"nests deeper than {MAX_DEPTH} levels")
     if kind is dict or isinstance(value, Mapping):
-        return _flatten_map(value, arrays, depth + 1)
+        return flatten_map(value, arrays, depth + 1)
     if isinstance(value, list | tuple):
         flat: list[Any] = [_TUPLE] if isinstance(value, tuple) else []
         for index, element in enumerate(value):
@@ -99,12 +112,19 @@ def flatten(value: Any, arrays: ArrayWriter | None, depth: int = 0) -> Any:
     return _flatten_leaf(value, arrays)
 
 
-def _flatten_map(value: Mapping[Any, Any], arrays: ArrayWriter | None, depth: int) -> dict[Any, Any]:
+def flatten_map(value: Mapping[Any, Any], arrays: Tally | None, depth: int) -> dict[Any, Any]:
     flat = {}
     for key, element in value.items():
         try:
             plain = key if type(key) is str and key.isascii() else _flatten_key(key, depth)
-            flat[plain] = flatten(element, arrays, depth)
+            kind = type(element)
+            # Most are of these kinds, and spare a call.
+            fit = (
+                kind is float
+                or (kind is int and 0 <= element <= MAX_INT)
+                or (kind is str and element.isascii())
+            )
+            flat[plain] = element if fit else flatten(element, arrays, depth)
         except InvalidInput as error:
             raise Misfit.within(f"[{brief(key)}]", error) from None
     return flat
@@ -117,19 +137,19 @@ def _flatten_key(key: Any, depth: int) -> Any:
     return plain
 
 
-def _flatten_leaf(value: Any, arrays: ArrayWriter | None) -> Any:
+def _flatten_leaf(value: Any, arrays: Tally | None) -> Any:
     if isinstance(value, str):
         return flatten(str.__str__(value), None)
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, np.number | np.bool_):
-        return [_SCALAR, arrays.write(np.asarray(value))] if arrays else flatten(value.item(), None)
+        return [_SCALAR, arrays.take(np.asarray(value))] if arrays else flatten(value.item(), None)
     if isinstance(value, int | float):
         return flatten(int(value) if isinstance(value, int) else float(value), None)
     if arrays and isinstance(value, np.ndarray):
-        return [_TENSOR if was_tensor(value) else _ARRAY, arrays.write_array(np.asarray(value))]
+        return [_TENSOR if was_tensor(value) else _ARRAY, arrays.take(np.asarray(value))]
     if arrays and is_tensor(value):
-        return [_TENSOR, write_tensor(value, arrays)]
+        return [_TENSOR, take_tensor(value, arrays)]
     raise InvalidInput(f"is of type {type(value).__name__}, which rollq cannot store")
 
 
@@ -143,6 +163,13 @@ def _check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidInput(f"contains a lone surrogate at character {error.start}") from None
+
+
+def all_plain_maps(values: list[Any]) -> bool:
+    """Whether these are all maps from scalars to scalars, which `restore` would leave as they are."""
+    if set(map(type, values)) != {dict}:
+        return False
+    return _SCALARS.issuperset(map(type, chain(*values, *map(dict.values, values))))
 
 
 def restore(value: Any, arrays: ArrayReader, depth: int = 0) -> Any:

@@ -5,9 +5,11 @@ caller really suspends them. The blocking one never does, so they finish without
 """
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
-from collections.abc import Callable, Coroutine
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
@@ -42,7 +44,7 @@ class BlockingCaller:
 
     async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = _call(function, *args, **kwargs)
-        return self._thread.wait_for(result) if inspect.isawaitable(result) else result
+        return self._thread.wait_for(_await_on(_stream(), result)) if inspect.isawaitable(result) else result
 
     def close(self) -> None:
         self._thread.stop()
@@ -57,12 +59,32 @@ class AsyncCaller:
     async def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if inspect.iscoroutinefunction(function):
             return await function(*args, **kwargs)
-        call = partial(contextvars.copy_context().run, _call, function, *args, **kwargs)
+        call = partial(contextvars.copy_context().run, _call_on, _stream(), function, *args, **kwargs)
         result = await asyncio.get_running_loop().run_in_executor(self._executor, call)
         return await result if inspect.isawaitable(result) else result
 
     def close(self) -> None:
         self._executor.shutdown(wait=False)
+
+
+def _stream() -> contextlib.AbstractContextManager[Any]:
+    """This thread's CUDA stream, for another thread to enter, whose own would not wait for our tensors."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return contextlib.nullcontext()
+    return cast(contextlib.AbstractContextManager[Any], cuda.stream(cuda.current_stream()))
+
+
+async def _await_on(stream: contextlib.AbstractContextManager[Any], result: Awaitable[R]) -> R:
+    with stream:
+        return await result
+
+
+def _call_on(
+    stream: contextlib.AbstractContextManager[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with stream:
+        return _call(function, *args, **kwargs)
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -71,22 +71,40 @@ class Window:
     def shrink(self) -> None:
         self._size = max(self._size // 2, 1)
 
+    async def _room(self) -> None:
+        while self._in_flight >= self._size:
+            self._freed.clear()
+            await self._freed.wait()
+
+    def _leave(self, *, succeeded: bool) -> None:
+        self._in_flight -= 1
+        self._freed.set()
+        if succeeded:
+            self._size = min(self._size + 1, self._largest)
+
+    async def only(self, send: Callable[[T], Awaitable[None]], job: T) -> None:
+        """`each` for a single job, which needs no task of its own."""
+        await self._room()
+        self._in_flight += 1
+        succeeded = False
+        try:
+            await send(job)
+            succeeded = True
+        finally:
+            self._leave(succeeded=succeeded)
+
     async def each(self, send: Callable[[T], Awaitable[None]], jobs: Iterable[T]) -> None:
         """Run `send` on every job, taking the next only when there is room. An error cancels the rest."""
         running: set[asyncio.Future[None]] = set()
 
         def release(task: asyncio.Future[None]) -> None:
-            self._in_flight -= 1
-            self._freed.set()
-            if not task.cancelled() and task.exception() is None:
-                self._size = min(self._size + 1, self._largest)
+            self._leave(succeeded=(succeeded := not task.cancelled() and task.exception() is None))
+            if succeeded:
                 running.discard(task)
 
         try:
             for job in jobs:
-                while self._in_flight >= self._size:
-                    self._freed.clear()
-                    await self._freed.wait()
+                await self._room()
                 for task in running:
                     if task.done():
                         task.result()

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -52,9 +52,17 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     """The name, `stored` and `size` of each of its late fields, which are its records from 1 on."""
     layout: bytes | None = None
     record: int = 0
-    """The position of the first item of its record, if it shares that with others."""
+    """The position of the first item of its record, if it shares one. `stored` and `layout` are of that."""
     member: int = 0
     members: int = 1
+
+
+def by_record(entries: Iterable[Entry]) -> list[list[Entry]]:
+    """The entries of each distinct record, in the order in which a reply lists the records."""
+    records: dict[int, list[Entry]] = {}
+    for entry in entries:
+        records.setdefault(entry.record or entry.position, []).append(entry)
+    return list(records.values())
 
 
 class ByteRange(Struct, array_like=True, frozen=True, order=True, gc=False):

@@ -96,7 +96,7 @@ def learn_fields(ledger: Ledger, group: Group) -> None:
             record.fields = "\n".join(inspect(ledger, span_of(record), member.size)[0])
 
 
-def fetch(ledger: Ledger, ranges: Sequence[ByteRange]) -> list[Blob | Outside]:
+def fetch(ledger: Ledger, ranges: Sequence[ByteRange], limit: int = MESSAGE_BYTES) -> list[Blob | Outside]:
     """Each range's bytes, as far as its record goes, or where to find them. None if the record is gone."""
     items = ledger.groups.at(one.position for one in ranges)
     spans: list[Span] = []
@@ -115,8 +115,8 @@ def fetch(ledger: Ledger, ranges: Sequence[ByteRange]) -> list[Blob | Outside]:
         else:
             spans.append((record.upload, record.first_piece + skipped, piece_count(stop) - skipped))
         cuts.append((one.start - skipped * PIECE_BYTES, max(stop - one.start, 0)))
-    if (size := sum([length for _, length in cuts])) > MESSAGE_BYTES:
-        raise TooLarge("a fetch must fit one message", size=size, limit=MESSAGE_BYTES)
+    if (size := sum([length for _, length in cuts])) > limit:
+        raise TooLarge("a fetch must fit one message", size=size, limit=limit)
     # Many short ranges of large records would otherwise hold a piece each in memory.
     small = sum([item.record.stored for item in items.values()]) <= _RANGES_AT_ONCE * PIECE_BYTES
     step = len(spans) + 1 if small else _RANGES_AT_ONCE
