@@ -20,6 +20,7 @@ CHOICES = {"sections": SECTIONS, "systems": SYSTEMS, "shapes": SHAPES, "distribu
 # The flags that default to one value in a full run and to another with --quick.
 SIZES = {
     "repeats": (5, 1, "rounds that each median is taken over"),
+    "shrink": (1, 16, "move only one in this many of each shape's experiences, for shorter turns"),
     "history_items": (1_000_000, 8000, "items in the history section's large database"),
     "steady_seconds": (180, 3, "length of the steady load"),
 }
@@ -57,17 +58,34 @@ def parse() -> tuple[list[str], Options, Path | None]:
         help="an existing environment with the peers (default: build .venv-peers)",
     )
     parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="DIR",
+        help="another checkout of rollq, whose workers and clients take turns with this one's "
+        "in the sections concurrent, throughput, s3, small and memory",
+    )
+    parser.add_argument(
+        "--workers",
+        nargs="+",
+        type=positive,
+        default=[1],
+        metavar="N",
+        help="numbers of workers on PostgreSQL, which take turns in the section concurrent (default: 1)",
+    )
+    parser.add_argument(
         "--out",
         type=Path,
         metavar="FILE",
         help="JSON file whose sections this run replaces (default: benchmarks/results.json, "
-        "but none if the run is quick or leaves out a system, shape or distribution)",
+        "but none if the run is quick, has a baseline, or leaves out a system, shape or distribution)",
     )
     given = vars(parser.parse_args())
     if given["peers"] and not (given["peers"] / "bin/python").exists():
         parser.error(f"--peers: {given['peers']} is not a virtual environment")
+    if given["baseline"] and not (given["baseline"] / "src/rollq").is_dir():
+        parser.error(f"--baseline: {given['baseline']} is not a checkout of rollq")
 
-    narrowed = any(given[name] for name in ("quick", "systems", "shapes", "distributions"))
+    narrowed = any(given[name] for name in ("quick", "baseline", "systems", "shapes", "distributions"))
     out = given.pop("out") or (None if narrowed else report.RESULTS)
     for name, choices in CHOICES.items():
         given[name] = [choice for choice in choices if choice in (given[name] or choices)]

@@ -1,18 +1,16 @@
 """rollq behind the interface that the shared trials use."""
 
 import asyncio
-import json
-import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager
-from functools import cache, lru_cache, partial
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 
 import torch
 
 from benchmarks import trials
-from benchmarks.workload import GROUP_SIZE, READ_SIZE, Sample, as_experience, generate
+from benchmarks.workload import GROUP_SIZE, READ_SIZE, Sample, as_experience
 from rollq import EID, AsyncAdmin, AsyncConsumer, AsyncProducer, BufferConfig, Experience
 
 # A benchmark that has stalled should say why within minutes, not half an hour.
@@ -41,9 +39,9 @@ def bulks(count: int) -> Iterator[int]:
     return (min(BULK, count - start) for start in range(0, count, BULK))
 
 
-async def until_waiting(admin: AsyncAdmin, buffer: str, reads: int) -> None:
+async def until_waiting(admin: AsyncAdmin, buffer: str, reads: int, reader: str | None = None) -> None:
     async with asyncio.timeout(60):
-        while (await admin.stats(buffer)).waiting_reads < reads:  # noqa: ASYNC110
+        while (await admin.stats(buffer, reader=reader)).waiting_reads < reads:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
 
@@ -69,24 +67,22 @@ class RollqBuffer(trials.Buffer):
         await self._last.ack()
 
 
-@asynccontextmanager
-async def open_buffer(url: str, **settings: Any) -> AsyncIterator[RollqBuffer]:
-    config = new_config(**settings)
-    async with AsyncProducer(config, url=url, timeout=TIMEOUT) as producer:
-        await producer.acquire()
-        async with AsyncConsumer(
-            config.name, url=url, name="trainer", batch_size=READ_SIZE, timeout=TIMEOUT
-        ) as consumer:
-            yield RollqBuffer(config.name, producer, consumer)
+class Rollq(trials.System):
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    @asynccontextmanager
+    async def open(
+        self, name: str, rank: int = 0, ranks: int = 1, **method: Any
+    ) -> AsyncIterator[RollqBuffer]:
+        config, options = BufferConfig(name=name, **method), {"url": self.url, "timeout": TIMEOUT}
+        async with AsyncProducer(config, **options) as producer:
+            await producer.acquire()
+            async with AsyncConsumer(
+                name, name="trainer", batch_size=READ_SIZE, dp_rank=rank, dp_size=ranks, **options
+            ) as consumer:
+                yield RollqBuffer(name, producer, consumer)
 
 
-def run_trial(url: str, trial: str, **arguments: Any) -> Any:
-    """Run a function of `benchmarks.trials` against rollq, and return its result."""
-    return asyncio.run(getattr(trials, trial)(partial(open_buffer, url), **arguments))
-
-
-if __name__ == "__main__":
-    # For a client of another release, which needs a process of its own. It runs a case for each line.
-    samples = lru_cache(1)(generate)
-    for line in sys.stdin:
-        print(json.dumps(run_trial(sys.argv[1], "one_case", case=json.loads(line), make=samples)), flush=True)
+def open_buffer(url: str, **settings: Any) -> AbstractAsyncContextManager[RollqBuffer]:
+    return Rollq(url).open(new_config().name, **settings)

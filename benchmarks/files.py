@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +57,13 @@ class FileBuffer(trials.Buffer):
         return batch
 
 
-@asynccontextmanager
-async def open_buffer() -> AsyncIterator[FileBuffer]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield FileBuffer(Path(folder))
+class Files(trials.System):
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    @asynccontextmanager
+    async def open(
+        self, name: str, rank: int = 0, ranks: int = 1, **method: Any
+    ) -> AsyncIterator[FileBuffer]:
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            yield FileBuffer(Path(folder))

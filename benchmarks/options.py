@@ -16,6 +16,7 @@ SYSTEMS = {
     "trinity-embedded": "Trinity-RFT SQL, no server",
     "trinity-queue": "Trinity-RFT queue",
     "transferqueue": "TransferQueue",
+    "straw": "straw",
 }
 
 
@@ -27,6 +28,9 @@ class Options:
     repeats: int
     quick: bool
     peers: Path | None
+    baseline: Path | None
+    workers: list[int]
+    shrink: int
     history_items: int
     steady_seconds: int
 
@@ -41,4 +45,6 @@ class Options:
         return quick if self.quick else full
 
     def count(self, shape: str) -> int:
-        return self.size(SHAPES[shape].experiences, quick=SHAPES[shape].experiences // 16)
+        """Whole writes, so that ranks get equal shares."""
+        sizes = SHAPES[shape]
+        return max(sizes.experiences // self.shrink // sizes.write_size, 1) * sizes.write_size

@@ -53,10 +53,10 @@ def main() -> None:
         warning = " A quick run: its figures mean nothing." if result["quick"] else ""
         print(f"## {name}\n\n{result['date']}, commit {result['commit']}, {result['machine']}.{warning}\n")
         print(markdown(name, result["data"]))
-    if "throughput" in results:
+    if charted := results.get("concurrent") or results.get("throughput"):
         from benchmarks.chart import draw  # Only this needs matplotlib.
 
-        draw(results["throughput"]["data"], arguments.chart)
+        draw(charted["data"], arguments.chart)
 
 
 if __name__ == "__main__":

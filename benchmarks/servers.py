@@ -21,6 +21,7 @@ DENIED_VERBS = {"writes": ["read", "fetch"], "reads": ["write"]}
 @dataclass(frozen=True)
 class Deployment:
     url: str
+    database_url: str
     worker: psutil.Process
     nats: psutil.Process
     postgres: psutil.Process | None
@@ -65,7 +66,9 @@ def broker(config: str = "") -> Iterator[Nats]:
 
 
 @contextmanager
-def deployment(system: str, *, split: bool = False) -> Iterator[Deployment]:
+def deployment(
+    system: str, *, split: bool = False, workers: int = 1, env: dict[str, str] | None = None
+) -> Iterator[Deployment]:
     """An empty service. With `split`, writes all go to one worker and reads to another."""
     database, _, store = system.partition("-")
     with ExitStack() as stack:
@@ -77,24 +80,32 @@ def deployment(system: str, *, split: bool = False) -> Iterator[Deployment]:
             files = server.folder / "data/base"
             database_url, postgres = server.create_database(), psutil.Process(server.pid)
 
-        nats, url, workers = (
-            _start_split(stack, database_url) if split else _start(stack, database_url, store)
+        nats, url, started = (
+            _start_split(stack, database_url)
+            if split
+            else _start(stack, database_url, store, workers, env or {})
         )
-        yield Deployment(url, psutil.Process(workers[0].pid), psutil.Process(nats.pid), postgres, files)
+        worker, broker = psutil.Process(started[0].pid), psutil.Process(nats.pid)
+        yield Deployment(url, database_url, worker, broker, postgres, files)
 
         # Clients retry through a worker's failures, which would then show only as a slow figure.
-        for worker in workers:
-            if not worker.running or "Traceback" in worker.output:
-                raise RuntimeError(f"The worker failed:\n{worker.output[-4000:]}")
+        for one in started:
+            if not one.running or "Traceback" in one.output:
+                raise RuntimeError(f"The worker failed:\n{one.output[-4000:]}")
 
 
-def _start(stack: ExitStack, database_url: str, store: str) -> tuple[Nats, str, list[Worker]]:
+def _start(
+    stack: ExitStack, database_url: str, store: str, workers: int, env: dict[str, str]
+) -> tuple[Nats, str, list[Worker]]:
     nats, settings = stack.enter_context(broker()), {}
     if store:
         folder = settings["payloads"] = stack.enter_context(tempfile.TemporaryDirectory())
         if store == "s3":
-            settings = {"payloads": f"s3://{BUCKET}", "env": stack.enter_context(S3(folder)).credentials()}
-    return nats, nats.url, [stack.enter_context(Worker(nats.url, database_url, **settings))]
+            settings["payloads"], env = f"s3://{BUCKET}", env | stack.enter_context(S3(folder)).credentials()
+    started = [
+        stack.enter_context(Worker(nats.url, database_url, env=env, **settings)) for _ in range(workers)
+    ]
+    return nats, nats.url, started
 
 
 def _start_split(stack: ExitStack, database_url: str) -> tuple[Nats, str, list[Worker]]:

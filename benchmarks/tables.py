@@ -1,6 +1,7 @@
-"""Tables that read as well in a terminal as in Markdown, and the targets in their cells."""
+"""Tables that read as well in a terminal as in Markdown."""
 
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 
@@ -28,13 +29,7 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
 
 
-def judged(figure: str, target: str, met: bool) -> str:
-    return f"{figure} ({target}: {'met' if met else 'MISSED'})"
-
-
-def at_least(ratio: float, target: float) -> str:
-    return judged(times(ratio), f"≥ {target:g}", ratio >= target)
-
-
-def at_most(ratio: float, target: float) -> str:
-    return judged(times(ratio), f"≤ {target:g}", ratio <= target)
+def spread(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The median ratio of figures that were taken in turns, and its range."""
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    return times(median(ratios)) + (f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else "")

@@ -5,11 +5,12 @@ import gc
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from functools import cache
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ from benchmarks.workload import (
 )
 
 # The most copies of the data that a system has in memory at once, the page cache included.
-_COPIES = 4
+COPIES = 4
 
 
 class Buffer(ABC):
@@ -56,8 +57,52 @@ class Buffer(ABC):
     def unpack(self, batch: Any) -> Iterable[Sample]:
         return map(as_sample, batch)
 
+    def expect(self, keys: list[tuple[int, int]]) -> None:  # noqa: B027
+        """Tell a rank the task and run of all that others wrote, for a system that is read by key."""
 
-OpenBuffer = Callable[..., AbstractAsyncContextManager[Buffer]]
+
+class System(ABC):
+    """A client process's way to one system's buffers."""
+
+    @contextmanager
+    def new_buffer(self) -> Iterator[str]:
+        """An empty buffer, by a name that any client process can open."""
+        yield f"bench-{uuid4().hex[:12]}"
+
+    @abstractmethod
+    def open(
+        self, name: str, rank: int = 0, ranks: int = 1, **method: Any
+    ) -> AbstractAsyncContextManager[Buffer]:
+        """With several ranks, a read returns this one's share of `count` experiences."""
+
+    @asynccontextmanager
+    async def open_new(self, **method: Any) -> AsyncIterator[Buffer]:
+        with self.new_buffer() as name:
+            async with self.open(name, **method) as buffer:
+                yield buffer
+
+
+class Case(NamedTuple):
+    """What one turn moves. A size of None is the shape's."""
+
+    shape: str
+    count: int
+    distribution: str = "zipf"
+    group_size: int = GROUP_SIZE
+    write_size: int | None = None
+
+    @property
+    def sizes(self) -> Shape:
+        usual = SHAPES[self.shape]
+        return usual._replace(write_size=self.write_size or usual.write_size)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.sizes.mean_bytes
+
+    @cache  # noqa: B019
+    def samples(self) -> list[Sample]:
+        return generate(self.shape, self.count, self.distribution, self.group_size)
 
 
 def settle() -> None:
@@ -83,7 +128,7 @@ async def write_then_read(
     expected = fingerprints(samples)
     settle()
     if warm:
-        warm_memory(_COPIES * len(samples) * int(shape.mean_bytes))
+        warm_memory(COPIES * len(samples) * int(shape.mean_bytes))
 
     start = perf_counter()
     for packed in writes:
@@ -97,27 +142,23 @@ async def write_then_read(
     return {"write_seconds": written - start, "read_seconds": end - written}
 
 
-async def one_case(open_buffer: OpenBuffer, case: dict[str, Any], make: Any = generate) -> dict[str, Any]:
-    """Time a `shape`, `distribution` and `count` on an empty buffer, with the samples that `make` gives."""
-    shape = SHAPES[case["shape"]]
-    samples = make(case["shape"], shape.write_size + case["count"], case["distribution"])
-    warm_up, samples = samples[: shape.write_size], samples[shape.write_size :]
-    async with open_buffer() as buffer:
-        await write_then_read(buffer, warm_up, shape, warm=False)
-        seconds = await write_then_read(buffer, samples, shape)
-    return {**case, "first_sample": fingerprint(samples[0]), **seconds}
+async def one_client(system: System, **settings: Any) -> dict[str, Any]:
+    """Time a `Case` on an empty buffer."""
+    case = Case(**settings)
+    samples = case.samples()
+    async with system.open_new() as buffer:
+        await write_then_read(buffer, warm_up(samples[: case.sizes.write_size]), case.sizes, warm=False)
+        seconds = await write_then_read(buffer, samples, case.sizes)
+    return {"first_sample": fingerprint(samples[0]), **seconds}
 
 
-async def throughput(open_buffer: OpenBuffer, cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Run each case once."""
-    run = partial(one_case, open_buffer)
-    # A server that has just started is slow until its memory and files have grown to their working size.
-    await run(max(cases, key=lambda case: case["count"] * SHAPES[case["shape"]].mean_bytes))
-    return [await run(case) for case in cases]
+def warm_up(samples: list[Sample]) -> list[Sample]:
+    """The same data under other tasks, so that no system takes what follows for a repeat."""
+    return [sample._replace(task=-1 - sample.task) for sample in samples]
 
 
 async def vary(
-    open_buffer: OpenBuffer, counts: dict[str, int], methods: dict[str, dict[str, Any]]
+    system: System, counts: dict[str, int], methods: dict[str, dict[str, Any]]
 ) -> dict[str, dict[str, float]]:
     """Experiences a second by shape: on cold servers, in cold memory, as usual, and by each method."""
     samples = {shape: generate(shape, count) for shape, count in counts.items()}
@@ -125,7 +166,7 @@ async def vary(
     for method, settings in {"cold": {}, "memory": {}, "usual": {}, **methods}.items():
         for name, data in samples.items():
             shape = SHAPES[name]
-            async with open_buffer(**settings) as buffer:
+            async with system.open_new(**settings) as buffer:
                 warm = method not in ("cold", "memory")
                 first = data[: shape.read_size if method == "cold" else shape.write_size]
                 await write_then_read(buffer, first, shape, warm=warm)
@@ -134,12 +175,12 @@ async def vary(
     return rates
 
 
-async def wake_up(open_buffer: OpenBuffer, repeats: int) -> list[float]:
+async def wake_up(system: System, repeats: int) -> list[float]:
     """Seconds from starting a write of one group to the return of the read that waited for it."""
     warm_ups = 2
     phase = random.Random(0)
     seconds = []
-    async with open_buffer() as buffer:
+    async with system.open_new() as buffer:
 
         async def read() -> tuple[Any, float]:
             return await buffer.read(GROUP_SIZE), perf_counter()

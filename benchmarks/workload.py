@@ -76,7 +76,9 @@ class WrongData(Exception):
     """A system returned something other than what was written."""
 
 
-def generate(shape: str, count: int, distribution: str = "zipf") -> list[Sample]:
+def generate(
+    shape: str, count: int, distribution: str = "zipf", group_size: int = GROUP_SIZE
+) -> list[Sample]:
     """Make `count` samples in groups that share a prompt. A smaller count gives a prefix of a larger."""
     means, ids = SHAPES[shape], _token_table(distribution)
     random = np.random.default_rng(0)
@@ -87,7 +89,7 @@ def generate(shape: str, count: int, distribution: str = "zipf") -> list[Sample]
 
     samples = []
     for index in range(count):
-        task, run = divmod(index, GROUP_SIZE)
+        task, run = divmod(index, group_size)
         if run == 0:
             prompt = draw_tokens(means.prompt)
         response = draw_tokens(means.response)

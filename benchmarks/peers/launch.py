@@ -1,12 +1,11 @@
-"""Builds the peers' environment, and runs a trial in it with Ray kept on this machine."""
+"""Builds the peers' environment, and keeps their Ray on this machine."""
 
-import json
-import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).parents[2]
 DEFAULT_ENVIRONMENT = ROOT / ".venv-peers"
@@ -40,24 +39,12 @@ def build_environment() -> Path:
     return DEFAULT_ENVIRONMENT
 
 
-def run_trial(environment: Path | None, system: str, trial: str, **arguments: Any) -> Any:
-    """Run a function of `benchmarks.trials` against a peer, and return its result."""
-    python = (environment or build_environment()).absolute() / "bin/python"
-    job = json.dumps({"system": system, "trial": trial, "arguments": arguments})
+@contextmanager
+def surroundings() -> Iterator[tuple[str, dict[str, str]]]:
+    """A folder for a peer's files, and the variables that keep Ray on this machine."""
     # Ray keeps sockets in its own directory, and their paths would be too long under most TMPDIRs.
-    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory(dir="/tmp") as ray_directory:
-        directory = Path(name)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir="/tmp") as ray_directory:
         # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs,
         # unless a file in the home directory already names a provider.
-        (directory / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-        finished = subprocess.run(
-            [python, "-m", "benchmarks.peers", directory, job],
-            cwd=ROOT,
-            env={**os.environ, **SETTINGS, "HOME": name, "RAY_TMPDIR": ray_directory},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        if finished.returncode:
-            raise RuntimeError(f"The {trial} trial of {system} failed:\n{finished.stdout[-4000:]}")
-        return json.loads((directory / "result.json").read_text())
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        yield folder, {**SETTINGS, "HOME": folder, "RAY_TMPDIR": ray_directory}

@@ -10,6 +10,7 @@ import transfer_queue
 from tensordict import TensorDict
 
 from benchmarks import trials
+from benchmarks.peers import cluster
 from benchmarks.workload import TENSORS, Sample
 
 PARTITION = "bench"
@@ -19,11 +20,14 @@ Tags = list[dict[str, Any]] | None
 
 
 class TransferBuffer(trials.Buffer):
-    def __init__(self, order: str = "fifo", tags: bool = False) -> None:
+    def __init__(self, rank: int, ranks: int, order: str = "fifo", tags: bool = False) -> None:
         # The reader is handed the keys, and any tags, for free; a real one would have to ask for them.
         self._unread: deque[tuple[str, dict[str, Any] | None]] = deque()
         self._next = self._unread.pop if order == "newest" else self._unread.popleft
-        self._as_tags = tags
+        self._as_tags, self._rank, self._ranks = tags, rank, ranks
+
+    def expect(self, keys: list[tuple[int, int]]) -> None:
+        self._unread.extend((f"{task}/{run}", None) for task, run in keys[self._rank :: self._ranks])
 
     def pack(self, samples: list[Sample]) -> tuple[list[str], TensorDict, Tags]:
         columns = {
@@ -47,7 +51,7 @@ class TransferBuffer(trials.Buffer):
         self._unread.extend(zip(keys, tags or [None] * len(keys), strict=True))
 
     async def read(self, count: int) -> tuple[TensorDict, Tags]:
-        keys, tags = map(list, zip(*(self._next() for _ in range(count)), strict=True))
+        keys, tags = map(list, zip(*(self._next() for _ in range(count // self._ranks)), strict=True))
         batch = await transfer_queue.async_kv_batch_get(keys, PARTITION)
         await transfer_queue.async_kv_clear(keys, PARTITION)
         return batch, tags if self._as_tags else None
@@ -62,11 +66,13 @@ class TransferBuffer(trials.Buffer):
             yield Sample(int(task), int(run), int(prompt_length), reward, int(version), *tensors)
 
 
-def jagged() -> trials.OpenBuffer:
-    transfer_queue.init()
+class TransferQueue(trials.System):
+    def __init__(self, _: str) -> None:
+        cluster.join()
+        transfer_queue.init()
 
     @asynccontextmanager
-    async def open_buffer(**method: Any) -> AsyncIterator[trials.Buffer]:
-        yield TransferBuffer(**method)
-
-    return open_buffer
+    async def open(
+        self, name: str, rank: int = 0, ranks: int = 1, **method: Any
+    ) -> AsyncIterator[trials.Buffer]:
+        yield TransferBuffer(rank, ranks, **method)

@@ -12,6 +12,7 @@ from trinity.common.config import StorageConfig
 from trinity.common.experience import EID, Experience
 
 from benchmarks import trials
+from benchmarks.peers import cluster
 from benchmarks.workload import READ_SIZE, Sample, as_experience
 
 pack = partial(as_experience, experience_type=Experience, eid_type=EID)
@@ -41,37 +42,48 @@ class TrinityBuffer(trials.Buffer):
         return await self._reader.read(count)
 
 
-def queue() -> trials.OpenBuffer:
-    # Given a database or JSON path the queue also saves every write there. Any other path turns that off.
-    buffer = TrinityBuffer("queue", "memory-only")
+class Queue(trials.System):
+    def __init__(self, _: str) -> None:
+        cluster.join()
+        # Given a database or JSON path the queue also saves every write there. Any other path turns that off.
+        self._buffer = TrinityBuffer("queue", "memory-only")
 
     @asynccontextmanager
-    async def open_buffer() -> AsyncIterator[trials.Buffer]:
-        yield buffer
+    async def open(
+        self, name: str, rank: int = 0, ranks: int = 1, **method: Any
+    ) -> AsyncIterator[trials.Buffer]:
+        yield self._buffer
 
-    return open_buffer
 
+class Sql(trials.System):
+    in_actor = True
 
-def sql(directory: Path, *, in_actor: bool) -> trials.OpenBuffer:
-    """Outside its actor, which users' configuration does not offer, the client opens the file itself."""
-    path = directory / "trinity.db"
-    buffer = TrinityBuffer("sql", f"sqlite:///{path}", in_actor=in_actor)
-    buffer.poll_period = 1.0
+    def __init__(self, folder: str) -> None:
+        if self.in_actor:
+            cluster.join()
+        self._path = Path(folder, "trinity.db")
+        self._buffer = TrinityBuffer("sql", f"sqlite:///{self._path}", in_actor=self.in_actor)
+        self._buffer.poll_period = 1.0
 
     @asynccontextmanager
-    async def open_buffer() -> AsyncIterator[trials.Buffer]:
-        yield buffer
+    async def open(
+        self, name: str, rank: int = 0, ranks: int = 1, **method: Any
+    ) -> AsyncIterator[trials.Buffer]:
+        yield self._buffer
         # Consumed rows would slow the next trial, and a new actor takes many seconds to start.
-        with closing(sqlite3.connect(path)) as database, database:
-            for (table,) in database.execute(
-                "SELECT name FROM sqlite_schema WHERE type = 'table'"
-            ).fetchall():
+        with closing(sqlite3.connect(self._path)) as database, database:
+            tables = database.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall()
+            for (table,) in tables:
                 database.execute(f'DELETE FROM "{table}"')
 
-    return open_buffer
+
+class EmbeddedSql(Sql):
+    """Outside its actor, which users' configuration does not offer, the client opens the file itself."""
+
+    in_actor = False
 
 
-def advantages(count: int, repeats: int) -> list[float]:
+async def advantages(_: trials.System, count: int, repeats: int) -> list[float]:
     from trinity.algorithm.advantage_fn.grpo_advantage import GRPOGroupedAdvantage
 
     return trials.advantages(GRPOGroupedAdvantage().process, pack, count, repeats)

@@ -5,9 +5,8 @@ from statistics import median
 from typing import Any
 
 import rollq
-from benchmarks import clients, trials
+from benchmarks import clients, contenders, trials
 from benchmarks.options import Options
-from benchmarks.peers import launch
 from benchmarks.tables import Table, ms, times
 
 
@@ -17,7 +16,8 @@ def run(options: Options) -> dict[str, Any]:
     if options.databases:
         seconds["rollq"] = trials.advantages(rollq.create_operator("grpo").process, clients.pack, **size)
     if any(system.startswith("trinity") for system in options.systems):
-        seconds["Trinity-RFT"] = launch.run_trial(options.peers, "trinity", "advantages", **size)
+        trial = "benchmarks.peers.trinity_rft:advantages"
+        seconds["Trinity-RFT"] = contenders.run_once(options, "trinity-embedded", trial, **size)
     return {"count": size["count"], "seconds": seconds} if seconds else {}
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.clients import open_buffer
 from benchmarks.options import FOLDERS, SYSTEMS, Options
 from benchmarks.servers import Deployment, deployment
-from benchmarks.tables import Table, at_most
+from benchmarks.tables import Table, times
 from benchmarks.workload import WRITE_SIZE, Sample, chunks, fingerprints, generate, verify
 
 FEW, MANY = 16, 128
@@ -57,7 +57,7 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
             item = max((many - few) / (MANY - FEW), 0)
             request = few - FEW * item
             usual[server] = request / WRITE_SIZE + item
-            ratio = at_most(moe / few, 2) if server == "worker" else ""
+            ratio = times(moe / few) if server == "worker" else ""
             rows.append([SYSTEMS[system], server, f"{request * 1e6:,.0f}", f"{item * 1e6:,.0f}", ratio])
         if "database" in usual:
             # As if its lock were held for all the work of the worker and the database, which is most of it.

@@ -1,15 +1,12 @@
 """How much the comparisons depend on choices of method, each changed by itself."""
 
-import asyncio
 from collections.abc import Iterator
 from itertools import product
 from statistics import median
 from typing import Any
 
-from benchmarks import clients, files, trials
+from benchmarks import contenders, trials
 from benchmarks.options import SYSTEMS, Options
-from benchmarks.peers import launch
-from benchmarks.servers import deployment
 from benchmarks.tables import Table
 
 PEER = "transferqueue"
@@ -27,15 +24,10 @@ def run(options: Options) -> dict[str, Any]:
     systems = options.among("sqlite", "sqlite-folder", PEER, "files") if counts else []
     data: dict[str, list[Any]] = {system: [] for system in systems}
     for _, system in product(range(options.repeats), data):
-        methods: dict[str, dict[str, Any]] = {"newest": {"order": "newest"}}
+        methods: dict[str, dict[str, Any]] = {} if system == "files" else {"newest": {"order": "newest"}}
         if system == PEER:
             methods["tags"] = {"tags": True}
-            data[system].append(launch.run_trial(options.peers, PEER, "vary", counts=counts, methods=methods))
-        elif system == "files":
-            data[system].append(asyncio.run(trials.vary(files.open_buffer, counts, {})))
-        else:
-            with deployment(system) as servers:
-                data[system].append(clients.run_trial(servers.url, "vary", counts=counts, methods=methods))
+        data[system].append(contenders.run_once(options, system, trials.vary, counts=counts, methods=methods))
     return data
 
 

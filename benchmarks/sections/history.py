@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from benchmarks.clients import RollqBuffer, bulks, open_buffer, tiny
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import Deployment, deployment
-from benchmarks.tables import Table, at_most, ms
+from benchmarks.tables import Table, ms, times
 from benchmarks.trials import settle
 from benchmarks.workload import WrongData
 from rollq import AsyncAdmin
@@ -139,4 +139,4 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
 
 
 def _growth(small: float, large: float) -> str:
-    return f"{ms(small)} → {ms(large)}, {at_most(large / small, 1.3)}"
+    return f"{ms(small)} → {ms(large)}, {times(large / small)}"

@@ -1,4 +1,4 @@
-"""The processor time that a worker spends while readers wait and nothing is written."""
+"""The processor time that a worker spends while nothing is written."""
 
 import asyncio
 from collections.abc import Iterator
@@ -6,29 +6,52 @@ from contextlib import AsyncExitStack
 from time import perf_counter
 from typing import Any
 
-import psutil
-
-from benchmarks.clients import TIMEOUT, open_buffer, pack_all, until_waiting
+from benchmarks.clients import TIMEOUT, new_config, open_buffer, pack_all, tiny, until_waiting
 from benchmarks.options import SYSTEMS, Options
-from benchmarks.servers import deployment
-from benchmarks.tables import Table, judged
-from benchmarks.workload import as_sample, fingerprints, generate, verify
-from rollq import AsyncAdmin, AsyncConsumer
+from benchmarks.servers import Deployment, deployment
+from benchmarks.tables import Table
+from benchmarks.workload import GROUP_SIZE, as_sample, fingerprints, generate, verify
+from rollq import AsyncAdmin, AsyncConsumer, AsyncProducer
 
-READERS = 8
+READERS, BUFFERS = 8, 200
+# Seconds for a worker to find that nothing is published to a new buffer.
+SETTLING = 6
 
 
 def run(options: Options) -> dict[str, Any]:
-    data = {}
+    data, buffers = {}, options.size(BUFFERS, quick=4)
     for database in options.databases:
         with deployment(database) as servers:
-            data[database] = asyncio.run(
-                _share_of_a_core(servers.url, servers.worker, options.size(15, quick=2))
-            )
+            data[database] = {
+                f"{READERS} waiting readers": asyncio.run(_with_readers(servers, options.size(8, quick=1))),
+                f"{buffers} buffers with retention": asyncio.run(_with_buffers(servers, buffers, options)),
+            }
     return data
 
 
-async def _share_of_a_core(url: str, worker: psutil.Process, seconds: float) -> float:
+async def _share_of_a_core(servers: Deployment, seconds: float) -> float:
+    start, before = perf_counter(), servers.processor_seconds()["worker"]
+    await asyncio.sleep(seconds)
+    return (servers.processor_seconds()["worker"] - before) / (perf_counter() - start)
+
+
+async def _with_buffers(servers: Deployment, buffers: int, options: Options) -> float:
+    """Each has a consumed group that is not yet due to be deleted."""
+    for _ in range(buffers):
+        config = new_config(retention_seconds=3600)
+        async with (
+            AsyncProducer(config, url=servers.url) as producer,
+            AsyncConsumer(config, url=servers.url) as consumer,
+        ):
+            await producer.write(tiny(GROUP_SIZE, 1))
+            await consumer.read(GROUP_SIZE)
+    await asyncio.sleep(options.size(SETTLING, quick=0))
+    # As long as the longest pause between two of a buffer's pulls.
+    return await _share_of_a_core(servers, options.size(30, quick=1))
+
+
+async def _with_readers(servers: Deployment, seconds: float) -> float:
+    url = servers.url
     async with open_buffer(url) as buffer, AsyncAdmin(url=url) as admin, AsyncExitStack() as stack:
         consumers = [
             await stack.enter_async_context(
@@ -38,20 +61,19 @@ async def _share_of_a_core(url: str, worker: psutil.Process, seconds: float) -> 
         ]
         reading = asyncio.gather(*(consumer.read() for consumer in consumers))
         await until_waiting(admin, buffer.name, READERS)
-
-        start, before = perf_counter(), worker.cpu_times()
-        await asyncio.sleep(seconds)
-        end, after = perf_counter(), worker.cpu_times()
+        share = await _share_of_a_core(servers, seconds)
 
         # Only readers that can still be woken count as waiting.
         samples = generate("short", READERS)
         await buffer.write(pack_all(samples))
         verify(fingerprints(samples), (as_sample(item) for batch in await reading for item in batch))
-    return (after.user + after.system - before.user - before.system) / (end - start)
+    return share
 
 
 def tables(data: dict[str, Any]) -> Iterator[Table]:
     rows = [
-        [SYSTEMS[database], judged(f"{share:.1%}", "< 2%", share < 0.02)] for database, share in data.items()
+        [SYSTEMS[database], case, f"{share:.1%}"]
+        for database, shares in data.items()
+        for case, share in shares.items()
     ]
-    yield Table(f"An idle worker with {READERS} waiting readers", ["system", "share of a core"], rows)
+    yield Table("An idle worker", ["system", "with", "share of a core"], rows)

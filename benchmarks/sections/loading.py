@@ -1,4 +1,4 @@
-"""How long `rollq.load` takes, beside the first release, on files that both load alike."""
+"""How long `rollq.load` takes on each kind of file."""
 
 import json
 import random
@@ -7,14 +7,20 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
+from time import perf_counter
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import rollq
 from benchmarks.options import Options
-from benchmarks.releases import take_turns
-from benchmarks.tables import Table, at_most
+from benchmarks.servers import deployment
+from benchmarks.tables import Table
+from benchmarks.workload import WrongData
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Text = Callable[[int], str]
 
@@ -55,13 +61,28 @@ FILES = {
 def run(options: Options) -> dict[str, Any]:
     if "sqlite" not in options.databases:
         return {}
-    with tempfile.TemporaryDirectory() as folder:
-        cases = []
-        for number, (label, file) in enumerate(FILES.items()):
-            path, count = Path(folder, f"{number}{file.suffix}"), options.size(file.rows, quick=20)
+    from transformers import AutoTokenizer  # It takes seconds to import, and only this needs it.
+
+    tokenizer, data = AutoTokenizer.from_pretrained(TOKENIZER), {}
+    with tempfile.TemporaryDirectory() as folder, deployment("sqlite") as servers:
+        for label, file in FILES.items():
+            path, count = Path(folder, f"rows{file.suffix}"), options.size(file.rows, quick=20)
             _write(path, file, count)
-            cases.append({"label": label, "kind": file.kind, "path": str(path), "count": count})
-        return take_turns("sqlite", "benchmarks.loader", cases, 2 * options.repeats)
+            chat = {} if file.kind == "task" else {"tokenizer": tokenizer}
+            _, *data[label] = (
+                _rate(path, count, kind=file.kind, url=servers.url, **chat)
+                for _ in range(1 + options.repeats)
+            )
+    return data
+
+
+def _rate(path: Path, count: int, **how: Any) -> float:
+    start = perf_counter()
+    result = rollq.load(uuid4().hex, path, progress=False, **how)
+    seconds = perf_counter() - start
+    if result.stored != count:
+        raise WrongData(f"{result.stored} of {count} rows were stored")
+    return count / seconds
 
 
 def _write(path: Path, file: File, count: int) -> None:
@@ -75,11 +96,5 @@ def _write(path: Path, file: File, count: int) -> None:
 
 
 def tables(data: dict[str, Any]) -> Iterator[Table]:
-    rows = []
-    for label in FILES:
-        then, now = ([one for one in data[side] if one["label"] == label] for side in ("release", "today"))
-        turns = [new["seconds"] / old["seconds"] for new, old in zip(now, then, strict=True)]
-        rate = median(one["count"] / one["seconds"] for one in now)
-        ratio = f"{at_most(median(turns), 1.5)}, turns {min(turns):.2f} to {max(turns):.2f}"
-        rows.append([label, f"{rate:,.0f}", ratio])
-    yield Table("Loading a file", ["file", "rows a second", "time over the first release's"], rows)
+    rows = [[label, f"{median(rates):,.0f}"] for label, rates in data.items()]
+    yield Table("Loading a file", ["file", "rows a second"], rows)

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.clients import BULK, TIMEOUT, RollqBuffer, bulks, open_buffer, tiny, until_waiting
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import Deployment, deployment
-from benchmarks.tables import Table, at_most, judged, mb, ms
+from benchmarks.tables import Table, mb, ms, times
 from benchmarks.workload import WrongData
 from rollq import AsyncAdmin, AsyncConsumer
 
@@ -155,25 +155,23 @@ async def _long_jobs(servers: Deployment, options: Options) -> dict[str, Pair]:
 
 
 RATIOS = {
-    "waiting": ("The worker's time for a write of 16: nobody waits → 8 ranks wait for 512 groups", 5),
-    "floor": ("A read: ordinary → it moves the floor past 250,000 items", 3),
-    "visitor": ("A read behind those: ordinary → a consumer without a floor joins or leaves", 3),
-    "ranks": ("A step: 32 ranks and 960 items → 320 ranks and 9,600", 15),
+    "waiting": "The worker's time for a write of 16: nobody waits → 8 ranks wait for 512 groups",
+    "floor": "A read: ordinary → it moves the floor past 250,000 items",
+    "visitor": "A read behind those: ordinary → a consumer without a floor joins or leaves",
+    "ranks": "A step: 32 ranks and 960 items → 320 ranks and 9,600",
 }
 LONG_JOBS = {"drop_consumer": "`drop_consumer`", "capacity": "a lowered `capacity`"}
 
 
 def tables(data: dict[str, Any]) -> Iterator[Table]:
-    def ratio(without: float, beside: float, bound: float) -> str:
-        return f"{ms(without)} → {ms(beside)}, {at_most(beside / without, bound)}"
+    def ratio(without: float, beside: float) -> str:
+        return f"{ms(without)} → {ms(beside)}, {times(beside / without)}"
 
     def long_job(longest: float, growth: float) -> str:
-        return f"{judged(ms(longest), '< 500 ms', longest < 0.5)}, {mb(growth)} more"
+        return f"{ms(longest)}, {mb(growth)} more"
 
     systems = [SYSTEMS[database] for database in data]
-    rows = [
-        [what, *(ratio(*one[case], bound) for one in data.values())] for case, (what, bound) in RATIOS.items()
-    ]
+    rows = [[what, *(ratio(*one[case]) for one in data.values())] for case, what in RATIOS.items()]
     yield Table("What clients cost each other", ["", *systems], rows)
     rows = [[what, *(long_job(*one[case]) for one in data.values())] for case, what in LONG_JOBS.items()]
     yield Table("Another buffer's longest write, while 200,000 items change", ["during", *systems], rows)

@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.clients import TIMEOUT, new_config
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import deployment
-from benchmarks.tables import Table, at_least
+from benchmarks.tables import Table, times
 from rollq import EID, AsyncAdmin, AsyncConsumer, AsyncProducer, EndOfStream, Experience, Pace
 
 GROUPS, RUNS, STALENESS, RANKS = 8, 4, 2, 2
@@ -132,5 +132,5 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
             ]
             for name, one in results.items()
         ]
-        rows.append([f"{WAIT} over {LOCKSTEP}", "", "", "", at_least(rates[WAIT] / rates[LOCKSTEP], 2)])
+        rows.append([f"{WAIT} over {LOCKSTEP}", "", "", "", times(rates[WAIT] / rates[LOCKSTEP])])
         yield Table(f"Three sources, of which one is slow, {SYSTEMS[database]}", header, rows)

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.clients import TIMEOUT, new_config, pack_all
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import deployment
-from benchmarks.tables import Table, judged, ms, times
+from benchmarks.tables import Table, ms, times
 from benchmarks.trials import settle
 from benchmarks.workload import READ_SIZE, Sample, as_sample, chunks, fingerprints, generate, verify
 from rollq import Consumer, Producer
@@ -52,7 +52,6 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
     rows = []
     for database, waits in data.items():
         without, ahead = median(waits["without"]), median(waits["with"])
-        ratio = ahead / without
-        rows.append([SYSTEMS[database], ms(without), ms(ahead), judged(times(ratio), "< 0.1", ratio < 0.1)])
+        rows.append([SYSTEMS[database], ms(without), ms(ahead), times(ahead / without)])
     title = f"Wait for a batch of {READ_SIZE} typical experiences, between steps of {STEP_SECONDS} s"
     yield Table(title, ["system", "no prefetch", "prefetch=1", "ratio"], rows)

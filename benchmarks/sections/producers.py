@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.clients import TIMEOUT, open_buffer, pack_all
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import deployment
-from benchmarks.tables import Table, at_least
+from benchmarks.tables import Table, times
 from benchmarks.trials import settle
 from benchmarks.workload import (
     GROUP_SIZE,
@@ -83,7 +83,7 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
     for database, shapes in data.items():
         for shape, rates in shapes.items():
             one, many = median(rates["one"]), median(rates["many"])
-            rows.append([SYSTEMS[database], shape, f"{one:,.0f}", f"{many:,.0f}", at_least(many / one, 0.7)])
+            rows.append([SYSTEMS[database], shape, f"{one:,.0f}", f"{many:,.0f}", times(many / one)])
     header = [
         "system",
         "shape",

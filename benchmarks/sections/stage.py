@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.clients import TIMEOUT, new_config, pack_all
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import deployment
-from benchmarks.tables import Table, judged
+from benchmarks.tables import Table
 from benchmarks.workload import WrongData, chunks, generate
 from rollq import EID, Admin, Experience, Producer
 from rollq.pipeline.stage import Stage
@@ -17,7 +17,6 @@ from rollq.pipeline.stage_config import StageConfig
 JUDGE_SECONDS = 0.3
 RUNS = 8
 AT_ONCE = 16
-TARGET = 40
 
 
 class Judge:
@@ -66,7 +65,7 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
         [
             SYSTEMS[database],
             f"{rates['one']:.1f}",
-            judged(f"{rates['many']:.1f}", f"> {TARGET}", rates["many"] > TARGET),
+            f"{rates['many']:.1f}",
         ]
         for database, rates in data.items()
     ]

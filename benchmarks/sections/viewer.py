@@ -23,7 +23,7 @@ import aiohttp
 from benchmarks.clients import RollqBuffer, open_buffer
 from benchmarks.options import SYSTEMS, Options
 from benchmarks.servers import Deployment, deployment
-from benchmarks.tables import Table, at_most, ms, times
+from benchmarks.tables import Table, ms, times
 from benchmarks.workload import GROUP_SIZE, WrongData
 from rollq import EID, Experience
 from tests.ui.support import Viewer
@@ -168,7 +168,7 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
                 request,
                 ms(before),
                 ms(after),
-                f"says it is scanning after {ms(first)}" if scanned else at_most(after / before, 2),
+                f"says it is scanning after {ms(first)}" if scanned else times(after / before),
             ]
             for request, ((_, before, _), (first, after, scanned)) in found["requests"].items()
         ]

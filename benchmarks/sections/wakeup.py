@@ -1,15 +1,15 @@
 """From starting a write of one group to the return of a read that was waiting for it."""
 
+import asyncio
 from collections.abc import Iterator
 from itertools import product
 from statistics import median, quantiles
 from typing import Any
 
-from benchmarks import clients
+from benchmarks import clients, contenders, trials
 from benchmarks.options import DATABASES, SYSTEMS, Options
-from benchmarks.peers import launch
 from benchmarks.servers import deployment
-from benchmarks.tables import Table, at_most, ms
+from benchmarks.tables import Table, ms, times
 
 SPLIT = "postgresql-split"
 LABELS = {**SYSTEMS, SPLIT: "rollq, PostgreSQL, write and read on different workers"}
@@ -30,16 +30,16 @@ def run(options: Options) -> dict[str, Any]:
 
 def _sample(options: Options, system: str, count: int) -> Any:
     if system not in (*DATABASES, SPLIT):
-        return launch.run_trial(options.peers, system, "wake_up", repeats=count)
+        return contenders.run_once(options, system, trials.wake_up, repeats=count)
     with deployment("postgresql" if system == SPLIT else system, split=system == SPLIT) as servers:
-        return clients.run_trial(servers.url, "wake_up", repeats=count)
+        return asyncio.run(trials.wake_up(clients.Rollq(servers.url), count))
 
 
 def tables(data: dict[str, Any]) -> Iterator[Table]:
     rows = []
     for system, seconds in data.items():
         compared = system in (*DATABASES, SPLIT) and "trinity-queue" in data
-        ratio = at_most(median(seconds) / median(data["trinity-queue"]), 1) if compared else ""
+        ratio = times(median(seconds) / median(data["trinity-queue"])) if compared else ""
         p90 = quantiles(seconds, n=10, method="inclusive")[-1]
         rows.append([LABELS[system], ms(median(seconds)), ms(p90), str(len(seconds)), ratio])
     header = ["system", "median", "90th percentile", "samples", "over Trinity-RFT queue"]

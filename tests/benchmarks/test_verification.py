@@ -8,7 +8,7 @@ import torch
 from benchmarks import trials
 from benchmarks.workload import WrongData
 
-CASE = {"shape": "short", "distribution": "zipf", "count": 16}
+CASE = {"shape": "short", "distribution": "zipf", "count": 64}
 
 
 class ListBuffer(trials.Buffer):
@@ -38,12 +38,19 @@ def change_in_place(batch):
     return batch
 
 
-async def run_trial(damage):
-    @asynccontextmanager
-    async def open_buffer():
-        yield ListBuffer(damage)
+class Lists(trials.System):
+    def __init__(self, damage):
+        self.damage = damage
 
-    return await trials.throughput(open_buffer, [CASE])
+    @asynccontextmanager
+    async def open(self, name, rank=0, ranks=1):
+        yield ListBuffer(self.damage)
+
+
+async def run_trial(damage):
+    # A case keeps its samples, and some damage is done in place.
+    trials.Case.samples.cache_clear()
+    return await trials.one_client(Lists(damage), **CASE)
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +59,7 @@ def no_settling(monkeypatch):
 
 
 async def test_any_order_is_accepted():
-    (result,) = await run_trial(lambda batch: batch[::-1])
+    result = await run_trial(lambda batch: batch[::-1])
     assert min(result["write_seconds"], result["read_seconds"]) > 0
 
 
@@ -61,7 +68,7 @@ async def test_any_order_is_accepted():
     [
         (lambda batch: batch[1:], "1 of 64 are missing"),
         (lambda batch: [*batch[:-1], batch[0]], "read twice"),
-        (change_last("task", lambda task: -1), "never written"),
+        (change_last("task", lambda task: 999), "never written"),
         (change_in_place, "changed"),
         (change_last("tokens", lambda tokens: tokens[:-1]), "changed"),
         (change_last("tokens", lambda tokens: tokens.view(torch.float32)), "changed"),
