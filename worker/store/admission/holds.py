@@ -34,7 +34,8 @@ def open_groups(ledger: Ledger, keys: Iterable[GroupKey]) -> dict[GroupKey, Grou
 
 
 def runs_of(group: Group) -> set[int]:
-    return {member.run for member in group.members}
+    """One that was discarded is still lacking."""
+    return {member.run for member in group.live}
 
 
 def lacking(ledger: Ledger, group: Group) -> list[tuple[Member, str]]:

@@ -42,7 +42,18 @@ def _remove(ledger: Ledger, found: Sequence[Slot], *, failed: bool = False) -> N
     ledger.slots.remove(found)
     ledger.buffer.slots -= len(found)
     if found:
+        review_abandoned(ledger)
         ledger.wake()
+
+
+def review_abandoned(ledger: Ledger) -> None:
+    """A half-assembled group keeps its place only for a source that the trainer would wait for anyway."""
+    config, schedule = ledger.config, ledger.buffer.schedule
+    for group_id, source in list(schedule.abandoned.items()) if config.mix else ():
+        if source not in (config.mix or ()) or source in schedule.finished or config.when_short == "borrow":
+            del schedule.abandoned[group_id]
+            if group := ledger.groups.get(group_id):
+                group.planned = False
 
 
 def check_source(ledger: Ledger, source: str) -> None:
@@ -115,8 +126,8 @@ def _is_half(group: Group) -> bool:
 
 def _take_over(ledger: Ledger, request: messages.Reserve) -> Group | None:
     """A half-assembled group whose explorer is gone, and whose place is in time for this request."""
-    abandoned = ledger.buffer.schedule.abandoned
-    for group_id in [one for one, source in abandoned.items() if source == request.source]:
+    abandoned, mix = ledger.buffer.schedule.abandoned, ledger.config.mix
+    for group_id in [one for one, source in abandoned.items() if source == request.source or not mix]:
         group = ledger.groups.get(group_id)
         if group is None or not _is_half(group):
             del abandoned[group_id]
@@ -144,7 +155,7 @@ def fill(ledger: Ledger, slot_id: str, written: Sequence[Group]) -> None:
     for slot in find(ledger, [slot_id]):
         begun, own = ledger.groups.get(slot.group_id) if slot.group_id else None, list(written)
         if begun is not None and _is_half(begun):
-            if begun.tid == written[0].tid:
+            if (begun.source, begun.tid) == (written[0].source, written[0].tid):
                 own.append(begun)
             elif slot.taken_over:
                 begun.planned = False

@@ -39,6 +39,7 @@ def release(ledger: Ledger, writer: str) -> int:
         finished = ledger.buffer.schedule.finished
         if source and source not in left.values() and source not in finished:
             finished.append(source)
+            slots.review_abandoned(ledger)
         ledger.buffer.closed = not left
         ledger.wake()
     return len(left)

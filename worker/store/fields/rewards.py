@@ -39,7 +39,9 @@ def _not_a_uid(key: str) -> InvalidInput:
 
 
 def _reward(item: Item, offer: Offer) -> None:
-    run = [member for member in item.group.members if member.run == item.member.run]
+    # A run that was discarded from an open group may have been written again, as another episode.
+    group, episode = item.group, (item.member.run, item.record.write)
+    run = [one for one in group.members if (one.run, group.records[one.record].write) == episode]
     if offer.reward is not None:
         set_reward(run if offer.per_run else [item.member], offer.reward)
 

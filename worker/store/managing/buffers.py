@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select
 
 from rollq.core.config import BufferConfig, compare
 from rollq.worker.store import readers
-from rollq.worker.store.admission import capacity
+from rollq.worker.store.admission import capacity, slots
 from rollq.worker.store.db.statements import LIMIT, Transaction
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import schema
@@ -81,6 +81,7 @@ def update(ledger: Ledger, changes: dict[str, Any]) -> None:
     ledger.buffer.config_json, ledger.buffer.retains = json.dumps(stored), config.has_retention
     if config.mix != earlier.mix:
         schedule = ledger.buffer.schedule
+        slots.review_abandoned(ledger)
         paced.restart_turns(ledger)
         schedule.clocks, schedule.group_clocks = (
             {"": max(clocks.values())} if clocks else {}
