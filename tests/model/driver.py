@@ -1,14 +1,14 @@
 """A worker in this process, with its verbs called one at a time and nothing running by itself.
 
-This is the only file that knows the worker's insides.
+Only this file and `audit.py` know the worker's insides.
 """
 
 import asyncio
 import contextlib
 import math
-from unittest import mock
 
 from rollq.client.upload import split
+from rollq.core.cancellation import stop
 from rollq.core.errors import RollqError
 from rollq.core.packing import pack, unpack
 from rollq.items.codec import encode_late
@@ -16,8 +16,9 @@ from rollq.transport import protocol
 from rollq.worker import service
 from rollq.worker.api import dispatch
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store.delivery import reads
+from rollq.worker.store.ledger import Awaited, Waiting
 from rollq.worker.upkeep import Upkeep
+from tests.model.audit import audit
 from tests.model.reference.rules import TICK
 
 
@@ -26,27 +27,45 @@ class _Upkeep(Upkeep):
         return math.inf
 
 
+class _LongPoll(dispatch.Call):
+    """Its line may wake it at any time. It notes that, but looks again only once it is resumed."""
+
+    woken = resumed = False
+    job = None
+
+    async def wait(self, job, *, may_skip_look):
+        look, self.job = job.operation, job
+
+        def when_woken(ledger):
+            self.woken = True
+            return look(ledger) if self.resumed else Waiting()
+
+        job.operation = when_woken
+        return await super().wait(job, may_skip_look=may_skip_look)
+
+    @property
+    def stands(self):
+        return self.job and self.job.stood_at and not (self.job.future.done() or self.line._turns)
+
+
 class Driver(contextlib.ExitStack):
     def __init__(self, nats_url, database_url):
         super().__init__()
         self._run = self.enter_context(asyncio.Runner()).get_loop().run_until_complete
-        # A read counts as waiting for a second after its poll. Real time must not decide anything here.
-        self.enter_context(mock.patch.object(reads, "_BETWEEN_POLLS", TICK / 2))
-        self._parked = None
+        self._poll = self._parked = None
         self._worker = self._run(self._open(WorkerSettings(url=nats_url, db=database_url)))
         self._upkeep = _Upkeep(self._worker)
         self.callback(lambda: self._run(self._close()))
 
     async def _open(self, settings):
         worker = service._assemble(settings)
-        worker.wakeups.wait = self._park
         await worker.store.database.open()
         await worker.connection.barrier()
         return worker
 
     async def _close(self):
-        self._abandon()
-        for part in (self._worker.feeders, self._worker.intake, self._worker.connection):
+        await self._abandon()
+        for part in (self._worker.feeders, self._worker.store, self._worker.connection):
             await part.close()
         await self._worker.store.database.close()
 
@@ -61,56 +80,55 @@ class Driver(contextlib.ExitStack):
             while self._run(self._upkeep.tidy()):
                 pass
 
+    def audit(self, buffer):
+        return self._run(self._worker.store.look(buffer, audit))
+
     def call(self, buffer, verb, body):
         """The reply as a client would unpack it, or {"error": ...}."""
-        return self._run(self._answer(buffer, verb, body))
-
-    async def _answer(self, buffer, verb, body):
         data = _late_fields(**body) if verb == "set" else pack(body)
-        try:
-            reply = await dispatch.VERBS[verb](dispatch.Call(self._worker, buffer, data))
-        except RollqError as error:
-            return {"error": error.code, "message": error.message}
-        return unpack(b"".join(protocol.pack_result(reply)))["result"]
+        return self._run(_answer(verb, dispatch.Call(self._worker, buffer, data)))
 
     def park(self, buffer, body):
         """Begin a long poll. If it has to wait, it stays inside the worker until `resume`."""
-        self._run(self._begin(buffer, body | {"wait": protocol.MAX_WAIT}))
-        return self._run(self._until_it_rests())
+        return self._run(self._park(_LongPoll(self._worker, buffer, pack(body | {"wait": math.inf}))))
 
-    @property
-    def woken(self):
-        """Whether the worker has told the parked poll to look again."""
-        return self._changed.is_set()
+    async def _park(self, poll):
+        await self._abandon()
+        self._poll, self._parked = poll, asyncio.create_task(_answer("read", poll))
+        return await self._until_it_rests()
 
     def resume(self):
-        """Let the parked poll look once more, and end it."""
-        self._resumed.set()
-        reply = self._run(self._until_it_rests())
-        self._abandon()
-        return reply
+        """Let the parked poll look once more, and end it. Returns whether it was woken, and its reply."""
+        return self._run(self._resume())
 
-    async def _begin(self, buffer, body):
-        self._abandon()
-        self._parked = asyncio.create_task(self._answer(buffer, "read", body))
+    async def _resume(self):
+        poll = self._poll
+        await self._until_it_rests()
+        if self._parked.done():
+            # Its time has run out, which only a very slow machine sees.
+            return True, None
+        woken, poll.resumed = poll.woken, True
+        poll.line.signal(Awaited.ANYTHING)
+        reply = await self._until_it_rests()
+        await self._abandon()
+        return woken, reply
 
     async def _until_it_rests(self):
-        self._resting = asyncio.get_running_loop().create_future()
-        await asyncio.wait([self._parked, self._resting], return_when=asyncio.FIRST_COMPLETED)
+        while not (self._parked.done() or self._poll.stands):
+            await asyncio.wait([self._parked], timeout=0.001)
         return self._parked.result() if self._parked.done() else {"status": "waiting", "parked": True}
 
-    async def _park(self, changed, timeout):
-        if asyncio.current_task() is not self._parked:
-            return False
-        self._changed, self._resumed = changed, asyncio.Event()
-        changed.clear()
-        self._resting.set_result(None)
-        await self._resumed.wait()
-        return True
-
-    def _abandon(self):
+    async def _abandon(self):
         if self._parked is not None:
-            self._parked.cancel()
+            await stop(self._parked)
+
+
+async def _answer(verb, call):
+    try:
+        reply = await dispatch.VERBS[verb](call)
+    except RollqError as error:
+        return {"error": error.code, "message": error.message}
+    return unpack(b"".join(protocol.pack_result(reply)))["result"]
 
 
 def late_size(value):

@@ -30,8 +30,7 @@ class Job:
     def __init__(self, session, *, name, launch, reader, size, draw_ask):
         self.name, self.launch, self.reader, self.size = name, launch, reader, size
         self.running = True
-        self.alone = True
-        """Whether no other process can use its name, so that its ranks must agree."""
+        self.epoch, self._restores = None, 0
         self.version = 0
         self.versions = {}
         """The version of the weights at each batch that it has had."""
@@ -41,7 +40,7 @@ class Job:
         self._session, self._draw_ask = session, draw_ask
 
     def speaker(self):
-        return {"consumer": self.id, "reader": self.reader, "launch": self.launch}
+        return {"consumer": self.id, "reader": self.reader, "launch": self.launch, "epoch": self.epoch}
 
     def _body(self, rank, **fields):
         ranks = {"dp_rank": rank.index, "dp_size": self.size}
@@ -66,7 +65,7 @@ class Job:
             if "error" in (reply := self._session.send("join", body)):
                 self.running = False
                 return
-            self.id, self._joined_at = reply["consumer"], reply["next"]
+            self.id, self.epoch, self._joined_at = reply["consumer"], reply["epoch"], reply["next"]
             self.ranks.append(Rank(index, reply["unacknowledged"], reply["next"]))
         self.ask_anew()
 
@@ -101,9 +100,7 @@ class Job:
 
     def _finish_step(self):
         outcomes = [(rank.got[0], rank.got[1] is None) for rank in self.ranks]
-        check(
-            len(set(outcomes)) == 1 or not self.alone, "ranks agree on every batch and on the end", outcomes
-        )
+        check(len(set(outcomes)) == 1, "ranks agree on every batch and on the end", outcomes)
         number, positions = self.ranks[0].got
         if positions is not None:
             self.holding, self.versions[number] = (number, positions), self.version
@@ -127,14 +124,14 @@ class Job:
 
     def restore(self, number, version, keep, request_id):
         for rank in self.ranks:
-            body = self._body(
-                rank, number=number, keep=keep, restore=True, request_id=f"{request_id}/{rank.index}"
-            )
+            body = self._body(rank, number=number, keep=keep, restore=True, restores=self._restores + 1)
+            body["request_id"] = f"{request_id}/{rank.index}"
             # What it has not acknowledged yet, it has not trained on.
             if "error" in (reply := self._session.send("checkpoint", body | {"ack": [], "void": []})):
                 self.running = rank.index == 0 and reply["error"] == "invalid_input"
                 return
             self._joined_at = reply["next"]
+        self.epoch, self._restores = reply["epoch"], self._restores + 1
         self.ranks = [Rank(rank.index, [], number) for rank in self.ranks]
         self.version, self.holding = version, None
         self.ask_anew()

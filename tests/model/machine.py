@@ -6,6 +6,7 @@ from functools import partial
 
 from tests.model import scenario
 from tests.model.jobs import Job
+from tests.model.reference.pacing import Plan
 from tests.model.reference.rules import LEASE, check
 from tests.model.session import Session
 
@@ -31,9 +32,9 @@ class Machine:
         self.trace = [f"seed {seed}: {sorted(self.features)}", str(self.config)]
         self.session = Session(driver, self.config, self.trace)
         self.reference, self.send = self.session.reference, self.session.send
-        self.pace = self.config.get("pace")
         self.jobs, self.slots, self.places, self.readers = [], {}, {}, {}
         self.parked = None
+        self._rewarded_early = {}
         self.version = 0
         self._serial = itertools.count(1)
         whole = self.pace or self.chance(0.5)
@@ -55,6 +56,10 @@ class Machine:
             raise
         finally:
             self.session.close()
+
+    @property
+    def pace(self):
+        return self.reference.config.get("pace")
 
     def chance(self, probability):
         return self.draw.random() < probability
@@ -83,33 +88,23 @@ class Machine:
         return 0.0 if self.maybe("weights", 0.15) else self.draw.uniform(0.1, 5)
 
     def _rollouts(self, source, task, version, runs):
-        """Ids come again and again. Only rollouts of the last task bring their own rewards."""
-        own = {"reward": self.draw.random()} if task == f"t{_TASKS - 1}" else {}
-        own |= {"fields": {"ref": 1}} if self.maybe("fields", 0.3) else {}
+        """All of an id but its suffix comes again and again. The last task's rollouts bring their rewards."""
+        own = {"fields": {"ref": 1}} if self.maybe("fields", 0.3) else {}
         items = []
         for run in runs:
-            for number in self._steps((source, task, run)):
+            last = self.draw.choice([0, 0, 1])
+            for number in range(last + 1):
+                suffix = self._rewarded_early.pop((task, run), None) or self.new("")
                 item = {
-                    "eid": {"batch": "0", "task": task, "run": run, "step": number, "suffix": self.new("")},
+                    "eid": {"batch": "0", "task": task, "run": run, "step": number, "suffix": suffix},
                     "tokens": [1] * self.draw.randint(2, 6),
                     "info": {"model_version": max(version - self.maybe("floors", 0.2), 0)},
                     "priority": self._priority(),
                 }
+                if task == f"t{_TASKS - 1}" and self.chance(0.9 if number == last else 0.5):
+                    item["reward"] = self.draw.random()
                 items.append(item | own | ({"source": source} if source else {}))
         return items
-
-    def _steps(self, key):
-        """A new rollout's, or the next of one that takes several writes."""
-        earlier, main = self.reference.rewards.latest(key), self.reference.main
-        waiting = {item for item in main.held() if (item.source, item.task, item.run) == key}
-        # With `group_size` a run has one write. A write that waited for room could come out of turn, and
-        # retention forgets the reward with the first steps.
-        if earlier and not self.features & {"assembly", "late copies", "retention"}:
-            sound = waiting <= set(earlier.steps) and not any(map(main.is_dropped, earlier.steps))
-            if sound and self.chance(0.3):
-                return [earlier.steps[-1].step + 1]
-        # Only a step that comes again tells a new rollout from what is still held of the last.
-        return range(max([self.draw.choice([1, 1, 2]), *(item.step + 1 for item in waiting)]))
 
     def _runs(self, source, task):
         size, group = self.config.get("group_size"), self.reference.open_group(source, task)
@@ -137,11 +132,24 @@ class Machine:
     @step(3, "slots")
     @step(9, "pace")
     def reserve(self):
-        slot, source = self.new("s"), self._source()
-        version = max(self._weights() - self.draw.choice([0, 0, 0, 1, 3]), 0)
+        self._reserve(self._source(), max(self._weights() - self.draw.choice([0, 0, 0, 1, 3]), 0))
+
+    def _reserve(self, source, version):
+        slot = self.new("s")
         request = {"slot": slot, "holder": "e", "version": version, "source": source, "lease": LEASE}
         if self.send("reserve", request | {"may_change": self.chance(0.7)}).get("status") == "slot":
-            self.slots[slot] = source, self.new("p"), version
+            half = self.reference.slots[slot].group
+            self.slots[slot] = source, half.task if half and self.chance(0.5) else self.new("p"), version
+        return slot in self.slots
+
+    def _check_progress(self, job):
+        """The trainer waits. If nothing is on its way, one of the sources that are left must get a slot."""
+        reference = self.reference
+        if not (reference.ended or Plan(reference).pending() or job.version != reference.trainer_version):
+            sources = sorted(reference.config.get("mix", {""}))
+            sources = [source for source in sources if source not in reference.finished] or sources
+            granted = any(self._reserve(source, job.version) for source in sources)
+            check(granted, "a trainer and the explorers never wait for each other")
 
     @step(3, "slots")
     @step(7, "pace")
@@ -162,8 +170,15 @@ class Machine:
             return False
         del self.slots[slot]
         if self.chance(0.5):
-            self.send("slots", {"give_back": [slot]})
+            self.send("slots", {"give_back": [slot], "failed": self.chance(0.5)})
         return True
+
+    @step(1, "mix", "end")
+    def come_or_go(self):
+        """The writer of one source."""
+        writer = self._source()
+        verb = "release" if writer in self.reference.writers else "acquire"
+        return self.change(verb, writer=writer, source=writer)
 
     # Judges
 
@@ -173,12 +188,16 @@ class Machine:
         some = waiting[:4] if self.chance(0.7) else self.reference.items[-6:]
         if not (item := self.pick(some)):
             return False
-        runs = [item.run] if self.chance(0.5) else {one.run for one in item.group.members}
-        rewards = {
-            f"0/{item.task}/{run}": self.draw.random() for run in runs if item.task != f"t{_TASKS - 1}"
-        }
-        sourced = self.features & {"mix", "slots"}
-        return self.change("reward", rewards=rewards, source=item.source if sourced else None)
+        uids = [one.uid for one in ([item] if self.chance(0.5) else item.group.members)]
+        if self.chance(0.3):
+            suffix = self._rewarded_early.setdefault((item.task, item.run), self.new(""))
+            uids = [f"0/{item.task}/{item.run}/0/{suffix}"]
+        return self.change(
+            "reward",
+            rewards={uid: self.draw.random() for uid in uids},
+            source=self.draw.choice([item.source, item.source, None, "b"]),
+            per=self.draw.choice(["experience", "run"]),
+        )
 
     @step(6, "fields")
     @step(1, "readers")
@@ -256,8 +275,6 @@ class Machine:
         for earlier in self.jobs:
             if job.name and (earlier.name, earlier.reader) == (job.name, job.reader):
                 earlier.running &= self.maybe("zombies", 0.7)
-                earlier.alone &= bool(earlier.launch)
-        job.alone = bool(job.launch) or not self.features & {"zombies", "late copies"}
 
     @step(12)
     def read(self):
@@ -269,9 +286,12 @@ class Machine:
             if (reply := self.session.park(body)).get("parked"):
                 self.parked = job, rank, body, self.reference.now
             job.hear_read(rank, body, reply)
-        elif job.read(rank) == "waiting" and job.size == 1 and self.chance(0.4):
-            job.call("give_up", rank)
-            job.ask_anew()
+        elif job.read(rank) == "waiting":
+            if self.pace and job.reader is None:
+                self._check_progress(job)
+            if job.size == 1 and self.chance(0.4):
+                job.call("give_up", rank)
+                job.ask_anew()
         return True
 
     @step(4, "long polls")
@@ -373,8 +393,10 @@ class Machine:
     @step(0.5, "amendments")
     def update(self):
         changes = {"capacity": self.draw.randint(1, 8)} if "capacity" in self.config else {}
-        if "mix" in self.config and not self.pace:
+        if "mix" in self.config:
             changes["mix"] = self.pick(scenario.MIXES)
+        if self.pace and self.chance(0.5):
+            changes["pace"] = scenario.draw_pace(self.draw, self.features)
         return self.change("update", changes=changes)
 
     @step(0.3, "amendments")
@@ -410,7 +432,13 @@ class Machine:
         for one in [one for one in self._consumers() if one.active and one.lease_until < self.reference.now][
             1:
         ]:
-            self.send("settle", {"consumer": one.id, "reader": one.reader.name, "launch": one.launch})
+            speaker = {
+                "consumer": one.id,
+                "reader": one.reader.name,
+                "launch": one.launch,
+                "epoch": one.epoch,
+            }
+            self.send("settle", speaker)
         if self.slots:
             self.send("slots", {"renew": list(self.slots)})
         self.session.upkeep()

@@ -9,7 +9,7 @@ FEATURES = (
     *("amendments", "late copies", "long polls", "end"),
 )
 ORDERS = ["fifo", "newest", "shuffle", "priority"]
-MIXES = [{"a": 1, "b": 1}, {"a": 2, "b": 1}, {"a": 5, "b": 3, "c": 2}]
+MIXES = [{"a": 1, "b": 1}, {"a": 2, "b": 1}, {"a": 5, "b": 3, "c": 2}, {"b": 1, "c": 3}]
 _NEEDS = {
     "pace": {"slots", "names"},
     "launches": {"names"},
@@ -47,7 +47,7 @@ def draw_config(draw, features):
         "assembly": {"group_size": [2, 2, 3]},
         "rewards": {"require_reward": [True]},
         "fields": {"requires": [["ref"], ["ref"], ["reward"], ["ref", "reward"]], "max_held": [4, 100]},
-        "mix": {"mix": MIXES, "when_short": ["wait"] if "pace" in features else ["wait", "borrow"]},
+        "mix": {"mix": MIXES, "when_short": ["wait", "borrow"]},
         "weights": {"order": ["priority"], "weighted": [True]},
     }
     config = {"order": "fifo", "max_uses": 1, "hold_timeout": 2.5 * TICK}
@@ -58,12 +58,16 @@ def draw_config(draw, features):
     if config["max_uses"] is None and "capacity" in config:
         config["when_full"] = "evict"
     if "pace" in features:
-        config["pace"] = {
-            "groups_per_version": 2 if "ranks" in features else draw.randint(1, 3),
-            "max_staleness": draw.randint(0, 2),
-            "stragglers": draw.choice(["wait", "wait", "skip"]),
-        }
+        config["pace"] = draw_pace(draw, features)
     return config
+
+
+def draw_pace(draw, features):
+    return {
+        "groups_per_version": draw.choice([2, 2, 4]) if "ranks" in features else draw.randint(1, 3),
+        "max_staleness": draw.randint(0, 2),
+        "stragglers": draw.choice(["wait", "wait", "skip"]),
+    }
 
 
 def draw_reader(draw, name, config):
@@ -76,4 +80,5 @@ def draw_reader(draw, name, config):
         "max_uses": draw.choice([1, 1, 2]),
         "start": draw.choice(["oldest", "oldest", "next"]),
         "retains": draw.random() < 0.6,
+        "sources": draw.choice([None, None, ["a"]]) if "mix" in config else None,
     }

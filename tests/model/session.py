@@ -36,8 +36,8 @@ class Session:
         return reply
 
     def resume(self):
-        woken = self._driver.woken
-        return woken, self._show("read", self._parked, self._driver.resume())
+        woken, reply = self._driver.resume()
+        return woken, self._show("read", self._parked, reply) if reply else {"status": "waiting"}
 
     def _show(self, verb, body, reply):
         self._trace.append(f"{verb} {_brief(body)} -> {_brief(reply)}")
@@ -69,9 +69,10 @@ class Session:
         stored = {row["position"] for row in rows}
         gone = [item for item in self.reference.stored() if item.position not in stored]
         self._trace.append(f"upkeep, which deletes {gone}")
-        self.reference.upkeep(stored, _evicted(rows))
+        self.reference.upkeep(stored, _evicted(rows), self._driver.audit(self._name))
 
     def compare(self):
+        self._driver.audit(self._name)
         reference, main = self.reference, self.reference.main
         stored, states = self._stored(), main.states()
         same(
@@ -92,7 +93,7 @@ class Session:
                 [stats[state] for state in _STATES], [counts[state] for state in _STATES], f"counts of {name}"
             )
             same(stats["written"], counts.total(), "the states add up")
-        same(stats.get("open_slots", 0), sum(slot.counts for slot in reference.slots.values()), "open slots")
+        same(stats["open_slots"], sum(slot.group is None for slot in reference.slots.values()), "open slots")
         if pace := reference.config.get("pace"):
             same(stats["trainer_version"], reference.trainer_version, "the trainer's version")
             wasted = [item for item, state in states.items() if state == "stale"]

@@ -21,11 +21,14 @@ class Administering:
         self._review(items)
 
     def _discard(self, request, _):
-        self._withdraw(self._matching(request.filters), WITHDRAWN[0])
+        items = self._matching(request.filters)
+        self._withdraw(
+            self._groups_of(items) if "model_version_min" in request.filters else items, WITHDRAWN[0]
+        )
         for key, slot in list(self.slots.items()):
             if slot.version >= request.filters.get("model_version_min", float("inf")):
                 self.cancelled_slots.add(key)
-                del self.slots[key]
+                self.free_slot(key)
 
     def _groups_of(self, items):
         return [item for item in self.stored() if item.group in {one.group for one in items}]
@@ -37,9 +40,7 @@ class Administering:
         for item in self._groups_of(self._matching(request.filters)):
             standing = self.main.standings[item]
             if standing.uses and not self.main.is_dropped(item):
-                self.main.standings[item] = Standing(
-                    False, standing.group_version, resets=standing.resets + 1
-                )
+                self.main.standings[item] = Standing(held=False, resets=standing.resets + 1)
                 self.on_pace = False
 
     def _prioritize(self, request, _):
@@ -49,13 +50,31 @@ class Administering:
     def _update(self, request, _):
         if request.changes.get("mix", self.config.get("mix")) != self.config.get("mix"):
             self.served = Counter()
+        for name in ("groups_per_version", "max_staleness") if "pace" in request.changes else ():
+            self.on_pace &= request.changes["pace"][name] >= self.config["pace"][name]
+        self.on_pace &= self.config.get("pace", {}).get("stragglers") == "wait"
         self.config |= request.changes
+        self.review_abandoned()
 
     def _end(self, *_):
-        self.ended, self.on_pace = True, False
+        self.ended, self.writers = True, {}
 
-    def _acquire(self, *_):
-        self.ended = False
+    def _acquire(self, request, _):
+        self.writers[request.writer] = request.source
+        if self.ended:
+            self.ended, self.finished = False, set()
+        self.reopen_source(request.source)
+
+    def _release(self, request, _):
+        if request.writer in self.writers:
+            self.finished |= {self.writers.pop(request.writer)} - {None}
+            self.ended = not self.writers
+            self.review_abandoned()
+
+    def reopen_source(self, source):
+        if source in self.finished:
+            self.finished.remove(source)
+            self.served = Counter()
 
     def _drop_consumer(self, request, _):
         if (consumer := self._find(request)) is None:

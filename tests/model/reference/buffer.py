@@ -9,20 +9,19 @@ from tests.model.reference.administering import Administering
 from tests.model.reference.consuming import Consuming
 from tests.model.reference.items import Reader
 from tests.model.reference.producing import Producing
-from tests.model.reference.rewards import Rewards
 from tests.model.reference.rules import TICK, Refusal, Violation, same
 
 _DEFAULTS = {
     **dict.fromkeys(
-        ("consumer", "reader", "launch", "floor", "version", "since", "slot", "request_id", "source")
+        ("consumer", "reader", "launch", "epoch", "floor", "version", "since", "slot", "request_id", "source")
     ),
     **dict.fromkeys(("ack", "nack", "void", "renew", "give_back"), ()),
-    **dict.fromkeys(("ahead", "resumed", "restore"), False),
+    **dict.fromkeys(("ahead", "resumed", "restore", "failed"), False),
     "dp_rank": 0,
     "dp_size": 1,
 }
 _APPLIED_ONCE = ("reward", "discard", "reset", "prioritize", "drop", "update", "end", "acquire")
-_APPLIED_ONCE += ("drop_consumer", "drop_reader")
+_APPLIED_ONCE += ("release", "drop_consumer", "drop_reader")
 
 
 class _Refused(dict):
@@ -39,16 +38,21 @@ class Buffer(Producing, Consuming, Administering):
         self.main = Reader(None, config["order"], config["max_uses"], requires, True, "weighted" in config)
         self.readers = {None: self.main}
         self.items, self.timed_out = [], set()
-        self.rewards = Rewards()
-        self.now = self.full_at = 0
-        self.ended = False
+        self.early_rewards = {}
+        self.now = self.full_at = self.maybe_full_at = 0
+        self.judged = set()
+        """The fields that a reader other than the main one has set."""
+        self.ended, self.writers, self.finished = False, {}, set()
+        self.group_items = 1
         self.served = Counter()
         """Each source's units in batches since the mix last changed."""
         self.slots, self.known_slots, self.cancelled_slots = {}, set(), set()
+        self.abandoned = []
+        """The half-assembled groups whose explorers are gone."""
         self.trainer_version = None
         self.on_pace = True
         """Whether all have kept to the pace so far, in which case it promises to waste nothing."""
-        self._receipts, self._applied, self._launches = {}, set(), {}
+        self._receipts, self._applied, self._launches = {}, set(), set()
 
     def see(self, verb, body, reply):
         request = SimpleNamespace(**_DEFAULTS | body)
@@ -84,15 +88,12 @@ class Buffer(Producing, Consuming, Administering):
 
     def tick(self):
         self.now += TICK
-        for reader in self.readers.values():
-            for consumer in reader.consumers:
-                consumer.waiting = False
 
-    def upkeep(self, stored, evicted):
+    def upkeep(self, stored, evicted, held):
         for reader in self.readers.values():
             for consumer in [one for one in reader.consumers if one.active and one.lease_until < self.now]:
                 self._end_lease(consumer, died=True)
         # What was evicted may have been deleted at once.
         chores.evict(self, evicted | ({item.position for item in self.items} - stored), must=False)
-        chores.end_waits(self)
+        chores.end_waits(self, stored, held)
         chores.apply_retention(self, stored)

@@ -13,14 +13,6 @@ def whose_turn(mix, served, among):
     return min(among, key=lambda source: ((served[source] + 0.5) / mix[source], source))
 
 
-def turns(mix, count, served=()):
-    """Where the sources stand after so many more turns."""
-    served = Counter(served)
-    for _ in range(count):
-        served[whose_turn(mix, served, mix)] += 1
-    return served
-
-
 def tokens(items):
     return sum(item.tokens for item in items)
 
@@ -33,20 +25,24 @@ class Choosing:
     available: list
     mix: dict | None
     served: Counter
-    oldest_version_first: bool
+    optional: set
+    """The sources that are passed over when they have nothing."""
+    paced: bool
     waiting_since: int | None
+    resting: list
+    stopped_at: str | None = None
+    """The source whose turn it last was."""
 
     def _key(self, item):
         """The lowest comes first. Where chance decides, keys are equal."""
-        reader, standing = self.reader, self.reader.standings[item]
-        uses = len(standing.uses)
+        reader, uses = self.reader, len(self.reader.standings[item].uses)
         if reader.weighted:
             return ()
         if reader.order == "priority":
             late = self.waiting_since and not self.mix and item.position >= self.waiting_since
             return item.write_start if late else 0, _DECAY * uses - item.priority
         place = {"fifo": item.position, "newest": -item.position, "shuffle": 0}[reader.order]
-        return standing.group_version if self.oldest_version_first else 0, uses, place
+        return reader.version_of(item.group) if self.paced else 0, uses, place
 
     def offers(self):
         """Each unit that could be served, as a tuple of items, with its key."""
@@ -56,7 +52,7 @@ class Choosing:
             offers.setdefault(tuple(members), self._key(item))
         return offers
 
-    def choose(self, served_items, *, borrow, last=False):
+    def choose(self, served_items=(), *, last=False):
         """The units of the batch, and whether it is full. Ties go to what the worker has served."""
         offers, served, chosen = self.offers(), Counter(self.served), []
         places = {item: place for place, item in enumerate(served_items)}
@@ -64,11 +60,15 @@ class Choosing:
         sign = -1 if places else 1
         while self.unit == "tokens" or len(chosen) < self.size:
             candidates = list(offers)
-            if self.mix:
+            if self.mix and self.paced:
+                # A pace decides whose turn it is, so only each source's own order is known.
+                for turn in served_items[sum(map(len, chosen)) :][:1]:
+                    candidates = [unit for unit in offers if unit[0].source == turn.source]
+            elif self.mix:
                 sources = {unit[0].source for unit in offers}
                 mix = dict.fromkeys(sources if last else (), 1e-18) | self.mix
-                among = mix.keys() & sources if borrow or last else mix
-                source = whose_turn(mix, served, among) if among else None
+                among = mix.keys() - ((mix.keys() if last else self.optional) - sources)
+                source = self.stopped_at = whose_turn(mix, served, among) if among else None
                 candidates = [unit for unit in offers if unit[0].source == source]
                 served[source] += 1
             if not candidates:
@@ -82,6 +82,20 @@ class Choosing:
             if self.unit == "tokens" and total >= self.size:
                 break
         return chosen, True
+
+    def is_sure_to_fill(self):
+        if self.mix and self.paced:
+            borrows = self.optional >= self.mix.keys()
+            return (sum if borrows else min)(map(self.count, self.mix)) >= self.size
+        # Suspended members come with their groups, but a read need not count on their tokens.
+        return self.choose()[1] and (
+            self.unit != "tokens" or tokens(self.available + self.resting) >= self.size
+        )
+
+    def count(self, source):
+        """What a source has, in the read's unit."""
+        units = [unit for unit in self.offers() if unit[0].source == source]
+        return sum(map(tokens, units)) if self.unit == "tokens" else len(units)
 
     def chance(self, unit):
         """In a single weighted draw without a mix."""

@@ -6,15 +6,11 @@ from tests.model.reference.items import NO_FLOOR, WITHDRAWN, Reader
 from tests.model.reference.rules import Refusal, check, same
 
 
-def with_rank(ranks, request):
-    """Ranks are pairs of `dp_rank` and `dp_size`. Those of a job with another size count for nothing."""
-    return {rank for rank in ranks if rank[1] == request.dp_size} | {(request.dp_rank, request.dp_size)}
-
-
 @dataclass(eq=False)
 class Batch:
     status: str
-    life: int
+    epoch: int
+    """That in which a read last returned it."""
     unit: str = ""
     size: int = 0
     items: dict = field(default_factory=dict)
@@ -22,11 +18,16 @@ class Batch:
     version: int | None = None
     takers: set = field(default_factory=set)
     acks: set = field(default_factory=set)
+    acknowledged_in: int = 0
     shares: dict = field(default_factory=dict)
 
     def units(self, items=None):
         items = self.items if items is None else items
         return list(dict.fromkeys(item if self.unit == "items" else item.group for item in items))
+
+    @property
+    def is_live(self):
+        return self.status in ("open", "acknowledged")
 
     @property
     def forgotten(self):
@@ -58,23 +59,23 @@ class Consumer:
     name: str | None
     reader: Reader
     launch: str | None = None
-    launched: int = 0
     batches: dict = field(default_factory=dict)
     checkpoints: list = field(default_factory=list)
     active: bool = True
     lease_until: float = 0
-    waiting: bool = False
-    life: int = 0
+    waiting: str | None = None
+    epoch: int = 0
     """Counts starts and restores."""
+    started: int = 0
+    first: int = 0
+    """The batch at which the epoch began."""
+    ranks: int = 0
     joined: set = field(default_factory=set)
     left: set = field(default_factory=set)
-    restored: set = field(default_factory=set)
-    rewound: range = range(0)
-    """The acknowledged batches that it may void, because it has gone back to before them."""
-    voids: int = 0
     read_at: int = 0
     floor: int = NO_FLOOR
     unit: str | None = None
+    size: int = 0
     version: int | None = None
 
     @property
@@ -84,17 +85,26 @@ class Consumer:
     def numbers(self, status):
         return [number for number, batch in self.batches.items() if batch.status == status]
 
-    def begin_life(self):
-        self.life += 1
-        self.read_at = 0
+    def begin_epoch(self, epoch, first):
+        self.epoch, self.first, self.read_at, self.waiting = epoch, first, 0, None
+        for batch in self.batches.values():
+            batch.acks = set()
+
+    def takers(self, batch):
+        return batch.takers if batch.epoch == self.epoch else set()
+
+    def may_void(self, number):
+        """What has been trained on is taken back only by a job that has gone back to before it."""
+        batch = self.batches[number]
+        return batch.status != "acknowledged" or (number >= self.first and batch.acknowledged_in < self.epoch)
 
     def check_may_void(self, number):
-        if self.batches[number].status == "acknowledged" and number not in self.rewound:
+        if not self.may_void(number):
             raise Refusal("fenced", "an acknowledged batch is voided only after a restore")
 
     def void(self, number, *, failed=False, max_attempts=None):
         batch, standings = self.batches[number], self.reader.standings
-        if batch.status not in ("open", "acknowledged"):
+        if not batch.is_live:
             return
         batch.status, batch.version = "void", None
         for item, (use, resets, *_) in batch.items.items():
@@ -111,16 +121,15 @@ class Consumer:
     def acknowledge(self, number, request=None):
         batch = self.batches[number]
         if batch.status == "open":
-            batch.acks = with_rank(batch.acks, request) if request else batch.acks
+            batch.acks |= {request.dp_rank} if request else set()
             if request is None or len(batch.acks) == request.dp_size:
-                batch.status, self.voids = "acknowledged", 0
+                batch.status, batch.acknowledged_in = "acknowledged", self.epoch
+        elif request:
+            batch.acknowledged_in = self.epoch
 
     def hand_over(self, request):
         """A real read returns the batch."""
         batch = self.batches[request.number]
-        batch.takers = with_rank(batch.takers if batch.life == self.life else set(), request)
-        batch.life = self.life
+        batch.takers, batch.epoch = self.takers(batch) | {request.dp_rank}, self.epoch
         if request.number >= self.read_at and request.version is not None:
             batch.version = request.version
-        if request.number >= self.rewound.stop:
-            self.rewound = range(self.rewound.start, 0)

@@ -16,6 +16,8 @@ class Group:
     task: str
     members: list = field(default_factory=list)
     assembled: bool = False
+    planned: bool = True
+    """Whether a pace counts on it while it is held."""
 
     @property
     def live(self):
@@ -31,6 +33,7 @@ class Item:
     task: str
     run: int
     step: int
+    uid: str
     version: int
     tokens: int
     priority: float
@@ -52,8 +55,9 @@ class Item:
 
 @dataclass
 class Standing:
+    since: int = 0
+    """When its reader got the group."""
     held: bool = True
-    group_version: int = 0
     uses: set = field(default_factory=set)
     """The numbers of the uses that it has had."""
     resets: int = 0
@@ -78,8 +82,11 @@ class Reader:
     requires: set
     retains: bool = True
     weighted: bool = False
+    sources: list | None = None
     standings: dict = field(default_factory=dict)
     consumers: list = field(default_factory=list)
+    sets: dict = field(default_factory=dict)
+    """When it last set each field."""
     floors: tuple = (NO_FLOOR, NO_FLOOR)
     """The lowest and highest of the active consumers."""
     by_group: bool = False
@@ -110,8 +117,13 @@ class Reader:
     def is_suspended(self, item):
         return self.weighted and not item.priority
 
+    def version_of(self, group):
+        return min(
+            one.version for one in [i for i in group.members if not self.is_dropped(i)] or group.members
+        )
+
     def is_fresh(self, item, floor, by_group):
-        return (self.standings[item].group_version if by_group else item.version) >= floor
+        return (self.version_of(item.group) if by_group else item.version) >= floor
 
     def readable(self, floor=NO_FLOOR, by_group=False):
         return [
@@ -121,12 +133,20 @@ class Reader:
             if self.is_fresh(item, floor, by_group)
         ]
 
+    def take_in(self, group, now):
+        if self.sources is None or group.source in self.sources:
+            self.standings |= {item: Standing(now) for item in group.members}
+
+    def missing(self, item):
+        """The required fields that it lacks. A reward that its episode ended with counts for every step."""
+        steps = [one for one in item.group.members if one.run == item.run and not self.is_dropped(one)]
+        return self.requires - item.fields.keys() - ({"reward"} & steps[-1].own.keys())
+
     def release_if_ready(self, group):
         waiting = [one for one in group.members if self.is_usable(one) and self.standings[one].held]
-        ready = group.assembled and all(self.requires <= item.fields.keys() for item in waiting)
-        for item in waiting:
-            self.standings[item].group_version = min(one.version for one in waiting)
-            self.standings[item].held = not ready
+        if group.assembled and not any(map(self.missing, waiting)):
+            for item in waiting:
+                self.standings[item].held = False
 
     def states(self):
         in_flight = {item for batch in self.batches() if batch.status == "open" for item in batch.items}

@@ -9,6 +9,19 @@ from tests.model.reference.pacing import Plan
 from tests.model.reference.rules import Refusal, check, same
 
 
+def choosing_for(buffer, reader, unit, size, floor, *, since=None, unread_only=False):
+    config = buffer.config if reader is buffer.main else {}
+    readable = reader.readable(floor, by_group=unit != "items")
+    readable = [item for item in readable if not (unread_only and reader.standings[item].uses)]
+    rested = buffer.now - config.get("reuse_cooldown", 0)
+    resting = [item for item in readable if reader.standings[item].last_used[1] > rested]
+    available, mix = [item for item in readable if item not in resting], config.get("mix")
+    optional = set(mix) if config.get("when_short") == "borrow" else buffer.finished
+    return Choosing(
+        reader, unit, size, available, mix, buffer.served, optional, "pace" in config, since, resting
+    )
+
+
 class Poll:
     def __init__(self, buffer, consumer, request, reply):
         self.buffer, self.consumer, self.request, self.reply = buffer, consumer, request, reply
@@ -31,7 +44,7 @@ class Poll:
         ):
             return
         consumer.read_at, consumer.floor = request.number, self._floor(request.version)
-        consumer.unit, consumer.version = request.unit, request.version
+        consumer.unit, consumer.size, consumer.version = request.unit, request.size, request.version
         self.reader.review_floors()
         if self.pace:
             buffer.move_trainer(request.version, consumer, request.number)
@@ -44,6 +57,14 @@ class Poll:
         else:
             self._expect("waiting", "a poll that outlives its consumer takes nothing")
 
+    def follow_others(self):
+        """A read from before the latest restore gets at most what was recorded, and changes nothing."""
+        batch = self.consumer.batches.get(self.request.number)
+        if batch is None or batch.forgotten or (batch.status == "open" and not batch.takers):
+            raise Refusal("invalid_input", "every rank must follow a restore")
+        self._expect({"end": "end", "void": "skip"}.get(batch.status, "batch"), "a number names one batch")
+        check(set(self._items("items")) <= batch.items.keys(), "a number names one batch")
+
     def _expect(self, status, rule):
         same(self.reply["status"], status, rule)
 
@@ -54,8 +75,12 @@ class Poll:
         request, count = self.request, len(batch.units())
         if (batch.unit, batch.size) != (request.unit, request.size):
             return True
-        must_be_even = self.reader is self.buffer.main and batch.unit != "tokens"
-        if must_be_even and count < request.size and (request.drop_last or count % request.dp_size):
+        if (
+            self.reader is self.buffer.main
+            and batch.unit != "tokens"
+            and request.drop_last
+            and count < batch.size
+        ):
             return True
         floor = self._floor(request.version) if self.pace and not request.ahead else request.floor
         return floor is not None and any(item.version < floor for item in batch.items)
@@ -73,12 +98,11 @@ class Poll:
         if batch.status == "void":
             self._expect("skip", "a void number is never used again")
             return
-        others = {rank for rank, size in batch.takers if size == request.dp_size} - {request.dp_rank}
-        settled = others and batch.life == consumer.life
+        settled = consumer.takers(batch) - {request.dp_rank}
         if self._misfits(batch):
             consumer.check_may_void(request.number)
-            if settled and consumer.launch:
-                raise Refusal("invalid_input", "the ranks of a launch cannot disagree")
+            if settled:
+                raise Refusal("invalid_input", "the ranks of a job cannot disagree")
             self._expect("unfit", "a batch that does not fit the read is not served")
             return
         if any(item.deleted for item in batch.items):
@@ -86,7 +110,7 @@ class Poll:
             if self.reply["status"] == "batch" and not request.ahead:
                 consumer.hand_over(request)
             return
-        may_void = batch.status == "open" or request.number in consumer.rewound
+        may_void = consumer.may_void(request.number)
         if may_void and not settled and any(item.dropped in WITHDRAWN for item in batch.items):
             self._expect("unfit", "a batch with a discarded item is not served")
             return
@@ -111,39 +135,25 @@ class Poll:
             self.consumer.hand_over(self.request)
             self.buffer.on_pace &= batch.version == planned
 
-    def _choosing(self):
-        buffer, reader, request = self.buffer, self.reader, self.request
-        main = reader is buffer.main
-        available = reader.readable(self.floor, by_group=request.unit != "items")
-        if buffer.ended and reader.max_uses is None:
-            available = [item for item in available if not reader.standings[item].uses]
-        rested = buffer.now - buffer.config.get("reuse_cooldown", 0) * main
-        self.resting = [item for item in available if reader.standings[item].last_used[1] > rested]
-        mix = buffer.config.get("mix") if main else None
-        served = Plan(buffer).served_before(self.version) if mix and self.pace else buffer.served
-        available = [item for item in available if item not in self.resting]
-        return Choosing(
-            reader, request.unit, request.size, available, mix, served, bool(self.pace), request.since
-        )
-
     def _afresh(self):
         buffer, request, main = self.buffer, self.request, self.reader is self.buffer.main
-        self.version = Plan(buffer).next_with_room() if self.pace and request.ahead else request.version
+        self.version = (
+            Plan(buffer).next_with_room(request.size) if self.pace and request.ahead else request.version
+        )
         self.floor, served = self._floor(self.version), self._items("whole")
         below = [item for item in served if item.version < self.floor]
         rule = "a prefetch keeps to the latest read's floor" if request.ahead else "a read keeps to its floor"
         check(not below, rule, f"{below} below {self.floor}")
 
-        choosing = self._choosing()
-        units, full = choosing.choose(served, borrow=buffer.config.get("when_short") == "borrow")
-        # Suspended members come with their groups, but a read need not count on their tokens.
-        if request.unit == "tokens" and not served:
-            full &= tokens(choosing.available + self.resting) >= request.size
-        hurried = not main and self._main_reader_needs_more()
-        waits = self.pace and self.pace["stragglers"] == "wait"
-        if (full or (hurried and units)) and not (
-            waits and Plan(buffer).leaves_stragglers(self.version, request.size)
-        ):
+        choosing = choosing_for(
+            *(buffer, self.reader, request.unit, request.size, self.floor),
+            since=request.since,
+            unread_only=buffer.ended and self.reader.max_uses is None,
+        )
+        units, full = choosing.choose(served)
+        if not served:
+            full = choosing.is_sure_to_fill() and not (self.pace and self._may_have_stragglers())
+        if full or (units and not main and self._main_reader_needs_more(served)):
             self._record(choosing, units)
         elif not buffer.ended:
             self._wait()
@@ -152,20 +162,27 @@ class Poll:
         else:
             self._finish(choosing, served)
 
-    def _main_reader_needs_more(self):
-        buffer = self.buffer
-        urgent = any(
-            buffer.held_for(item) >= buffer.config["hold_timeout"] / 2 for item in buffer.main.held()
+    def _may_have_stragglers(self):
+        return self.pace["stragglers"] == "wait" and Plan(self.buffer).pending()
+
+    def _main_reader_needs_more(self, served):
+        buffer, main = self.buffer, self.buffer.main
+        if served:
+            waits = [buffer.now - max(main.standings[item].since, buffer.full_at) for item in main.held()]
+        else:
+            waits = [buffer.held_for(main, item)[0] for item in main.held()]
+        return (
+            any(consumer.waiting for consumer in main.consumers)
+            or buffer.is_crowded(len(buffer.slots) * buffer.group_items)
+            or max(waits, default=0) >= buffer.config["hold_timeout"] / 2
         )
-        return buffer.read_is_waiting or buffer.is_crowded or urgent
 
     def _finish(self, choosing, served):
         request, main = self.request, self.reader is self.buffer.main
-        more_to_come = self.reader.held() or self.buffer.slots or self.resting
-        units, full = choosing.choose(served, borrow=True, last=True)
-        if main and not full:
-            spare = 0 if request.unit == "tokens" else len(units) % request.dp_size
-            units = [] if request.drop_last else units[: len(units) - spare]
+        more_to_come = self.reader.held() or self.buffer.slots or choosing.resting
+        units, full = choosing.choose(served, last=True)
+        if main and not full and request.drop_last:
+            units = []
         if units and not (main and more_to_come):
             self._record(choosing, units)
             return
@@ -176,13 +193,13 @@ class Poll:
             self._wait()
             return
         self._expect("end", "the stream ends once nothing more can come")
-        self.consumer.waiting = False
+        self.consumer.waiting = None
         if not request.ahead:
-            self.consumer.batches[request.number] = Batch("end", self.consumer.life)
+            self.consumer.batches[request.number] = Batch("end", self.consumer.epoch)
 
     def _wait(self):
         self._expect("waiting", "a read that cannot be filled waits")
-        self.consumer.waiting = True
+        self.consumer.waiting = (self.consumer.waiting or "prefetch") if self.request.ahead else "read"
 
     def _record(self, choosing, units):
         buffer, consumer, request, reader = self.buffer, self.consumer, self.request, self.reader
@@ -191,21 +208,17 @@ class Poll:
         same(self._items("whole"), items, "a batch has what comes first")
         reader.may_split |= request.unit == "items"
         for unit in units if not reader.may_split else ():
-            # A new reader begins with what is stored, and retention may have taken what was read singly.
-            members = [
-                one for one in unit[0].group.live if one in reader.standings or not buffer.main.may_split
-            ]
-            lost = [one for one in members if one not in unit and one not in buffer.timed_out]
+            lost = [one for one in unit[0].group.live if one not in unit and one not in buffer.timed_out]
             check(not lost, "nothing splits a group", f"{unit} came without {lost}")
         if reader.weighted and not (choosing.mix or buffer.ended):
             chances = [round(choosing.chance(unit), 6) for unit in units for _ in unit]
             same([round(entry[9], 6) for entry in self.reply["whole"]], chances, "probabilities are true")
 
-        batch = Batch("open", consumer.life, request.unit, request.size, version=self.version)
+        batch = Batch("open", consumer.epoch, request.unit, request.size, version=self.version)
         for item in items:
             standing, late = reader.standings[item], dict(item.late)
             batch.items[item] = standing.use(buffer.now), standing.resets, late.pop("reward", None), late
-        consumer.batches[request.number], consumer.waiting = batch, False
+        consumer.batches[request.number], consumer.waiting = batch, None
         if choosing.mix:
             buffer.served += Counter(unit[0].source for unit in units if unit[0].source in choosing.mix)
         self._deliver(batch)
