@@ -131,9 +131,7 @@ class ConsumerEngine:
         request["request_id"] = new_id()
         if isinstance(options.reader, ReaderConfig):
             request["reader_config"] = options.reader.model_dump()
-        reply = await self._session.call(
-            self._buffer, "join", request | Membership.identity(options), deadline
-        )
+        reply = await self._enter(request | Membership.identity(options), deadline)
         self._joined_at = reply["next"]
         self._go_to(
             Cursor(
@@ -148,6 +146,9 @@ class ConsumerEngine:
         member = Membership(self._session, buffer, reply["consumer"], reply["epoch"], options)
         self._amender = Amender(self._session, buffer, member.speaker)
         return member
+
+    async def _enter(self, request: dict[str, Any], deadline: Deadline) -> Any:
+        return await self._session.call(self._buffer, "join", request, deadline)
 
     def _go_to(self, cursor: Cursor) -> None:
         self._cursor, self._trail = cursor, Trail(cursor)

@@ -19,6 +19,7 @@ services:
     command: [nats-server, --config, /etc/rollq/nats.conf]
     environment:
       <<: *client-passwords
+      NATS_EXPLORER_PASSWORD: ${NATS_EXPLORER_PASSWORD:?}
       NATS_VIEWER_PASSWORD: ${NATS_VIEWER_PASSWORD:?}
       NATS_WORKER_PASSWORD: ${NATS_WORKER_PASSWORD:?}
     ports: ["${NATS_LISTEN:-127.0.0.1:4222}:4222"]

@@ -65,6 +65,7 @@ def _split(
     header: dict[str, Any], placed: Sequence[tuple[Row, bytes | None]], room: int
 ) -> Iterator[_RowsPart]:
     part = _RowsPart(header | {"upload": protocol.new_upload_id()})
+    room -= len(pack(header.get("episodes")))
     for row, place in placed:
         size = len(pack((row, place)))
         if part.size + size > room:
@@ -78,8 +79,8 @@ def _split(
 
 
 class Placer:
-    def __init__(self, buffer: str, session: Session) -> None:
-        self._buffer = buffer
+    def __init__(self, buffer: str, session: Session, verb: str) -> None:
+        self._buffer, self._verb = buffer, verb
         self._session = session
         # A reservation costs a commit, so a producer that keeps writing asks for more and more at a time.
         self._spares: list[_Reservation] = []
@@ -129,7 +130,7 @@ class Placer:
         return await upload(
             session,
             self._buffer,
-            "write",
+            self._verb,
             lambda: _split(header, placed, session.connection.message_bytes),
             deadline,
         )
@@ -158,7 +159,7 @@ class Placer:
             if not self._spares:
                 request, asked_at = {"reserve": self._asked, "probe": probe}, time.monotonic()
                 reply: _Reserved = await self._session.call(
-                    self._buffer, "write", request, deadline, _unpack_reserved
+                    self._buffer, self._verb, request, deadline, _unpack_reserved
                 )
                 if (store := reply["store"]) is None:
                     raise _OutOfReach
@@ -173,5 +174,5 @@ class Placer:
         if keys and not (task and task.cancelling()):
             with contextlib.suppress(RollqError):
                 await self._session.call(
-                    self._buffer, "write", {"release": keys[:MAX_PAGE_ITEMS]}, Deadline(0)
+                    self._buffer, self._verb, {"release": keys[:MAX_PAGE_ITEMS]}, Deadline(0)
                 )

@@ -27,10 +27,10 @@ _jitter = random.SystemRandom()
 
 
 class Leases:
-    """The slots that one producer holds. One request renews them all."""
+    """The slots that one producer holds, or an explorer's episodes. One request renews them all."""
 
-    def __init__(self, session: Session, buffer: str) -> None:
-        self._session = session
+    def __init__(self, session: Session, buffer: str, verb: str = "slots") -> None:
+        self._session, self._verb = session, verb
         self._buffer = buffer
         self._held: dict[str, float] = {}
         self._shorter = asyncio.Event()
@@ -68,7 +68,7 @@ class Leases:
         rest = iter(slots)
         try:
             while some := list(islice(rest, MAX_PAGE_ITEMS)):
-                await self._session.call(self._buffer, "slots", {what: some, "failed": failed}, deadline)
+                await self._session.call(self._buffer, self._verb, {what: some, "failed": failed}, deadline)
         except RollqError as error:
             # Their leases run out instead.
             log.debug("cannot %s slots of %r: %r", what, self._buffer, error)

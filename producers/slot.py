@@ -85,7 +85,7 @@ class _Slot:
         takes_more = writer.assembles_groups
         if group and self._write_id not in (None, write_id) and not takes_more:
             raise InvalidInput("this slot has had its group; reserve another")
-        receipt = await writer.submit(contents, write_id, timeout, publish=publish, slot=self._id)
+        receipt = await writer.submit(contents, write_id, timeout, publish=publish, header={"slot": self._id})
         if not receipt.count:
             await self._give_back()
             return receipt

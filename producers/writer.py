@@ -55,6 +55,7 @@ class Writer:
         name: str | None,
         on_oversize: Literal["raise", "skip"],
         source: str | None,
+        verb: str = "write",
     ) -> None:
         if on_oversize not in ("raise", "skip"):
             raise InvalidInput(f"on_oversize must be 'raise' or 'skip', not {brief(on_oversize)}")
@@ -66,7 +67,8 @@ class Writer:
         self._description: Description | None = None
         self._ask_again_at = 0.0
         self._publisher = Publisher(self._buffer, session, self._describe_again)
-        self._placer = Placer(self._buffer, session)
+        self._verb = verb
+        self._placer = Placer(self._buffer, session, verb)
         self.source = None if source is None else check_id(source, "source")
         self.leases = Leases(session, self._buffer)
         self._say_who_at = 0.0
@@ -176,8 +178,9 @@ class Writer:
         timeout: Timeout,
         *,
         publish: bool,
-        slot: str | None = None,
+        header: dict[str, Any] | None = None,
     ) -> Receipt:
+        """`header` says what admits the write: a slot, or the episodes that it finishes."""
         write_id = new_id() if write_id is None else check_id(write_id, "write_id")
         deadline = self._session.deadline(timeout)
         describe = self._describe_if_possible if publish else self._describe
@@ -185,7 +188,7 @@ class Writer:
             self._encode_and_deliver,
             contents,
             write_id,
-            slot,
+            header,
             self._publisher.enqueue if publish else self._store,
             deadline,
         )
@@ -211,14 +214,14 @@ class Writer:
         self,
         contents: Contents,
         write_id: str,
-        slot: str | None,
+        header: dict[str, Any] | None,
         deliver: Deliver,
         deadline: Deadline,
         known: Description | None,
     ) -> Receipt:
         if not contents.count:
             return Receipt(write_id, 0)
-        encoding = self._encoding(contents, slot, known)
+        encoding = self._encoding(contents, header, known)
         if self._skip_oversize:
             # Encoding twice costs less than holding a large write twice.
             await encoding.finish(keep=not self._may_place or not encoding.reaches(_WORTH_KEEPING))
@@ -228,7 +231,7 @@ class Writer:
                 self._description = await self._session.describe(self._buffer, Deadline(0))
             if self._description and self._description != known:
                 return await self._encode_and_deliver(
-                    contents, write_id, slot, deliver, deadline, self._description
+                    contents, write_id, header, deliver, deadline, self._description
                 )
         stored = await deliver(write_id, encoding, deadline) if len(encoding.skipped) < contents.count else {}
         if "writer" in encoding.header:
@@ -237,11 +240,13 @@ class Writer:
         positions = range(first, first + count) if first else range(0)
         return Receipt(write_id, count, positions, stored.get("duplicate", False), tuple(encoding.skipped))
 
-    def _encoding(self, contents: Contents, slot: str | None, known: Description | None) -> Encoding:
+    def _encoding(
+        self, contents: Contents, header: dict[str, Any] | None, known: Description | None
+    ) -> Encoding:
         config = known.config if known else self._declared
         if isinstance(config, str):
             config = BufferConfig(name=config, kind=contents.kind, max_experience_bytes=0)
-        header: dict[str, Any] = {"slot": slot} if slot else {"park": True}
+        header = dict(header or {"park": True})
         if time.monotonic() >= self._say_who_at:
             header["writer"] = self.name
         on_flaw = partial(self._on_flaw, config.check_lengths)
@@ -269,7 +274,7 @@ class Writer:
         return await upload(
             session,
             self._buffer,
-            "write",
+            self._verb,
             lambda: encoding.parts(write_id, session.connection.message_bytes),
             deadline,
         )

@@ -35,13 +35,13 @@ from rollq.transport.protocol import LONGEST_WAIT, ByteRange
 
 MAX_PIECES = MAX_WRITE_ITEMS + MAX_WRITE_BYTES // PIECE_BYTES
 _Piece = Annotated[int, Field(ge=0, le=MAX_PIECES)]
-_Lease = Annotated[float, Field(ge=1, le=DAY)]
+Lease = Annotated[float, Field(ge=1, le=DAY)]
 _Ids = Annotated[list[Id], Field(default_factory=list, max_length=MAX_PAGE_ITEMS)]
 _Offset = Annotated[int, Field(ge=0, le=MAX_WRITE_BYTES)]
 _Numbers = Annotated[list[Positive], Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True)]
 
 # These models are built from keyword arguments, so a map's keys must be known to be text first.
-_TEXT_KEYS = BeforeValidator(TypeAdapter(dict[StrictStr, Any]).validate_python)
+TEXT_KEYS = BeforeValidator(TypeAdapter(dict[StrictStr, Any]).validate_python)
 
 
 class Request(BaseModel, strict=True, extra="ignore"):
@@ -60,7 +60,7 @@ class Change(Request):
 
 
 class Declare(Request):
-    config: Annotated[BufferConfig, _TEXT_KEYS]
+    config: Annotated[BufferConfig, TEXT_KEYS]
 
 
 class Update(Change):
@@ -124,7 +124,7 @@ class Reserve(Patient):
     version: Int64
     source: Text = ""
     may_change: bool = False
-    lease: _Lease = 60
+    lease: Lease = 60
 
 
 class Slots(Request):
@@ -164,10 +164,10 @@ class Rank(Request):
 
 class Join(Speaker, Rank):
     name: Id | None = None
-    lease: _Lease = 60
+    lease: Lease = 60
     start: Annotated[int, Field(ge=1, le=2**53)] = 1
     request_id: Id | None = None
-    reader_config: Annotated[ReaderConfig, _TEXT_KEYS] | None = None
+    reader_config: Annotated[ReaderConfig, TEXT_KEYS] | None = None
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -299,13 +299,13 @@ class Span(Change):
 
 
 class Discard(Span):
-    filters: Annotated[Filters, _TEXT_KEYS]
+    filters: Annotated[Filters, TEXT_KEYS]
     newest: bool = False
     """An earlier step has discarded an item of the newest model version."""
 
 
 class Reset(Span):
-    filters: Annotated[Filters, _TEXT_KEYS] = Filters()
+    filters: Annotated[Filters, TEXT_KEYS] = Filters()
 
 
 class OfBatch(OfReader):
@@ -315,7 +315,7 @@ class OfBatch(OfReader):
 
 
 class Search(Request):
-    filters: Annotated[Filters, _TEXT_KEYS] = Filters()
+    filters: Annotated[Filters, TEXT_KEYS] = Filters()
     batch: OfBatch | None = None
     stepwise: bool = False
     """Look through one short stretch of the buffer only. The reply's `rest` bounds the positions left."""

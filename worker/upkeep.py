@@ -14,6 +14,7 @@ from rollq.worker.api.call import Facilities
 from rollq.worker.ingest import feeders
 from rollq.worker.objects.collector import Collector
 from rollq.worker.store.delivery import consumers
+from rollq.worker.store.experiments import course
 from rollq.worker.store.ingest import staging
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import buffers, chores, expiry, retention
@@ -126,11 +127,18 @@ class Upkeep:
                 continue
             if where.has_chores:
                 unfinished += await self._run(where, chores.finish_long_jobs)
+            if where.is_experiment:
+                unfinished += await self._run_experiment(where)
             if where.waiting or where.slots:
                 unfinished += await self._end_waits(where, where.buffer)
             if where.retains and where.reader is None:
                 unfinished += await self._retain(ledger_id, where)
         return unfinished
+
+    async def _run_experiment(self, where: Listing) -> bool:
+        if await self._run(where, partial(course.has_chores, listening=self._listening_for()), lock=False):
+            return await self._run(where, lambda ledger: course.do_chores(ledger, self._listening_for()))
+        return False
 
     async def _retain(self, ledger_id: int, where: Listing) -> bool:
         """A buffer that has not changed is left alone until its oldest group is due."""

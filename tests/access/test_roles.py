@@ -4,20 +4,43 @@ import contextlib
 
 import pytest
 
-from rollq import Admin, BufferConfig, NotAuthorized, Pace, UnknownBuffer, new_launch, replay
+from rollq import Admin, BufferConfig, InvalidInput, NotAuthorized, Pace, UnknownBuffer, new_launch, replay
 from rollq.client.session import Session
 from rollq.transport import protocol
 from rollq.transport.settings import ConnectionSettings
-from rollq.worker.api import consuming, producing
+from rollq.worker.api import consuming, exploring, producing
 from rollq.worker.api.dispatch import VERBS
 from tests.deploy.support import make_passwords, nats_with_roles
+from tests.experiments.support import Lab, speak
 from tests.support.service import eventually, experience, unique
 
-CLIENTS = ["producer", "consumer", "viewer", "admin"]
+CLIENTS = ["explorer", "producer", "consumer", "viewer", "admin"]
 ALLOWED = {
-    "producer": {"describe", protocol.PUBLISH, *producing.VERBS},
-    "consumer": {"describe", *consuming.VERBS},
-    "viewer": {"describe", "list", "stats", "count", "query", "fetch", "set_aside", "replay"},
+    "explorer": {"describe", *exploring.VERBS} - {"reward_episode"},
+    "producer": {"describe", protocol.PUBLISH, *producing.VERBS, "reward_episode"},
+    "consumer": {
+        "describe",
+        *consuming.VERBS,
+        "resume",
+        "figures",
+        "announce",
+        "saved",
+        "evaluate",
+        "history",
+        "version",
+    },
+    "viewer": {
+        "describe",
+        "list",
+        "stats",
+        "count",
+        "query",
+        "fetch",
+        "set_aside",
+        "replay",
+        "history",
+        "version",
+    },
     "admin": {protocol.PUBLISH, *VERBS},
 }
 
@@ -74,6 +97,38 @@ def test_slots_readers_and_replays_need_no_more_than_their_roles(secured):
         assert viewer.stats(name, reader="judge").reader == "judge"
     secured.admin.drop_reader(name, "judge")
     assert secured.admin.stats(name).readers == []
+
+
+async def test_an_experiment_needs_no_more_than_its_roles(secured):
+    lab = Lab(secured)
+    config = lab.experiment(group_size=1, groups_per_step=1).config()
+    explorer, producer, consumer = (
+        lab.open(**config.model_dump(), **secured.login(user))
+        for user in ("explorer", "producer", "consumer")
+    )
+    trainer = lab.trainer(consumer)
+    trainer.publish(0, "0")
+    speak(first := explorer.deal()).save()
+    first.fail("to be resumed")
+    episode = next(explorer.episodes())
+    explorer.begin_call(episode.key, b"").store([1] * 400_000, [2], [-1.0], reply=b"")
+    assert episode.finish()
+    assert producer.reward(episode.id, 1.0)
+    trainer.saved(trainer.read().step)
+    trainer.evaluate(lab.tasks(1))
+    assert [one.total for one in consumer.evaluations()] == [1]
+    for other in (explorer, producer, consumer):
+        with pytest.raises(NotAuthorized, match="rollback"):
+            other.rollback(0)
+
+    options = secured.login("explorer")
+    session = Session(
+        ConnectionSettings.load(**{k: v for k, v in options.items() if k != "timeout"}), "explorer", 60
+    )
+    request = {"buffer_id": secured.admin.stats(config.name).id, "position": 1}
+    with pytest.raises(InvalidInput, match="not tasks"):
+        await session.call(config.name, "task", request, session.deadline())
+    await session.connection.close()
 
 
 @pytest.mark.parametrize("user", CLIENTS)

@@ -11,7 +11,7 @@ import rollq
 from rollq.core.filters import ClientFilters
 from rollq.items.records import Row
 from rollq.transport import protocol
-from rollq.worker import messages
+from rollq.worker import experiment_messages, messages
 from rollq.worker.api.dispatch import VERBS
 from rollq.worker.settings import ServeSettings
 from tests.support.processes import ROOT
@@ -58,7 +58,7 @@ def test_the_readme_links_to_every_page():
 
 def _api():
     yield from rollq.__all__
-    for kind in (rollq.Producer, rollq.Consumer, rollq.Admin, rollq.Slot):
+    for kind in (rollq.Producer, rollq.Consumer, rollq.Admin, rollq.Slot, rollq.Experiment, rollq.Trainer):
         for name, member in inspect.getmembers(kind, inspect.isfunction):
             if name == "__init__" or not name.startswith("_"):
                 parameters = inspect.signature(member).parameters.values()
@@ -74,7 +74,7 @@ def _api():
 
 def _wire():
     yield from (*VERBS, *protocol.Entry.__struct_fields__, *Row.__struct_fields__)
-    for model in vars(messages).values():
+    for model in (*vars(messages).values(), *vars(experiment_messages).values()):
         if inspect.isclass(model) and issubclass(model, messages.Request):
             yield from model.model_fields
 

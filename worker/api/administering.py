@@ -1,6 +1,7 @@
 """The verbs that declare, inspect and administer buffers."""
 
 import contextlib
+import json
 from typing import Any
 
 from rollq.core.errors import InvalidInput, Unavailable, UnknownBuffer
@@ -9,7 +10,10 @@ from rollq.worker.api import singles
 from rollq.worker.api.call import Call, Reply
 from rollq.worker.store import readers
 from rollq.worker.store.admission import writers
+from rollq.worker.store.db.base import Work
 from rollq.worker.store.delivery import consumers
+from rollq.worker.store.experiments import course
+from rollq.worker.store.experiments import reports as experiment_reports
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import amendments, buffers, chores, listing, reports
 from rollq.worker.store.model.entities import Buffer
@@ -24,7 +28,8 @@ def _description(call: Call, buffer_id: int, config: dict[str, Any]) -> Reply:
 
 
 def _describe(call: Call, buffer: Buffer) -> Reply:
-    return _description(call, buffer.id, buffer.config.model_dump())
+    experiment = buffer.experiment and json.loads(buffer.experiment.settings)
+    return _description(call, buffer.id, buffer.config.model_dump()) | {"experiment_settings": experiment}
 
 
 async def describe(call: Call) -> Reply:
@@ -33,9 +38,13 @@ async def describe(call: Call) -> Reply:
 
 async def declare(call: Call) -> Reply:
     config = messages.Declare.parse(call.body).config
-    if config.name != call.buffer:
-        raise InvalidInput(f"the config is for {config.name!r}, but the subject is for {call.buffer!r}")
-    buffer = await call.worker.store.database.write(lambda transaction: buffers.declare(transaction, config))
+    return await create(call, config.name, lambda transaction: buffers.declare(transaction, config))
+
+
+async def create(call: Call, name: str, work: Work[Buffer]) -> Reply:
+    if name != call.buffer:
+        raise InvalidInput(f"the config is for {name!r}, but the subject is for {call.buffer!r}")
+    buffer = await call.worker.store.database.write(work)
     # Created before the reply, so that a publish can follow at once. Failing that, the feeder keeps trying.
     with contextlib.suppress(Unavailable):
         await call.worker.streams.ensure(call.buffer)
@@ -58,7 +67,11 @@ async def stats(call: Call) -> Reply:
     # In this order, a message that is stored in between is counted twice rather than not at all.
     reader, backlog = messages.OfReader.parse(call.body).reader, await call.backlog()
     stats = await call.look(
-        lambda ledger: reports.stats(ledger.reader_named(reader)) | _describe(call, ledger.buffer)
+        lambda ledger: (
+            reports.stats(ledger.reader_named(reader))
+            | _describe(call, ledger.buffer)
+            | {"experiment": ledger.buffer.experiment and experiment_reports.stats(ledger)}
+        )
     )
     stats["uncollected_objects"], stats["uncollected_reason"] = call.worker.keeper.uncollected
     return stats | {"publish_backlog": backlog, "ended": stats["ended"] and not backlog}
@@ -109,7 +122,10 @@ async def delete(call: Call) -> Reply:
 
 
 async def end(call: Call) -> Reply:
-    await call.once(messages.Change.parse(call.body), writers.end)
+    await call.once(
+        messages.Change.parse(call.body),
+        lambda ledger: (course.end if ledger.buffer.experiment else writers.end)(ledger),
+    )
     return {}
 
 
@@ -132,6 +148,7 @@ async def drop_consumer(call: Call) -> Reply:
 
     def work(main: Ledger) -> None:
         ledger = main.reader_named(request.reader)
+        ledger.refuse_in_experiment("its trainer holds its steps, and goes only when it is deleted")
         consumers.remove(ledger, consumers.known_as(ledger, request.consumer))
 
     await call.once(request, work)

@@ -41,7 +41,10 @@ async def join(call: Call) -> Reply:
     request = messages.Join.parse(call.body)
 
     def work(main: Ledger) -> Reply:
-        name = request.reader
+        if (name := request.reader) is None:
+            main.refuse_in_experiment(
+                "its main reader is experiment.trainer(). A judge or any other consumer needs a reader=..."
+            )
         return consumers.join(
             main if name is None else readers.declare(main, name, request.reader_config), request
         )

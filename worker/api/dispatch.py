@@ -16,12 +16,18 @@ from rollq.core.packing import Chunks
 from rollq.transport import protocol
 from rollq.transport.framing import Message
 from rollq.transport.protocol import Transient
-from rollq.worker.api import administering, consuming, producing
+from rollq.worker.api import administering, consuming, exploring, producing, training
 from rollq.worker.api.call import Call, Facilities, Handler
 
 log = logging.getLogger(__name__)
 
-VERBS: dict[str, Handler] = {**producing.VERBS, **consuming.VERBS, **administering.VERBS}
+VERBS: dict[str, Handler] = {
+    **producing.VERBS,
+    **consuming.VERBS,
+    **administering.VERBS,
+    **exploring.VERBS,
+    **training.VERBS,
+}
 _QUEUE_GROUP = "workers"
 # What a request costs beyond its bytes: a task, a parsed body, a reply.
 _REQUEST_BYTES = 4 * KIB
@@ -52,7 +58,7 @@ class Dispatcher:
         if time.monotonic() < self._in_hand.get(key, 0):
             return
         _, buffer, verb = message.subject.rsplit(".", 2)
-        cost, pool = len(message.data) + _REQUEST_BYTES, verb in ("write", "set")
+        cost, pool = len(message.data) + _REQUEST_BYTES, verb in ("write", "set", "finish", "save", "stash")
         if self._free[pool] <= 0:
             self._worker.metrics.overloads.inc()
             self._start(

@@ -86,6 +86,11 @@ async def read(call: Call, buffer_id: int, ranges: Sequence[ByteRange], limit: i
             )
         except UnknownBuffer:
             records = gone
+    return await fill_in(call, buffer_id, records)
+
+
+async def fill_in(call: Call, buffer_id: int, records: list[Blob | Outside]) -> list[Blob]:
+    """Read those of these ranges that lie in the store."""
     if not (outside := [one for one in records if isinstance(one, Outside)]):
         return records  # type: ignore[return-value]
     keeper = call.worker.keeper

@@ -1,5 +1,6 @@
 """The verbs that producers use."""
 
+from collections.abc import Callable
 from functools import partial
 
 from rollq.core.errors import RollqError
@@ -13,9 +14,11 @@ from rollq.worker.store.ingest import staging, writes
 from rollq.worker.store.ledger import Awaited, Ledger, Waiting
 
 
-async def write(call: Call) -> Reply:
+async def write(call: Call, episodes: Callable[[], staging.Episodes] | None = None) -> Reply:
     if (part := parse_write(call.data)) is None:
         return await placing.reserve(call)
+    if episodes is not None:
+        part.episodes, part.slot = episodes(), None
     if part.placed:
         part.fault = await call.worker.keeper.check(call.buffer, part)
     return await call.store(part)

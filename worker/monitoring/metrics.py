@@ -47,6 +47,20 @@ _SOURCE_GAUGES: _Gauges = {
     "source_share_ratio": ("The source's share of what was served since the mix last changed.", "share"),
     "source_target_ratio": ("The source's share of the mix.", "target"),
 }
+_EXPERIMENT_GAUGES: _Gauges = {
+    "experiment_step": ("The last step that has a batch.", "step"),
+    "experiment_published_step": ("The step of the version that explorers get.", "published_step"),
+    "experiment_open_episodes": ("Episodes that an explorer has.", "open_episodes"),
+    "experiment_waiting_episodes": (
+        "Episodes of unfinished groups that no explorer has.",
+        "waiting_episodes",
+    ),
+    "experiment_finished_episodes": ("Episodes that were finished.", "finished_episodes"),
+    "experiment_failed_attempts": ("Attempts that failed.", "failed_attempts"),
+    "experiment_failed_groups": ("Groups that were dropped for want of episodes.", "failed_groups"),
+    "experiment_constant_groups": ("Groups that were dropped for equal rewards.", "constant_groups"),
+    "experiment_outage": ("Whether failures have it deal one episode at a time.", "outage"),
+}
 
 
 class Metrics:
@@ -127,6 +141,8 @@ class Metrics:
         states = [((one["name"], state), {"count": one[state]}) for one in buffers for state in STATES]
         _export(shared, {"items": (text, "count")}, ["buffer", "state"], states)
         _export(shared, _BUFFER_GAUGES, ["buffer"], [((one["name"],), _figures(one)) for one in buffers])
+        experiments = [((one["name"],), one["experiment"]) for one in buffers if one["experiment"]]
+        _export(shared, _EXPERIMENT_GAUGES, ["buffer"], experiments)
         for label, gauges in (("reader", _READER_GAUGES), ("source", _SOURCE_GAUGES)):
             parts = [((one["name"], part["name"]), part) for one in buffers for part in one[f"{label}s"]]
             _export(shared, gauges, ["buffer", label], parts)

@@ -62,11 +62,17 @@ def is_new_start(ledger: Ledger, consumer: Consumer, request: messages.Join) -> 
     if request.launch != consumer.launch:
         _take_over(ledger, consumer, request.launch)
         return True
-    if len(seats := consumer.seats) != request.dp_size:
-        return True
     if request.launch is None:
-        return seats[request.dp_rank] != FREE
-    return seats[request.dp_rank] == LEFT and PRESENT not in seats
+        return len(consumer.seats) != request.dp_size or consumer.seats[request.dp_rank] != FREE
+    return not joins_running_start(consumer, request)
+
+
+def joins_running_start(consumer: Consumer, request: messages.Join) -> bool:
+    """For a rank with a launch, the opposite of `is_new_start`. This changes nothing."""
+    seats = consumer.seats
+    if request.launch != consumer.launch or len(seats) != request.dp_size:
+        return False
+    return seats[request.dp_rank] != LEFT or PRESENT in seats
 
 
 def _take_over(ledger: Ledger, consumer: Consumer, launch: str | None) -> None:

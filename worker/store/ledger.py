@@ -69,6 +69,7 @@ class Memo(enum.StrEnum):
     SLOT = "s"
     CANCELLED_SLOT = "x"
     LAUNCH = "l"
+    DEAL = "d"
 
     def of(self, identity: str) -> str:
         return f"{self}:{identity}"
@@ -158,6 +159,11 @@ class Ledger:
         """How long after an outage the runs and fields that it held up are still waited for."""
         return min(self.config.hold_timeout, 60.0)
 
+    def refuse_in_experiment(self, what: str) -> None:
+        """For what would take an experiment's main reader off its course."""
+        if self.buffer.experiment is not None:
+            raise InvalidInput(f"{self.config.name!r} is an experiment, so {what}")
+
     def wake(self, awaited: Awaited = Awaited.ANYTHING) -> None:
         """Have the requests that wait for this look again."""
         self.main.woken |= awaited
@@ -222,6 +228,9 @@ class Ledger:
         main, at = self.main, None if for_good else self.now
         main._recalled |= results
         main._remembered += [(main.buffer.id, key, at, pack(result)) for key, result in results.items()]
+
+    def has_applied(self, request_id: str | None) -> bool:
+        return request_id is not None and bool(self.recall([Memo.CHANGE.of(request_id)]))
 
     def once(self, request_id: str | None, apply: Callable[[], T]) -> T:
         """Apply a change, unless a copy of the request already has."""

@@ -18,6 +18,7 @@ from rollq.core.limits import MIB
 from rollq.worker.store import readers
 from rollq.worker.store.db.base import Database
 from rollq.worker.store.db.statements import Transaction
+from rollq.worker.store.experiments import course
 from rollq.worker.store.ingest import writes
 from rollq.worker.store.ingest.staging import Part
 from rollq.worker.store.ledger import Awaited, Ledger, Waiting, unknown_buffer
@@ -141,6 +142,7 @@ class _Turn:
         return isinstance(outcome, Waiting) and outcome.retry_in != 0 and bool(job.until)
 
     def _after_change(self, ledger: Ledger) -> None:
+        course.follow(ledger)
         readers.follow(ledger)
         if woken := ledger.woken:
             self._due |= {

@@ -51,6 +51,8 @@ class WorkingSet(Tracked[Group]):
         self.arrived: dict[int, Group] = {}
         self.amended: dict[int, Group] = {}
         """What other readers have yet to hear of: groups that now have all their runs, and new facts."""
+        self.released: list[Group] = []
+        """The groups that have just stopped waiting, for an experiment to look at."""
 
     def items(self, places: Iterable[tuple[int, int]]) -> dict[int, Item]:
         """By position, the items that are still stored of these, each given by its group and position."""

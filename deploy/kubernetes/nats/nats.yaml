@@ -33,6 +33,8 @@ spec:
               valueFrom: {secretKeyRef: {name: rollq-passwords, key: NATS_PRODUCER_PASSWORD}}
             - name: NATS_CONSUMER_PASSWORD
               valueFrom: {secretKeyRef: {name: rollq-passwords, key: NATS_CONSUMER_PASSWORD}}
+            - name: NATS_EXPLORER_PASSWORD
+              valueFrom: {secretKeyRef: {name: rollq-passwords, key: NATS_EXPLORER_PASSWORD}}
             - name: NATS_VIEWER_PASSWORD
               valueFrom: {secretKeyRef: {name: rollq-passwords, key: NATS_VIEWER_PASSWORD}}
             - name: NATS_ADMIN_PASSWORD

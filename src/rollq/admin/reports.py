@@ -62,6 +62,43 @@ class SlotStats:
 
 
 @dataclass(frozen=True)
+class TaskStats:
+    """How far a source of an experiment has come through its tasks."""
+
+    source: str
+    buffer: str
+    epoch: int
+    dealt: int
+    total: int | None
+    """The tasks of this epoch. None before the first is dealt."""
+    run_out: bool
+
+
+@dataclass(frozen=True)
+class ExperimentStats:
+    step: int
+    """The last one that has a batch."""
+    published_step: int | None
+    version: str | None
+    """The id of the one that explorers get. None before the first `publish`, and after a rollback."""
+    saved: list[int]
+    open_episodes: int
+    waiting_episodes: int
+    """Those of unfinished groups that no explorer has."""
+    finished_episodes: int
+    failed_attempts: int
+    cancelled_attempts: int
+    failed_groups: int
+    constant_groups: int
+    running_evaluations: int
+    rollbacks: int
+    outage: bool
+    """So many groups in a row have failed that episodes are dealt one at a time."""
+    last_failure: str | None
+    tasks: list[TaskStats]
+
+
+@dataclass(frozen=True)
 class Stats:
     """A buffer at one moment. The six states add up to `written`; deleted items stay counted."""
 
@@ -120,6 +157,7 @@ class Stats:
     slots: list[SlotStats]
     sources: list[SourceStats]
     readers: list[ReaderStats]
+    experiment: ExperimentStats | None
 
     @property
     def wasted_share(self) -> float:
@@ -139,6 +177,9 @@ class Stats:
             numbers[f"source/{source.name}/target"] = source.target
             numbers[f"source/{source.name}/share"] = source.share
         numbers |= {f"reader/{reader.name}/lag": reader.lag for reader in self.readers}
+        for name, value in vars(self.experiment).items() if self.experiment else ():
+            if isinstance(value, int):
+                numbers[f"experiment/{name}"] = value
         return {f"buffer/{name}": float(value) for name, value in numbers.items() if value is not None}
 
 

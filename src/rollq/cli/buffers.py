@@ -2,19 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 from typer import Argument, Option
 
+from rollq.cli import settings
 from rollq.cli.filters import filter_flags
 from rollq.cli.flags import Command, with_flags
 from rollq.cli.options import client_command
-from rollq.cli.output import printable
-from rollq.cli.tables import TIMEOUT, AsJson, Timeout, console, facts, print_json, table
-from rollq.core.checks import brief
-from rollq.core.config import FIXED_FIELDS, BufferConfig, Pace
+from rollq.cli.tables import TIMEOUT, AsJson, Timeout, Yes, confirm, console, done, facts, print_json, table
+from rollq.core.config import FIXED_FIELDS, BufferConfig
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import ClientFilters, FilterOptions
 from rollq.transport.settings import ConnectionOptions
@@ -28,50 +26,16 @@ else:
 app = typer.Typer(help="Create, change and delete buffers.", no_args_is_help=True)
 
 _Name = Annotated[str, Argument(metavar="BUFFER", help="The buffer's name.")]
-_Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
-
-
-def _shown(value: Any) -> str:
-    """A setting as its flag takes it."""
-    if isinstance(value, Pace | dict):
-        return ",".join(f"{key}={_shown(one)}" for key, one in dict(value).items())
-    if isinstance(value, tuple):
-        return ",".join(value) or "none"
-    return "none" if value is None else str(value)
 
 
 def _config_flags(*, creating: bool) -> Callable[[Command], Command]:
-    flags: dict[str, Any] = {}
-    for name, field in BufferConfig.model_fields.items():
-        if name != "name" and (creating or name not in FIXED_FIELDS):
-            default = f" Default: {_shown(field.default).lower()}" if creating else ""
-            panel = "Fixed at creation" if name in FIXED_FIELDS else "Limits"
-            option = Option(
-                f"--{name.replace('_', '-')}", help=f"{field.description}{default}", rich_help_panel=panel
-            )
-            flags[name] = Annotated[bool | None if field.annotation is bool else str | None, option]
+    limits = [name for name in BufferConfig.model_fields if name not in FIXED_FIELDS]
+    names = [name for name in BufferConfig.model_fields if name in limits or (creating and name != "name")]
+    flags = settings.flags(BufferConfig, names, limits, "Limits", defaults=creating)
     return functools.partial(with_flags, parameter="fields", flags=flags)
 
 
-def _parse(name: str, value: Any) -> Any:
-    """Read `none`, lists, pairs and sizes. `BufferConfig` reads and checks the rest."""
-    if type(None) in get_args(BufferConfig.model_fields[name].annotation) and value.lower() == "none":
-        return None
-    if name == "requires":
-        return [] if value.lower() == "none" else [field.strip() for field in value.split(",")]
-    if name in ("pace", "mix"):
-        pairs = [pair.rpartition("=") for pair in value.split(",")]
-        if not all(key.strip() for key, _, _ in pairs) or len({key.strip() for key, _, _ in pairs}) < len(
-            pairs
-        ):
-            raise InvalidInput(f"{name} must be pairs such as a=1,b=2, each key once, not {brief(value)}")
-        return {key.strip(): one.strip() for key, _, one in pairs}
-    if name.endswith("_bytes"):
-        try:
-            return int(TypeAdapter(ByteSize).validate_python(value))
-        except ValidationError:
-            raise InvalidInput(f"{name} must be a size such as 4096 or 50GiB, not {brief(value)}") from None
-    return value
+_parse = functools.partial(settings.parse, BufferConfig)
 
 
 def _command(command: Command) -> Command:
@@ -88,23 +52,11 @@ def _command(command: Command) -> Command:
     return app.command(name)(client_command(with_flags(run, "admin", {"timeout": Timeout})))
 
 
-def _confirm(question: str) -> None:
-    # On standard error, so that it never mixes with JSON.
-    typer.confirm(printable(question), abort=True, err=True)
-
-
-def _done(as_json: bool, sentence: str, **result: Any) -> None:
-    if as_json:
-        print_json(result)
-    else:
-        print(printable(sentence))
-
-
 def _show(config: BufferConfig, as_json: bool) -> None:
     if as_json:
         print_json(config)
     else:
-        console().print(facts({name: _shown(value) for name, value in config}))
+        console().print(facts({name: settings.shown(value) for name, value in config}))
 
 
 @_command
@@ -145,46 +97,44 @@ def update(name: _Name, as_json: AsJson = False, *, fields: dict[str, Any], admi
 
 
 @_command
-def delete(name: _Name, yes: _Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
+def delete(name: _Name, yes: Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
     """Delete a buffer with all that it holds, its publish backlog included."""
     if not yes:
         stats = admin.stats(name)
         backlog = f", {stats.publish_backlog:,} in its publish backlog" if stats.publish_backlog else ""
-        _confirm(f"Delete {name!r} for good ({stats.written - stats.deleted:,} stored{backlog})?")
+        confirm(f"Delete {name!r} for good ({stats.written - stats.deleted:,} stored{backlog})?")
     admin.delete_buffer(name)
-    _done(as_json, f"Deleted {name!r}.", name=name)
+    done(as_json, f"Deleted {name!r}.", name=name)
 
 
 @_command
-def end(name: _Name, yes: _Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
+def end(name: _Name, yes: Yes = False, as_json: AsJson = False, *, admin: Admin) -> None:
     """End a buffer, as if every writer had released it."""
     if not yes:
         writers = admin.stats(name).writers
-        _confirm(f"End {name!r} (open writers: {writers:,}), so that its consumers stop when it is empty?")
+        confirm(f"End {name!r} (open writers: {writers:,}), so that its consumers stop when it is empty?")
     admin.end(name)
-    _done(as_json, f"Ended {name!r}.", name=name)
+    done(as_json, f"Ended {name!r}.", name=name)
 
 
 @_command
 @filter_flags
 def reset(
-    name: _Name, yes: _Yes = False, as_json: AsJson = False, *, filters: FilterOptions, admin: Admin
+    name: _Name, yes: Yes = False, as_json: AsJson = False, *, filters: FilterOptions, admin: Admin
 ) -> None:
     """Make every item unread again, or the matching ones with their groups. Dropped ones stay dropped."""
     if not yes and filters:
-        _confirm(
-            f"Make the matching items of {name!r} unread again ({admin.count(name, **filters):,} match)?"
-        )
+        confirm(f"Make the matching items of {name!r} unread again ({admin.count(name, **filters):,} match)?")
     elif not yes:
-        _confirm(f"Make every item of {name!r} unread again ({admin.stats(name).consumed:,} consumed)?")
+        confirm(f"Make every item of {name!r} unread again ({admin.stats(name).consumed:,} consumed)?")
     count = admin.reset(name, **filters)
-    _done(as_json, f"Reset {name!r}: {count:,} unread again.", name=name, count=count)
+    done(as_json, f"Reset {name!r}: {count:,} unread again.", name=name, count=count)
 
 
 @_command
 @filter_flags
 def discard(
-    name: _Name, yes: _Yes = False, as_json: AsJson = False, *, filters: FilterOptions, admin: Admin
+    name: _Name, yes: Yes = False, as_json: AsJson = False, *, filters: FilterOptions, admin: Admin
 ) -> None:
     """Drop the matching items for good, also from recorded batches."""
     if not filters:
@@ -197,21 +147,21 @@ def discard(
             filters["position_max"] = stats.written if bound is None else min(bound, stats.written)
         if (matches := admin.count(name, **filters)) or slots:
             also = ", and cancel their versions' slots" * bool(slots)
-            _confirm(
+            confirm(
                 f"Discard the matching items of {name!r} for good ({matches:,} of {stats.written:,}){also}?"
             )
         else:
-            _done(as_json, "No item matches.", name=name, count=0)
+            done(as_json, "No item matches.", name=name, count=0)
             return
     count = admin.discard(name, **filters)
-    _done(as_json, f"Discarded {count:,} from {name!r}.", name=name, count=count)
+    done(as_json, f"Discarded {count:,} from {name!r}.", name=name, count=count)
 
 
 @_command
 def drop_consumer(
     name: _Name,
     consumer: Annotated[str, Argument(help="The consumer's name or id, as `rollq status BUFFER` shows it.")],
-    yes: _Yes = False,
+    yes: Yes = False,
     as_json: AsJson = False,
     reader: Annotated[str | None, Option(help="Its reader, if that is not the main one.")] = None,
     *,
@@ -219,22 +169,22 @@ def drop_consumer(
 ) -> None:
     """Forget a consumer with its checkpoints. Its unacknowledged batches are voided."""
     if not yes:
-        _confirm(f"Drop the consumer {consumer!r} of {name!r}, with its place and its checkpoints?")
+        confirm(f"Drop the consumer {consumer!r} of {name!r}, with its place and its checkpoints?")
     admin.drop_consumer(name, consumer, reader=reader)
-    _done(as_json, f"Dropped the consumer {consumer!r} of {name!r}.", name=name, consumer=consumer)
+    done(as_json, f"Dropped the consumer {consumer!r} of {name!r}.", name=name, consumer=consumer)
 
 
 @_command
 def drop_reader(
     name: _Name,
     reader: Annotated[str, Argument(help="The reader's name.")],
-    yes: _Yes = False,
+    yes: Yes = False,
     as_json: AsJson = False,
     *,
     admin: Admin,
 ) -> None:
     """Forget a reader with its consumers, so that retention no longer waits for it."""
     if not yes:
-        _confirm(f"Drop the reader {reader!r} of {name!r}, with its place and its consumers?")
+        confirm(f"Drop the reader {reader!r} of {name!r}, with its place and its consumers?")
     admin.drop_reader(name, reader)
-    _done(as_json, f"Dropped the reader {reader!r} of {name!r}.", name=name, reader=reader)
+    done(as_json, f"Dropped the reader {reader!r} of {name!r}.", name=name, reader=reader)

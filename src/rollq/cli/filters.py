@@ -9,7 +9,7 @@ from rollq.core.filters import ClientFilters
 
 
 def _flag(name: str, text: str | None) -> Any:
-    kind: Any = list[int] if name == "positions" else str
+    kind: Any = {"positions": list[int], "evaluation": bool}.get(name, str)
     if name == "group" or name.endswith(("_min", "_max")):
         kind = float if name.startswith("reward") else int
     names = ["--position"] if name == "positions" else []

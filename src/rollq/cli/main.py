@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rollq.cli import buffers, data, pipeline, query, service, status, ui
+from rollq.cli import buffers, data, experiments, pipeline, query, service, status, ui
 from rollq.cli.output import printable
 from rollq.core.errors import RollqError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(service.serve)
 app.command()(service.worker)
 app.command()(status.status)
+app.add_typer(experiments.app, name="experiments")
 app.add_typer(buffers.app, name="buffers")
 app.command()(query.query)
 app.command()(ui.ui)

@@ -1,17 +1,31 @@
 """What `rollq status BUFFER` adds to the counts. A feature that the buffer does not use takes no line."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from rich.console import RenderableType
 from rich.filesize import decimal
 from rich.table import Table
 
-from rollq.admin.reports import Stats
+from rollq.admin.reports import ExperimentStats, Stats
 from rollq.cli.tables import ago, facts, table
+
+T = TypeVar("T")
 
 
 def details(stats: Stats) -> Iterator[RenderableType]:
-    for section in (_facts, _sources, _slots, _readers, _consumers):
+    yield from _sections(stats, _facts)
+    yield from experiment_details(stats)
+    yield from _sections(stats, _sources, _slots, _readers, _consumers)
+
+
+def experiment_details(stats: Stats) -> Iterator[RenderableType]:
+    if stats.experiment is not None:
+        yield from _sections(stats.experiment, _progress, _tasks)
+
+
+def _sections(stats: T, *sections: Callable[[T], Table]) -> Iterator[RenderableType]:
+    for section in sections:
         if (shown := section(stats)).row_count:
             yield ""
             yield shown
@@ -49,6 +63,37 @@ def _facts(stats: Stats) -> Table:
         "open slots": (pace or stats.open_slots) and f"{stats.open_slots:,}",
     }
     return facts(always | {name: value for name, value in if_any.items() if value})
+
+
+def _progress(stats: ExperimentStats) -> Table:
+    always = {
+        "step": stats.step,
+        "published": "nothing"
+        if stats.version is None
+        else f"step {stats.published_step}, as {stats.version}",
+        "saved steps": ", ".join(map(str, stats.saved)) or "none",
+        "episodes": f"{stats.finished_episodes:,} finished, {stats.open_episodes:,} open, "
+        f"{stats.waiting_episodes:,} waiting for an explorer",
+    }
+    if_any = {
+        "failed attempts": stats.failed_attempts,
+        "last failure": stats.last_failure,
+        "outage": stats.outage and "episodes are dealt one at a time, until one finishes",
+        "cancelled attempts": stats.cancelled_attempts,
+        "failed groups": stats.failed_groups,
+        "constant groups": stats.constant_groups,
+        "running evaluations": stats.running_evaluations,
+        "rollbacks": stats.rollbacks,
+    }
+    return facts(always | {name: value for name, value in if_any.items() if value})
+
+
+def _tasks(stats: ExperimentStats) -> Table:
+    rows = [
+        (one.source, one.buffer, one.epoch, one.dealt, one.total, "yes" if one.run_out else "no")
+        for one in stats.tasks
+    ]
+    return table(("source", "tasks", "epoch", "dealt", "of", "run out"), rows, words=("source", "tasks"))
 
 
 def _sources(stats: Stats) -> Table:

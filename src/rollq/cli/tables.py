@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
+import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -11,6 +12,7 @@ from typer import Option
 
 from rollq.cli.output import printable
 
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Timeout = Annotated[
     float, Option(min=0, help="Seconds to wait for each answer.", rich_help_panel="Connection")
@@ -82,3 +84,15 @@ def print_json(value: Any, *, indent: int | None = 2) -> None:
     from rollq.ui.plain import to_json
 
     print(to_json(value, indent=indent), flush=True)
+
+
+def confirm(question: str) -> None:
+    # On standard error, so that it never mixes with JSON.
+    typer.confirm(printable(question), abort=True, err=True)
+
+
+def done(as_json: bool, sentence: str, **result: Any) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(sentence))

@@ -41,11 +41,15 @@ class Description:
     jetstream: bool
     payloads: bool
     """Whether the workers have a payload store."""
+    experiment_settings: dict[str, Any] | None = None
+    """If it is an experiment, those that are not a buffer's."""
 
     @classmethod
     def from_wire(cls, reply: dict[str, Any]) -> "Description":
         config = BufferConfig.from_stored(reply["config"])
-        return cls(reply["id"], config, reply["jetstream"], reply["payloads"])
+        return cls(
+            reply["id"], config, reply["jetstream"], reply["payloads"], reply.get("experiment_settings")
+        )
 
 
 def name_of(buffer: str | BufferConfig) -> str:

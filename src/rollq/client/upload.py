@@ -44,6 +44,8 @@ def split(
     Late fields come with the `positions` of their items.
     """
     part = OutgoingPart(header | {"upload": protocol.new_upload_id()})
+    # The rest of a header is small, and a message leaves room for it.
+    room -= len(pack(header.get("episodes")))
     for index, (row, record) in enumerate(items):
         row_size = len(pack(row)) + _POSITION_BYTES
         for piece in cut(record):

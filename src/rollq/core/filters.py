@@ -50,6 +50,7 @@ class Filters(Checked):
     group: Int64 | None = Field(None, description="The group whose first item is at this position.")
     state: State | None = Field(None, description=f"One of {', '.join(STATES)}.")
     source: Text | None = Field(None, description="Items from this source.")
+    evaluation: bool | None = Field(None, description="Only the episodes of evaluations, or none of them.")
 
     if TYPE_CHECKING:
 
@@ -99,3 +100,4 @@ class FilterOptions(TypedDict, total=False):
     source: str | None
     contains: str | None
     tokenizer: Any
+    evaluation: bool | None

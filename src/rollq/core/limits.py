@@ -18,6 +18,15 @@ MAX_READERS = 64
 MAX_SOURCES = 256
 MAX_PAGE_ITEMS = 5000
 
+# The marks of all of an episode's turns must fit one message, and so must the state of a group's episodes.
+MAX_TURNS = 1000
+MAX_GROUP_SIZE = 1024
+MAX_CALLS = 4 * MAX_TURNS
+MAX_EPISODE_BYTES = 256 * MIB
+MAX_STATE_BYTES = 16 * MIB
+MAX_WEIGHTS_BYTES = 4 * KIB
+MAX_REASON_BYTES = 1000
+
 MAX_NAME_LENGTH = 64
 # Ids are indexed, and PostgreSQL refuses index keys over 2,704 bytes.
 MAX_ID_BYTES = 256

@@ -41,14 +41,19 @@ def runs_of(group: Group) -> set[int]:
 def lacking(ledger: Ledger, group: Group) -> list[tuple[Member, str]]:
     """Each field that this reader requires, with each live member that has not got it."""
     required, live = ledger.config.required, group.live
+    if group.evaluation is not None:
+        required &= {"reward"}
     if required - {"reward"}:
         pieces.learn_fields(ledger, group)
     missing = [(member, name) for member in live for name in sorted(required) if not group.has(member, name)]
     if any(name == "reward" for _, name in missing):
-        # An episode has a reward if its last step was written with one.
+        # An episode has a reward if its last step was written with one, or in an experiment has one at all.
+        any_will_do = ledger.main.buffer.experiment is not None
         last = {member.run: member for member in sorted(live, key=lambda member: member.step)}
         rewarded = {
-            run: one.step for run, one in last.items() if one.reward is not None and not one.reward_was_late
+            run: one.step
+            for run, one in last.items()
+            if one.reward is not None and (any_will_do or not one.reward_was_late)
         }
         return [
             (one, name)
@@ -70,6 +75,8 @@ def review(ledger: Ledger, changed: Iterable[Group], *, new: bool = False) -> No
             # Its release may be all that a pace or `max_held` was waiting for.
             ledger.wake(Awaited.ANYTHING if group.hold else Awaited.ITEMS)
             group.hold, group.since = Hold.NONE, ledger.now
+            if ledger.buffer.experiment is not None:
+                ledger.groups.released.append(group)
 
 
 def _give_up(ledger: Ledger, overdue: Sequence[Group], *, on_fields: bool) -> None:
@@ -119,13 +126,16 @@ def expire(ledger: Ledger, delay: float = 0) -> bool:
     for group in found:
         if group.hold == Hold.AWAITING_FIELDS:
             group.since = _could_come_from(ledger, group)
+        elif ledger.buffer.experiment is not None:
+            # Each attempt at the episodes that it lacks has a timeout of its own.
+            group.since = ledger.now
     _give_up(ledger, [group for group in found if group.since <= ledger.now - patience], on_fields=True)
     return len(found) == _GROUPS_PER_STEP
 
 
 def close_groups(ledger: Ledger) -> bool:
     """At the end no more runs can come, though fields still can. Returns whether any group was open."""
-    if ledger.config.group_size is None or not ledger.buffer.waiting:
+    if ledger.config.group_size is None or not ledger.buffer.waiting or ledger.buffer.experiment:
         return False
     if found := ledger.groups.load(_ASSEMBLING, limit=_GROUPS_PER_STEP):
         _give_up(ledger, found, on_fields=False)

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # How often a refusal is noted for the reasons that a stall gives, and for how long it then counts.
 _NOTE_EVERY, REFUSED_LATELY = 10.0, 45.0
+_SOURCES = SLOTS.own.with_only_columns(SLOTS.table.c.source).distinct()
 
 
 def every(ledger: Ledger) -> list[Slot]:
@@ -28,6 +29,10 @@ def every(ledger: Ledger) -> list[Slot]:
 def unfilled(ledger: Ledger) -> list[Slot]:
     """Those whose group has not begun to arrive."""
     return [slot for slot in every(ledger) if slot.group_id is None]
+
+
+def sources(ledger: Ledger) -> set[str]:
+    return set(ledger.column(_SOURCES)) if ledger.buffer.slots else set()
 
 
 def find(ledger: Ledger, ids: Iterable[str]) -> list[Slot]:
@@ -73,6 +78,7 @@ def reopen_source(ledger: Ledger, source: str) -> None:
 
 def reserve(ledger: Ledger, request: messages.Reserve) -> Slot | Waiting | None:
     """None means that a copy of this request was granted, and that slot is gone again."""
+    ledger.refuse_in_experiment("its places are dealt by experiment.episodes()")
     buffer, key = ledger.buffer, Memo.SLOT.of(request.slot)
     if ledger.recall([key]):
         return ledger.slots.get(request.slot)
@@ -139,6 +145,7 @@ def _take_over(ledger: Ledger, request: messages.Reserve) -> Group | None:
 
 def settle(ledger: Ledger, request: messages.Slots) -> None:
     """Renew some slots, and give others back."""
+    ledger.refuse_in_experiment("its slots belong to its jobs")
     for slot in find(ledger, request.renew):
         slot.lease_until = ledger.now + slot.lease
     _remove(ledger, find(ledger, request.give_back), failed=request.failed)
@@ -171,6 +178,8 @@ def fill(ledger: Ledger, slot_id: str, written: Sequence[Group]) -> None:
 
 def cancel(ledger: Ledger, filters: Filters) -> None:
     """Cancel the slots of the versions that are being discarded."""
+    if ledger.buffer.experiment is not None:
+        return
     low, high = filters.model_version_min, filters.model_version_max
     doomed = [
         slot
@@ -188,6 +197,8 @@ def overdue(ledger: Ledger, listening: float, delay: float = 0) -> list[Slot]:
 
     Silence means death only if this worker has been `listening` for a whole lease.
     """
+    if ledger.buffer.experiment is not None:
+        return []
     then = ledger.now - delay
     return [
         slot

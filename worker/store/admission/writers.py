@@ -23,6 +23,7 @@ def open_writers(ledger: Ledger) -> dict[str, str]:
 
 
 def acquire(ledger: Ledger, writer: str, source: str) -> int:
+    ledger.refuse_in_experiment("it has no writers, and ends with its tasks")
     row = source, ledger.buffer.id, writer
     ledger.transaction.insert_many(writers, ("source", *_KEYS), [row], skip_existing=True)
     ledger.transaction.update_many(writers, _KEYS, ("source",), [row])

@@ -77,7 +77,8 @@ def add(ledger: Ledger, consumer: Consumer, unit: str, size: int, floor: int | N
 
 
 def fill(ledger: Ledger, batch: Batch, units: Sequence[Unit], chances: Sequence[float] | None) -> list[Line]:
-    lines, now = [], ledger.now
+    # Every rank of an experiment's trainer is told all rewards, which it would otherwise find in the records.
+    lines, now, of_experiment = [], ledger.now, ledger.buffer.experiment is not None
     for index, (_, group, _, members) in enumerate(units):
         chance = chances[index] if chances else None
         for member in members:
@@ -88,11 +89,12 @@ def fill(ledger: Ledger, batch: Batch, units: Sequence[Unit], chances: Sequence[
             lines.append(
                 Line(
                     *(member.position, record.stored, member.size, member.take_use(), group.id),
-                    member.reward if member.reward_was_late else None,
+                    member.reward if member.reward_was_late or of_experiment else None,
                     *(member.resets, member.tokens, member.version, group.source, member.priority),
                     formats.LATE_FIELDS.write(member.late) if member.late else None,
                     chance,
                     *(record.first if record.members > 1 else 0, member.rank, record.members, member.run),
+                    member.trained,
                 )
             )
     batch.status, batch.pinned, batch.lapses_at = "open", True, None
@@ -173,7 +175,7 @@ def mark_void(ledger: Ledger, consumer: Consumer, batch: Batch) -> None:
         batch.status = "undone"
     else:
         batch.status, batch.lapses_at = "void", ledger.now + REQUEST_LIFETIME
-    batch.pinned, batch.version = False, None
+    batch.pinned, batch.version, batch.undone_version = False, None, batch.version
     ledger.buffer.schedule.carry = batch.carry
     _count_turns(ledger, batch, -1)
 

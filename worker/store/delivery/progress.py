@@ -59,7 +59,9 @@ def note(ledger: Ledger, consumer: Consumer, request: messages.Read) -> str | No
         return None
     earlier = consumer.version
     consumer.at_end &= request.number == consumer.read_at
-    consumer.read_at, consumer.wanted = request.number, request.size
+    consumer.read_at = request.number
+    if ledger.buffer.experiment is None:
+        consumer.wanted = request.size
     standing = floor_of(ledger, consumer, request, version), request.unit, version
     if standing == (consumer.floor, consumer.unit, consumer.version):
         return None

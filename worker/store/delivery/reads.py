@@ -40,6 +40,8 @@ def arrive(ledger: Ledger, request: messages.Read) -> str | None:
     if request.ahead or epochs.is_behind(consumer, request):
         return None
     warning, rule = progress.note(ledger, consumer, request), ledger.config.pace
+    if ledger.buffer.experiment is not None:
+        return None
     if rule and request.version is not None and request.number == consumer.next_number:
         count = paced.recorded_since(ledger, request.version).get(request.version, 0) + request.size
         if count > rule.groups_per_version:
@@ -71,7 +73,7 @@ def read(ledger: Ledger, request: messages.Read, *, stream_empty: bool | None) -
         return Waiting(retry_in=0, position=ledger.main.buffer.written + 1)
     if readers.catch_up(ledger):
         return Verdict.AGAIN
-    may_end = ledger.main.buffer.closed or request.assume_ended
+    may_end = ledger.main.buffer.closed or request.assume_ended or ledger.buffer.has_run_out
     endless = may_end and ledger.config.max_uses is None
     if endless and stream_empty is None:
         return Verdict.ASK_STREAM
@@ -97,11 +99,17 @@ class _Attempt:
             ledger.config.pace,
             ledger.buffer.trainer_version,
         )
+        size, of_experiment = request.size, ledger.buffer.experiment is not None
         if request.ahead and rule and trainer is not None:
-            version = paced.next_with_room(ledger, rule, trainer, request.size)
+            version = paced.next_with_room(
+                ledger, rule, trainer, rule.groups_per_version if of_experiment else size
+            )
+        if of_experiment and rule and version is not None:
+            size = paced.Plan(ledger, rule, version, 0).step_size()
+            consumer.wanted = consumer.wanted if request.ahead else size
         floor = progress.floor_of(ledger, consumer, request, version)
         self._selection = Selection(
-            ledger, Want(request.unit, request.size, floor, version, unread_only, request.since)
+            ledger, Want(request.unit, size, floor, version, unread_only, request.since)
         )
 
     def serve(self) -> Served | Verdict | None:
@@ -137,7 +145,9 @@ class _Attempt:
         ledger, consumer, request, main = self._ledger, self._consumer, self._request, self._ledger.main
         if not main.buffer.slots and holds.close_groups(main):
             return Verdict.AGAIN
-        more_to_come = ledger.buffer.waiting or main.buffer.slots or self._selection.resting[0]
+        # An experiment's trainer does not wait for the groups of an evaluation, which no pace counts on.
+        held = self._selection.supply.held_groups if ledger.buffer.experiment else ledger.buffer.waiting
+        more_to_come = held or main.buffer.slots or self._selection.resting[0]
         # The main reader may be waiting for this one, to finish.
         if more_to_come and ledger.reader is None:
             return None
@@ -179,7 +189,7 @@ class _Attempt:
 
     def _record(self, choice: Choice) -> Served:
         ledger, consumer, request, want = self._ledger, self._consumer, self._request, self._selection.want
-        batch = batches.add(ledger, consumer, request.unit, request.size, want.floor)
+        batch = batches.add(ledger, consumer, request.unit, want.size, want.floor)
         batch.version = want.version if request.unit == "groups" else None
         lines = batches.fill(ledger, batch, choice.units, self._selection.commit(choice))
         if not request.ahead:

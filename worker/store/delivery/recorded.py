@@ -65,7 +65,7 @@ class _RecentShares:
         if found := self._shares.get(key):
             return found[0]
         lines = lines or batches.lines_of(ledger, batch)
-        shares = Shares.divide(lines, batch.unit, ranks)
+        shares = Shares.divide(lines, "episodes" if ledger.buffer.experiment else batch.unit, ranks)
         if ranks > 1:
             with self._lock:
                 self._shares[key] = shares, len(lines)
@@ -184,7 +184,7 @@ def _intact(ledger: Ledger, batch: Batch, lines: Sequence[Line]) -> Sequence[Lin
 
 def _misfit(ledger: Ledger, batch: Batch, shares: Shares, request: messages.Read) -> str | None:
     """How the batch differs from what this read asks for."""
-    if (batch.unit, batch.size) != (request.unit, request.size):
+    if (batch.unit, batch.size) != (request.unit, request.size) and ledger.buffer.experiment is None:
         return f"has {batch.size} {batch.unit}, not {request.size} {request.unit}"
     if ledger.reader is None and batch.unit != "tokens" and request.drop_last and shares.units < request.size:
         return f"is short, with {shares.units} {batch.unit}"

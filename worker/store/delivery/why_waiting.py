@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rollq.core.limits import MIN_INT
 from rollq.worker.store.admission import holds, slots, writers
-from rollq.worker.store.delivery import consumers, reads
+from rollq.worker.store.delivery import consumers, reads, why_no_episodes
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model.entities import Consumer
 from rollq.worker.store.model.groups import Floor, Group, Hold
@@ -24,6 +24,8 @@ def explain(ledger: Ledger, consumer: Consumer) -> str:
     facts = list(_supply(ledger, selection))
     if ledger.config.pace and consumer.version is not None:
         facts += _pace(ledger, selection, consumer.version)
+    if ledger.buffer.experiment is not None:
+        facts = [*why_no_episodes.explain(ledger, selection), *facts]
     facts += _misplaced_explorers(ledger, selection)
     if ledger.buffer.waiting:
         facts += _held(ledger)
@@ -85,7 +87,7 @@ def _pace(ledger: Ledger, selection: Selection, version: int) -> Iterator[str]:
         paced.recorded_since(ledger, version).get(version, 0),
         ledger.config.pace.groups_per_version,
     )
-    if count + selection.want.size > planned:
+    if count + selection.want.size > planned and ledger.buffer.experiment is None:
         yield f"{count} of groups_per_version={planned} have been read for version {version}"
 
 
@@ -113,7 +115,7 @@ def _writers(main: Ledger) -> Iterator[str]:
     else:
         if explorers:
             yield f"{counted(explorers, 'explorer')} active"
-        if open_writers or not explorers:
+        if main.buffer.experiment is None and (open_writers or not explorers):
             yield f"{counted(open_writers, 'writer')} open"
     if main.buffer.written_at is None:
         yield "nothing written yet"

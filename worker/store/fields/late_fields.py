@@ -1,5 +1,6 @@
 """Fields that are set after their experience was written. Most are small records of their own."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -24,6 +25,11 @@ def score_for(ledger: Ledger, priority: float) -> float:
             f"{ledger.label} draws by weight, so a priority cannot be negative, as {priority} is"
         )
     return priority and min(max(priority, MIN_WEIGHT), MAX_WEIGHT)
+
+
+def check_reward(ledger: Ledger, reward: float | None) -> None:
+    if reward is not None and not math.isfinite(reward):
+        ledger.refuse_in_experiment(f"a reward must be finite, not {reward}")
 
 
 def set_reward(members: Iterable[Member], reward: float) -> None:
@@ -84,6 +90,7 @@ def _check(ledger: Ledger, item: Item, row: Arrival, added: int) -> None:
         raise InvalidInput(f"experience {uid!r} cannot take {name!r}: it may have {MAX_FIELDS - 1} fields")
     if {"reward": row.reward, "priority": row.priority}.get(name, 0) is None:
         raise InvalidInput(f"the row of a late {name} must have its value")
+    check_reward(ledger, row.reward)
     if row.flaw and ledger.config.check_lengths:
         raise InvalidInput(f"experience {uid!r}: {row.flaw}, and the buffer has check_lengths=True")
     if row.priority is not None:

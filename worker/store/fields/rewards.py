@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from rollq.core.errors import InvalidInput
 from rollq.worker.store.admission import holds
-from rollq.worker.store.fields.late_fields import set_reward
+from rollq.worker.store.fields.late_fields import check_reward, set_reward
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import formats, schema
 from rollq.worker.store.model.formats import Offer
@@ -50,7 +50,8 @@ def give(ledger: Ledger, given: Mapping[str, float], source: str | None, *, per_
     """Give each reward to its rollout, or keep it until that arrives. With no `source`, any will do."""
     if "reward" not in ledger.config.required:
         raise InvalidInput(f"{ledger.label} takes no rewards by id: it lacks require_reward=True")
-    for key in given:
+    for key, reward in given.items():
+        check_reward(ledger, reward)
         if not _handles(key):
             raise _not_a_uid(key)
     handles = [handle for uid in given for handle in (uid, uid.rpartition("/")[0], *_handles(uid))]

@@ -30,16 +30,20 @@ def append(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
         buffer.newest_version = (
             newest if buffer.newest_version is None else max(newest, buffer.newest_version)
         )
-        if ledger.config.group_size is not None:
+        if part.episodes:
+            groups = [part.episodes.join(ledger, *groups)]
+        elif ledger.config.group_size is not None:
             groups = _assemble(ledger, groups, ledger.config.group_size)
     first = buffer.written - len(rows) + 1
-    if "reward" in ledger.config.required:
+    if "reward" in ledger.config.required and not part.episodes:
         rewards.hand_out(ledger, groups, first)
     holds.review(ledger, groups, new=True)
     for group in groups:
         if group.id >= first:
             ledger.groups.add(group)
-    if part.slot is not None:
+    if part.episodes:
+        part.episodes.settle(ledger)
+    elif part.slot is not None:
         slots.fill(ledger, part.slot, groups)
 
 
@@ -97,18 +101,18 @@ def _add_runs(group: Group | None, arrival: Group, size: int) -> Iterator[Group]
     for run in dict.fromkeys(member.run for member in arrival.members):
         (repeated if run in present else joining).add(run)
         if len(present) + len(joining) == size:
-            yield _join(group, arrival, joining, Hold.NONE)
+            yield join(group, arrival, joining, Hold.NONE)
             group, present, joining = None, set(), set()
     if joining:
-        yield _join(group, arrival, joining, Hold.ASSEMBLING)
+        yield join(group, arrival, joining, Hold.ASSEMBLING)
     if repeated:
-        dropped = _join(None, arrival, repeated, Hold.NONE)
+        dropped = join(None, arrival, repeated, Hold.NONE)
         for member in dropped.members:
             member.drop_reason = "repeated_run"
         yield dropped
 
 
-def _join(group: Group | None, arrival: Group, runs: set[int], hold: int) -> Group:
+def join(group: Group | None, arrival: Group, runs: set[int], hold: int) -> Group:
     """Move some runs of a write into a group, or into a new one, with the records that they are in."""
     members = [member for member in arrival.members if member.run in runs]
     if group is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from sqlalchemy import BigInteger, bindparam, cast, delete, func, select
 
@@ -16,6 +16,7 @@ from rollq.worker.store.db.statements import BUFFER, LIMIT, Lookup, Statement
 from rollq.worker.store.ledger import Ledger, Memo
 from rollq.worker.store.model import formats, schema
 from rollq.worker.store.model.formats import Arrival
+from rollq.worker.store.model.groups import Group
 from rollq.worker.store.payloads import pieces
 
 _parts = schema.parts.c
@@ -47,6 +48,19 @@ _BYTES = select(cast(func.sum(_parts.bytes), BigInteger)).where(_parts.buffer_id
 _PARTS_PER_STEP = 64
 
 
+class Episodes(Protocol):
+    """The attempts that a write to an experiment finishes. They stand in for a slot and a group_size."""
+
+    def admit(self, ledger: Ledger, rows: Sequence[Arrival]) -> None:
+        """Raise unless these rows are theirs, and they are still open."""
+
+    def join(self, ledger: Ledger, arrival: Group) -> Group:
+        """The group that they are now in."""
+
+    def settle(self, ledger: Ledger) -> None:
+        """Called once that group is among the ledger's."""
+
+
 @dataclass(slots=True)
 class Part:
     """One message of a write. A record's row comes with its first piece."""
@@ -64,6 +78,7 @@ class Part:
     writer: str | None = None
     setter: messages.Setter | None = None
     """Who sets these late fields."""
+    episodes: Episodes | None = None
     published: bool = False
     parks: bool = False
     """If it finds no room it is kept, and its client asks `room` to complete it."""

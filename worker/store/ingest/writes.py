@@ -86,6 +86,8 @@ def _check_rows(ledger: Ledger, part: Part) -> None:
         raise InvalidInput(f"buffer {config.name!r} holds {config.kind}s, not {kind}s")
     if part.kind == "fields":
         return
+    if part.episodes is None:
+        ledger.refuse_in_experiment("it takes only what episode.finish() stores")
     if part.fault:
         objects.check_reserved(ledger, list(objects.sizes(config.name, part.rows)))
         raise part.fault
@@ -103,7 +105,7 @@ def _check_rows(ledger: Ledger, part: Part) -> None:
         if row.priority is not None:
             late_fields.score_for(ledger, row.priority)
     # What was granted a slot is accepted, whatever has become of the mix.
-    if config.mix and not (part.slot and ledger.recall([Memo.SLOT.of(part.slot)])):
+    if config.mix and not part.episodes and not (part.slot and ledger.recall([Memo.SLOT.of(part.slot)])):
         for source in {row.source for row in part.rows}:
             slots.check_source(ledger, source)
 
@@ -150,7 +152,9 @@ def _commit_one(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
         )
     else:
         _check_lengths(ledger, part, rows)
-        if part.slot is None and (full := refusal(ledger, rows)):
+        if part.episodes:
+            part.episodes.admit(ledger, rows)
+        elif part.slot is None and (full := refusal(ledger, rows)):
             raise full
         if part.placed:
             objects.attach(ledger, rows)

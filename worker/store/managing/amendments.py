@@ -86,6 +86,7 @@ def reject(ledger: Ledger, positions: Sequence[int]) -> None:
 
 
 def reset(ledger: Ledger, request: messages.Reset) -> dict[str, Any]:
+    ledger.refuse_in_experiment("each group is trained on once; roll it back, or give it more epochs")
     found, rest = _step(ledger, request, request.filters)
     # A group is reset whole, or a read by groups would get part of it.
     used = [member for _, member in with_their_groups(found) if member.uses and member.drop_reason is None]

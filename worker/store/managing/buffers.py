@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import bindparam, select
 
 from rollq.core.config import BufferConfig, compare
+from rollq.core.experiment_config import ExperimentConfig
 from rollq.worker.store import readers
 from rollq.worker.store.admission import capacity, slots
 from rollq.worker.store.db.statements import LIMIT, Transaction
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Buffer
+from rollq.worker.store.model.experiment import Experiment
 from rollq.worker.store.model.tracking import LEDGERS
 from rollq.worker.store.policies import paced
 
@@ -20,6 +22,7 @@ _c = schema.ledgers.c
 _DIRECTORY = select(
     *(_c[name] for name in ("id", "name", "parent", "revision", "retains", "has_chores", "slots")),
     _c.held - _c.suspended,
+    _c.experiment != "null",
 )
 _PAGE = (
     select(_c.id, _c.config_json)
@@ -40,6 +43,7 @@ class Listing(NamedTuple):
     has_chores: bool
     slots: int
     waiting: int
+    is_experiment: bool
 
 
 def directory(transaction: Transaction) -> dict[int, Listing]:
@@ -66,9 +70,10 @@ def page(transaction: Transaction, after: str, limit: int) -> list[tuple[int, di
     return [(row[0], json.loads(row[1])) for row in transaction.all(_PAGE, after=after, limit=limit)]
 
 
-def declare(transaction: Transaction, config: BufferConfig) -> Buffer:
+def declare(transaction: Transaction, config: BufferConfig, experiment: Experiment | None = None) -> Buffer:
     """Create the buffer unless it exists, and return what is stored."""
     row = Buffer(secrets.randbits(63), config.name, config.model_dump_json(), retains=config.has_retention)
+    row.experiment = experiment
     transaction.insert_many(schema.ledgers, LEDGERS.fields, [LEDGERS.write(row)], skip_existing=True)
     return Ledger.open(transaction, config.name).buffer
 
@@ -76,6 +81,10 @@ def declare(transaction: Transaction, config: BufferConfig) -> Buffer:
 def update(ledger: Ledger, changes: dict[str, Any]) -> None:
     earlier, config = ledger.config, BufferConfig(**ledger.config.model_dump() | changes)
     compare(earlier, config)
+    if (state := ledger.buffer.experiment) is not None:
+        whole = ExperimentConfig.of(config, json.loads(state.settings)).buffer_config()
+        if others := [name for name, value in config if value != getattr(whole, name)]:
+            ledger.refuse_in_experiment(f"its {others[0]} must stay {getattr(whole, others[0])!r}")
     # Keys that only a later release knows are kept for it.
     stored = json.loads(ledger.buffer.config_json) | config.model_dump(mode="json", include=set(changes))
     ledger.buffer.config_json, ledger.buffer.retains = json.dumps(stored), config.has_retention

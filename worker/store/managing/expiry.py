@@ -89,7 +89,7 @@ def remove_deleted(transaction: Transaction, ledger_id: int) -> bool:
         if "buffer_id" in table.c and table not in (*by_consumer, schema.objects)
     ]
     for table, condition in plan:
-        limit = STEP // 4 if table in (schema.payloads, schema.groups) else STEP
+        limit = STEP // 4 if table in (schema.payloads, schema.groups, schema.turn_pieces) else STEP
         if _delete_some(transaction, table, condition, limit, buffer=ledger_id) == limit:
             return True
     transaction.delete_many(schema.ledgers, ("id",), [(ledger_id,)])

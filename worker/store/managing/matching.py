@@ -48,6 +48,7 @@ _TESTS: dict[str, Callable[[Group, Member, Any], bool]] = {
     "model_version_max": lambda group, member, bound: member.version <= bound,
     "task_id": lambda group, member, task: group.task == task,
     "source": lambda group, member, source: group.source == source,
+    "evaluation": lambda group, member, wanted: (group.evaluation is not None) == wanted,
     "group": lambda group, member, first: group.id == first,
 }
 

@@ -90,6 +90,10 @@ def apply_retention(ledger: Ledger) -> bool:
     """Returns whether anything was deleted, in which case more may be due."""
     readers = ledger.readers()
     horizon = min((needed_from(one) for one in readers if one.buffer.retains), default=MAX_INT)
+    if (experiment := ledger.buffer.experiment) is not None:
+        # A rollback must find all that follows a saved step, and before the first that is everything.
+        oldest_saved = min((step for step, _ in experiment.saved), default=0)
+        horizon = min(horizon, needed_from(ledger) if oldest_saved and not experiment.undoing else 0)
     candidates = takewhile(lambda one: one.id < horizon and not _time_left(ledger, one), _unneeded(ledger))
     # A few steps' worth may be passed over, such as stale groups of which a batch still holds a part.
     for _ in range(4):

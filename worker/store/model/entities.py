@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from rollq.core.config import BufferConfig, ReaderConfig
 from rollq.core.limits import MIN_INT
+from rollq.worker.store.model.experiment import Experiment
 from rollq.worker.store.model.formats import Carry, Notes, Schedule
 
 
@@ -89,6 +90,7 @@ class Buffer(Struct):
     """No group before this one takes capacity."""
     schedule: Schedule = field(default_factory=Schedule)
     notes: Notes = field(default_factory=Notes)
+    experiment: Experiment | None = None
 
     readers: int = 0
     slots: int = 0
@@ -107,6 +109,11 @@ class Buffer(Struct):
     def waiting(self) -> int:
         """How many items wait for runs or fields."""
         return self.held - self.suspended
+
+    @property
+    def has_run_out(self) -> bool:
+        """It is an experiment, and no source of its mix has a task left to deal."""
+        return self.experiment is not None and set(self.schedule.finished).issuperset(self.config.mix or ())
 
 
 class Consumer(Struct):
@@ -176,6 +183,8 @@ class Batch(Struct):
     acknowledged_in: int = 0
     version: int | None = None
     """The trainer's version that it counts for."""
+    undone_version: int | None = None
+    """The one that it counted for until it was voided."""
     lapses_at: float | None = None
     """When the record may be forgotten, even if its items are still stored."""
 

@@ -73,6 +73,7 @@ class Line(Struct, array_like=True, omit_defaults=True, gc=False):
     members: int = 1
     """These three are as in `protocol.Entry`."""
     run: int = 0
+    trained: int = 0
 
 
 class Arrival(Struct, array_like=True, gc=False):

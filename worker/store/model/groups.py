@@ -100,6 +100,8 @@ class Member(Struct, array_like=True, omit_defaults=True, gc=False):
     draw: float = 0.0
     drawn_for: int = 0
     """These two belong to the weighted policy."""
+    trained: int = 0
+    """In an experiment, how many of its tokens are in the loss."""
 
     @property
     def state(self) -> State:
@@ -148,6 +150,8 @@ class Group(Struct):
     hold: int = Hold.NONE
     planned: bool = True
     """Whether a pace counts on it while it is held."""
+    evaluation: int | None = None
+    """The one that it answers. The main reader has then used it up as soon as it holds it no longer."""
 
     # The rest follows from the members, for the indexes.
     lane: int = Lane.QUEUE
@@ -204,9 +208,9 @@ def _names(lines: str) -> frozenset[str]:
 def derive(group: Group, config: BufferConfig) -> list[Member]:
     """Work out the lanes and versions, which nothing else sets. Returns the members in the queue."""
     members, most_uses, weighted, held = group.members, config.max_uses, config.weighted, group.hold
-    queued, lowest = [], Lane.SPENT
+    queued, lowest, evaluated = [], Lane.SPENT, group.evaluation is not None and not held
     for member in members:
-        if member.drop_reason is not None or member.uses == most_uses:
+        if member.drop_reason is not None or member.uses == most_uses or evaluated:
             lane = Lane.KEPT if member.pins else Lane.SPENT
         elif held:
             lane = Lane.HELD

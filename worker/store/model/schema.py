@@ -24,6 +24,7 @@ from sqlalchemy import (
     text,
 )
 
+from rollq.worker.store.model.experiment import Stage
 from rollq.worker.store.model.groups import Lane
 
 VERSION = "0006"
@@ -55,7 +56,7 @@ ledgers = _table(
     "id",
     *_columns(BigInteger, "id"),
     *_columns(_TEXT, "name", nullable=True),
-    *_columns(_TEXT, "config_json schedule notes"),
+    *_columns(_TEXT, "config_json schedule notes experiment"),
     *_columns(Boolean, "retains closed by_group has_chores"),
     *_columns(BigInteger, "written in_flight dropped consumed held ready readable deleted deleted_stale"),
     *_columns(
@@ -138,7 +139,7 @@ groups = _table(
     "groups",
     "buffer_id id",
     *_columns(BigInteger, "buffer_id scope id oldest version tie drawn_for"),
-    *_columns(BigInteger, "newest", nullable=True),
+    *_columns(BigInteger, "newest evaluation", nullable=True),
     *_columns(Double, "since sort_key"),
     *_columns(Double, "first_used last_used draw", nullable=True),
     *_columns(SmallInteger, "hold lane"),
@@ -220,7 +221,7 @@ batches = _table(
     "consumer_id number",
     *_columns(_TEXT, "consumer_id status unit acks carry sources"),
     *_columns(BigInteger, "buffer_id number size units discards taken_in acknowledged_in"),
-    *_columns(BigInteger, "floor oldest version taker", nullable=True),
+    *_columns(BigInteger, "floor oldest version undone_version taker", nullable=True),
     *_columns(Boolean, "pinned"),
     *_columns(Double, "created_at"),
     *_columns(Double, "lapses_at", nullable=True),
@@ -256,3 +257,72 @@ set_aside = _table(
 
 # Duties that one worker does for all.
 duties = _table("worker_duties", "name", *_columns(_TEXT, "name worker"), *_columns(Double, "held_until"))
+
+# The rest are of experiments. `model/experiment.py` describes their rows.
+jobs = _table(
+    "jobs",
+    "buffer_id number",
+    *_columns(BigInteger, "buffer_id number tasks_id position epoch version newest"),
+    *_columns(BigInteger, "evaluation group_id", nullable=True),
+    *_columns(_TEXT, "source tasks"),
+    *_columns(Double, "since"),
+    *_columns(SmallInteger, "stage"),
+    *_columns(Boolean, "waiting"),
+    *_columns(LargeBinary, "episodes"),
+    _partial("rollq_jobs_open", "buffer_id number", f"stage = {Stage.OPEN}"),
+    _partial("rollq_jobs_waiting", "buffer_id number", "waiting"),
+    _partial("rollq_jobs_again", "buffer_id source since number", f"stage = {Stage.AGAIN}"),
+)
+
+turns = _table(
+    "turns",
+    "buffer_id job run id",
+    *_columns(BigInteger, "buffer_id job run size extra_size"),
+    *_columns(BigInteger, "call number", nullable=True),
+    *_columns(_TEXT, "id upload"),
+    *_columns(LargeBinary, "marks"),
+    *_columns(LargeBinary, "body", nullable=True),
+)
+
+turn_pieces = _table(
+    "turn_pieces",
+    "buffer_id job run name",
+    *_columns(BigInteger, "buffer_id job run"),
+    *_columns(_TEXT, "name"),
+    *_columns(LargeBinary, "data"),
+    blobs=True,
+)
+
+versions = _table(
+    "versions",
+    "buffer_id number",
+    *_columns(BigInteger, "buffer_id number step"),
+    *_columns(_TEXT, "id"),
+    *_columns(_TEXT, "weights", nullable=True),
+    *_columns(Double, "published_at"),
+    *_columns(Boolean, "revoked"),
+)
+
+evaluations = _table(
+    "evaluations",
+    "buffer_id number",
+    *_columns(BigInteger, "buffer_id number version episodes finished failed rewarded"),
+    *_columns(_TEXT, "tasks source way"),
+    *_columns(Double, "reward_sum"),
+    *_columns(Boolean, "cancelled"),
+)
+
+failures = _table(
+    "failures",
+    "buffer_id number",
+    *_columns(BigInteger, "buffer_id number step"),
+    *_columns(_TEXT, "attempt source task state reason"),
+    *_columns(Double, "dealt_at"),
+)
+
+rollbacks = _table(
+    "rollbacks",
+    "buffer_id number",
+    *_columns(BigInteger, "buffer_id number step discarded_groups"),
+    *_columns(Double, "at"),
+)

@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Table, bindparam, select
+from sqlalchemy import Table, bindparam, literal_column, select
 
 from rollq.worker.store.db.statements import BUFFER, ZERO, Lookup, Statement, Transaction
-from rollq.worker.store.model import formats, schema
+from rollq.worker.store.model import experiment, formats, schema
 from rollq.worker.store.model.entities import Batch, Buffer, Consumer, Slot
 from rollq.worker.store.model.formats import Json, Packed
 from rollq.worker.store.model.groups import Group, Member, Record
@@ -128,8 +128,21 @@ class Tracked(Generic[T]):
 
 
 _COUNTS: Json[dict[str, int]] = Json(dict[str, int])
-LEDGERS = Shape(schema.ledgers, Buffer, schedule=Json(formats.Schedule), notes=Json(formats.Notes))
+LEDGERS = Shape(
+    schema.ledgers,
+    Buffer,
+    schedule=Json(formats.Schedule),
+    notes=Json(formats.Notes),
+    experiment=Json(experiment.Experiment | None),
+)
 GROUPS = Shape(schema.groups, Group, records=Packed(list[Record]), members=Packed(list[Member]))
 CONSUMERS = Shape(schema.consumers, Consumer, checkpoints=Json(list[int]), drops=_COUNTS)
 BATCHES = Shape(schema.batches, Batch, carry=Json(formats.Carry | None), sources=_COUNTS)
 SLOTS = Shape(schema.slots, Slot)
+JOBS = Shape(schema.jobs, experiment.Job, episodes=Packed(list[experiment.Episode]))
+ENTRIES = Shape(schema.turns, experiment.Entry)
+VERSIONS = Shape(schema.versions, experiment.Version)
+EVALUATIONS = Shape(schema.evaluations, experiment.Evaluation, way=Json(experiment.Pass))
+FAILURES = Shape(schema.failures, experiment.Failure)
+ROLLBACKS = Shape(schema.rollbacks, experiment.Rollback)
+OPEN_JOBS = JOBS.own.where(schema.jobs.c.stage == literal_column(str(experiment.Stage.OPEN)))

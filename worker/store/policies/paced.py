@@ -92,6 +92,9 @@ class Plan:
         """The trainer wants `size` groups for that version now, however many it has had for it."""
         self._ledger, self.pace, self.version, self._size = ledger, pace, version, size
         self._recorded = recorded_since(ledger, version)
+        if ledger.buffer.experiment is not None:
+            # Its trainer reads once with each version, whatever `groups_per_version` has become since.
+            self._recorded = dict.fromkeys(self._recorded, pace.groups_per_version)
         floor = floor_at(pace, version)
         self.ready, self.pending = Groups(), Groups()
         """Pending are the open slots and the held groups."""
@@ -113,6 +116,14 @@ class Plan:
         taken = sum(min(count, size) for at, count in self._recorded.items() if self.version < at <= last)
         return (
             max(size - self._recorded.get(self.version, 0), self._size) + (last - self.version) * size - taken
+        )
+
+    def step_size(self) -> int:
+        """How many groups an experiment's batch has: more than usual only if more were dealt than now fit."""
+        last = self.pace.max_staleness + 1 - self.version
+        taken = _up_to_each_version(self.ready + self.pending)
+        return max(
+            [self.pace.groups_per_version, *(-(-have.total() // (at + last)) for at, have in taken if have)]
         )
 
     @cached_property

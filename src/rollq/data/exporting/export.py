@@ -82,6 +82,8 @@ class _Selection:
         self._admin = admin
         self._buffer = buffer
         self._filters: Any = filters.model_dump(exclude_none=True)
+        # An evaluation's episodes would be loaded as training data.
+        self._filters.setdefault("evaluation", False)
         newest = admin.list_items(buffer, limit=1, newest_first=True, **self._filters)
         self._filters["position_max"] = newest[0].position if newest else 0
         # Each group's last position, at eight times its first. A sparse file keeps this out of memory.

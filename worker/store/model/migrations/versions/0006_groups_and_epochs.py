@@ -48,7 +48,8 @@ def upgrade() -> None:
     _rewards()
     add_columns("objects", *columns(TEXT, "fault", nullable=True))
     create_partial_index("objects", "staying", "fault", "fault IS NOT NULL")
-    for table in ("groups", "batches", "cells") if on_postgres() else ():
+    _experiments()
+    for table in ("groups", "batches", "cells", "jobs", "turns", "turn_pieces") if on_postgres() else ():
         # As migration 0001 has it for the tables that turn over quickly.
         eager = "autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0"
         op.execute(f"ALTER TABLE rollq_{table} SET ({eager}, vacuum_index_cleanup = on)")
@@ -170,6 +171,7 @@ def _group(items: Sequence[Row], config: Row, clock: float) -> Row:
         "since": first["created_at"],
         "hold": hold,
         "planned": True,
+        "evaluation": None,
         "lane": min(item["lane"] for item in items),
         "handle": (tid if first["task"] else first["uid"]) if rewarded or hold == _ASSEMBLING else None,
         "oldest": min(item["version"] for item in live or items),
@@ -211,7 +213,7 @@ def _create_groups() -> tuple[sa.Table, sa.Table, sa.Table]:
         "groups",
         "buffer_id id",
         *columns(sa.BigInteger, "buffer_id scope id oldest version tie drawn_for"),
-        *columns(sa.BigInteger, "newest", nullable=True),
+        *columns(sa.BigInteger, "newest evaluation", nullable=True),
         *columns(sa.Double, "since sort_key"),
         *columns(sa.Double, "first_used last_used draw", nullable=True),
         *columns(sa.SmallInteger, "hold lane"),
@@ -254,7 +256,7 @@ def _ledgers(rows: Sequence[Row]) -> None:
             "group_clocks": {"": clock} if clock else {},
         }
         row |= {"schedule": json.dumps(schedule), "notes": json.dumps({"drops": row["drops"]})}
-        row |= {"revision": 0, "group_items": 1, "evict_from": 0}
+        row |= {"revision": 0, "group_items": 1, "evict_from": 0, "experiment": "null"}
         if row["parent"] is None:
             # It is on by default from now on, and 0.1 did not store it.
             row["config_json"] = json.dumps({"check_lengths": False} | json.loads(row["config_json"]))
@@ -263,7 +265,7 @@ def _ledgers(rows: Sequence[Row]) -> None:
         "id",
         *columns(sa.BigInteger, "id"),
         *columns(TEXT, "name", nullable=True),
-        *columns(TEXT, "config_json schedule notes"),
+        *columns(TEXT, "config_json schedule notes experiment"),
         *columns(sa.Boolean, "retains closed by_group has_chores"),
         *columns(
             sa.BigInteger, "written in_flight dropped consumed held ready readable deleted deleted_stale"
@@ -336,7 +338,7 @@ def _batches() -> None:
         "consumer_id number",
         *columns(TEXT, "consumer_id status unit acks carry sources"),
         *columns(sa.BigInteger, "buffer_id number size units discards taken_in acknowledged_in"),
-        *columns(sa.BigInteger, "floor oldest version taker", nullable=True),
+        *columns(sa.BigInteger, "floor oldest version undone_version taker", nullable=True),
         *columns(sa.Boolean, "pinned"),
         *columns(sa.Double, "created_at"),
         *columns(sa.Double, "lapses_at", nullable=True),
@@ -378,3 +380,67 @@ def _rewards() -> None:
     op.execute(f"INSERT INTO rollq_rewards ({kept}) SELECT {kept} FROM {old}")
     op.drop_table(old)
     op.create_index("rollq_rewards_age", "rollq_rewards", ["created_at"])
+
+
+def _experiments() -> None:
+    create_table(
+        "jobs",
+        "buffer_id number",
+        *columns(sa.BigInteger, "buffer_id number tasks_id position epoch version newest"),
+        *columns(sa.BigInteger, "evaluation group_id", nullable=True),
+        *columns(TEXT, "source tasks"),
+        *columns(sa.Double, "since"),
+        *columns(sa.SmallInteger, "stage"),
+        *columns(sa.Boolean, "waiting"),
+        *columns(sa.LargeBinary, "episodes"),
+    )
+    create_table(
+        "turns",
+        "buffer_id job run id",
+        *columns(sa.BigInteger, "buffer_id job run size extra_size"),
+        *columns(sa.BigInteger, "call number", nullable=True),
+        *columns(TEXT, "id upload"),
+        *columns(sa.LargeBinary, "marks"),
+        *columns(sa.LargeBinary, "body", nullable=True),
+    )
+    create_table(
+        "turn_pieces",
+        "buffer_id job run name",
+        *columns(sa.BigInteger, "buffer_id job run"),
+        *columns(TEXT, "name"),
+        *columns(sa.LargeBinary, "data"),
+        blobs=True,
+    )
+    create_table(
+        "versions",
+        "buffer_id number",
+        *columns(sa.BigInteger, "buffer_id number step"),
+        *columns(TEXT, "id"),
+        *columns(TEXT, "weights", nullable=True),
+        *columns(sa.Double, "published_at"),
+        *columns(sa.Boolean, "revoked"),
+    )
+    create_table(
+        "evaluations",
+        "buffer_id number",
+        *columns(sa.BigInteger, "buffer_id number version episodes finished failed rewarded"),
+        *columns(TEXT, "tasks source way"),
+        *columns(sa.Double, "reward_sum"),
+        *columns(sa.Boolean, "cancelled"),
+    )
+    create_table(
+        "failures",
+        "buffer_id number",
+        *columns(sa.BigInteger, "buffer_id number step"),
+        *columns(TEXT, "attempt source task state reason"),
+        *columns(sa.Double, "dealt_at"),
+    )
+    create_table(
+        "rollbacks",
+        "buffer_id number",
+        *columns(sa.BigInteger, "buffer_id number step discarded_groups"),
+        *columns(sa.Double, "at"),
+    )
+    create_partial_index("jobs", "open", "buffer_id number", "stage = 0")
+    create_partial_index("jobs", "waiting", "buffer_id number", "waiting")
+    create_partial_index("jobs", "again", "buffer_id source since number", "stage = 2")

@@ -1,0 +1,1 @@
+"""Experiments: tasks, episodes, versions and the trainer, fitted together on one paced buffer."""

@@ -1,0 +1,99 @@
+"""What a gateway does, with two clients that stand for two gateways."""
+
+import numpy as np
+import pytest
+
+from rollq import InvalidInput
+from tests.experiments.support import answer
+
+
+def ask(gateway, key, prompt, response, reply, **matching):
+    call = gateway.begin_call(key, repr(prompt).encode(), **matching)
+    return call.store(prompt, response, [-1.0] * len(response), reply=reply)
+
+
+def test_turns_from_any_gateway_are_assembled_by_whoever_finishes(lab):
+    experiment, trainer = lab.started(groups_per_step=1)
+    one, two = lab.open(experiment.name), lab.open(experiment.name)
+    own, harnessed = next(experiment.episodes()), one.deal()
+    for episode in (own, harnessed):
+        assert ask(one, episode.key, [1, 2], [3], b"a").branch == "first"
+        assert ask(two, episode.key, [7], [8], b"b").branch == "conversation"
+        assert ask(two, episode.key, [1, 2, 3, 4], [5], b"c").branch is None
+    own.add_turn([1, 2, 3, 4, 5], [6], [-1.0])
+    late = one.begin_call(own.key, b"late")
+    assert own.finish(1.0)
+    assert late.store([1], [2], [-1.0], reply=b"") is None
+    assert two.finish(harnessed.id, 0.0)
+    assert one.finish(harnessed.id, 5.0)
+    assert not one.fail(harnessed.id, "too late")
+    batch = trainer.read()
+    assert [one.tokens.tolist() for one in batch] == [[1, 2, 3, 4, 5, 6], [7, 8], [1, 2, 3, 4, 5], [7, 8]]
+    assert (batch.trained_tokens, [one.reward for one in batch]) == (7, [1, 1, 0, 0])
+
+
+def test_the_first_stored_reply_answers_a_call_and_its_retries(lab):
+    experiment, trainer = lab.started(group_size=1, groups_per_step=1)
+    episode, large = experiment.deal(), b"r" * 2_000_000
+    key, body = episode.key, b"[1]"
+    assert ask(experiment, key, [1], [10], b"seen").reply == b"seen"
+    # The same request again is a new sample, and a retry is of that one.
+    slow = experiment.begin_call(key, body)
+    assert slow.reply is None
+    assert not ask(experiment, key, [1], [11], large, retry=True).duplicate
+    overtaken = slow.store([1], [12], [-1.0], reply=b"unseen" * 300_000)
+    assert (overtaken.duplicate, overtaken.reply) == (True, large)
+    assert experiment.begin_call(key, body, retry=True).reply == large
+
+    assert ask(experiment, key, [2], [13], b"named", idempotency_key="k").reply == b"named"
+    assert ask(experiment, key, [2], [14], b"again", idempotency_key="k").reply == b"named"
+    assert experiment.begin_call(key, b"other", idempotency_key="k").reply is None
+    assert episode.finish(1.0)
+    assert [one.tokens.tolist() for one in trainer.read()] == [[1, 10], [1, 11], [2, 13]]
+
+
+def test_a_key_is_good_only_for_its_open_attempt(lab):
+    experiment, _ = lab.started()
+    episode, sibling = next(experiment.jobs()).episodes
+    key, secret = episode.key, episode.key.rpartition("-")[2]
+    assert experiment.check_key(key)
+    for wrong in (
+        "",
+        key[:-1],
+        key.replace(episode.id, sibling.id),
+        key.replace(secret, "0" * 40),
+        episode.id,
+    ):
+        assert not experiment.check_key(wrong)
+        assert experiment.begin_call(wrong, b"") is None
+    with pytest.raises(InvalidInput, match="an episode's key is not") as refusal:
+        experiment.finish(key)
+    assert secret not in f"{refusal.value}{episode!r}{experiment.history()}"
+
+    ask(experiment, key, [1], [2], b"saved")
+    episode.save()
+    ask(experiment, key, [1, 2], [3], b"not saved")
+    episode.fail("crashed")
+    assert experiment.begin_call(key, b"") is None
+    resumed = experiment.deal()
+    assert [one.response_ids.tolist() for one in resumed.turns] == [[2]]
+    assert experiment.begin_call(resumed.key, b"[1]", retry=True).reply is None
+
+
+def test_a_turn_of_a_revoked_version_cancels_its_attempt(lab):
+    experiment, trainer = lab.started(groups_per_step=1)
+    answer(experiment.deal()), answer(experiment.deal())
+    episode = experiment.deal()
+    revoked = trainer.publish(trainer.read().step, "1")
+    experiment.rollback(0)
+    gateway = lab.open(experiment.name)
+    assert (gateway.version(revoked.id), gateway.version("default")) == (revoked, None)
+    routing = np.zeros((1, 2, 2), np.uint8)
+    call = gateway.begin_call(episode.key, b"a")
+    assert call.store([1], [2], [-1.0], reply=b"", version=episode.version.id, routed_experts=routing)
+    call = gateway.begin_call(episode.key, b"b")
+    assert (
+        call.store([1], [2], [-1.0], reply=b"", version=[episode.version, revoked.id], routed_experts=routing)
+        is None
+    )
+    assert [(one.id, one.state) for one in experiment.history().attempts] == [(episode.id, "cancelled")]

@@ -1,0 +1,102 @@
+"""An experiment's own way through a task buffer, which it reads without its lock and never changes."""
+
+import struct
+
+from sqlalchemy import func, select
+from xxhash import xxh3_64_intdigest
+
+from rollq.core.errors import InvalidInput, UnknownBuffer
+from rollq.core.experiment_config import ExperimentConfig
+from rollq.core.packing import pack
+from rollq.worker.store.db.statements import BUFFER, Transaction
+from rollq.worker.store.ledger import STEP, Ledger
+from rollq.worker.store.model.experiment import Pass, Way
+from rollq.worker.store.model.groups import WITHDRAWN
+from rollq.worker.store.model.schema import groups
+from rollq.worker.store.model.tracking import GROUPS
+
+_FIRST = select(func.min(groups.c.id)).where(groups.c.buffer_id == BUFFER)
+_ROUND = struct.Struct("<BQ")
+_ROUNDS = 8
+
+
+def shuffled(index: int, size: int, seed: int) -> int:
+    """The index-th of a permutation of range(size), so that a pass needs to store only how far it is.
+
+    A Feistel network permutes the next power of four, and is applied again until it lands within the range.
+    """
+    bits = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for number in range(_ROUNDS):
+            left, right = right, left ^ xxh3_64_intdigest(_ROUND.pack(number, right), seed) & mask
+        if (index := left << bits | right) < size:
+            return index
+
+
+def open_buffer(transaction: Transaction, name: str) -> Ledger:
+    try:
+        ledger = Ledger.open(transaction, name, lock=False)
+    except UnknownBuffer:
+        raise UnknownBuffer(
+            f"there is no task buffer {name!r}; make it with `rollq load --kind task`, or check the name"
+        ) from None
+    if ledger.config.kind != "task":
+        raise InvalidInput(f"{ledger.label} holds experiences, not tasks")
+    return ledger
+
+
+def begin(transaction: Transaction, name: str, seed: int | None) -> Pass:
+    tasks = open_buffer(transaction, name)
+    written = tasks.buffer.written
+    low = tasks.column(_FIRST)[0] or written + 1
+    return Pass(tasks.buffer.id, low, written + 1 - low, seed)
+
+
+def take(transaction: Transaction, way: Pass) -> int | None:
+    """The position of the next task that is stored and not discarded. It looks at a step's worth."""
+    stop, count = min(way.visited + STEP, way.size), 1
+    while way.visited < stop:
+        indexes = range(way.visited, min(way.visited + count, stop))
+        positions = [
+            way.low + (at if way.seed is None else shuffled(at, way.size, way.seed)) for at in indexes
+        ]
+        # Each task is a group by itself, whose id is its position.
+        found = map(GROUPS.read, transaction.all(GROUPS.by_key, buffer=way.buffer_id, keys=positions))
+        stored = {group.id for group in found if group.members[0].drop_reason not in WITHDRAWN}
+        for position in positions:
+            way.visited += 1
+            if position in stored:
+                way.dealt += 1
+                return position
+        count *= 16
+    return None
+
+
+def next_of(transaction: Transaction, config: ExperimentConfig, source: str, way: Way) -> int | None:
+    """A source's next task, which is in `way.current` and `way.epoch`. None if it has none for now."""
+    if config.epochs is not None and way.epoch >= config.epochs:
+        return None
+    old = way.current
+    if old is not None and (position := take(transaction, old)) is not None:
+        return position
+    seed = config.seed
+    epoch = way.epoch + (old is not None and old.is_over and old.dealt > 0)
+    if epoch == config.epochs:
+        return None
+    try:
+        new = begin(
+            transaction,
+            config.tasks[source],
+            None if seed is None else xxh3_64_intdigest(pack([seed, source, epoch])) >> 1,
+        )
+    except (UnknownBuffer, InvalidInput):
+        # It has been deleted since the experiment was declared, and may be loaded again.
+        return None
+    if old is not None and old.buffer_id == new.buffer_id:
+        nothing_new = not old.dealt and old.low + old.size == new.low + new.size
+        if nothing_new or not old.is_over:
+            return None
+    way.epoch, way.current = epoch, new
+    return take(transaction, new)
