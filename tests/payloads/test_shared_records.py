@@ -148,6 +148,18 @@ def test_a_rank_or_a_reader_of_some_fields_downloads_little_more(
 
 
 @SQLITE
+def test_a_batch_that_ends_inside_a_group_still_comes_with_its_records(placed):
+    buffer, items = placed.buffer(), [one for _ in range(12) for one in group(4, 10)]
+    for index, one in enumerate(items):
+        one.eid.task = index // 4
+    placed.producer(buffer).write(items)
+    consumer = placed.wire(buffer, "join")["consumer"]
+    assert (
+        len(placed.wire(buffer, "read", consumer=consumer, number=1, size=46, shared=True)["records"]) == 12
+    )
+
+
+@SQLITE
 def test_an_image_is_stored_once_for_all_the_groups_of_a_write(placed):
     buffer, image, items = placed.buffer(), noise(7, 1_000_000), [*group(4, 10), *group(4, 10), *group(1, 10)]
     for index, one in enumerate(items):

@@ -39,6 +39,12 @@ def _fitting(entries: list[Entry], room: int, request: messages.Listing) -> tupl
     return entries, room - size
 
 
+def _lacks_much(distinct: Sequence[Sequence[Entry]]) -> bool:
+    """Whether a share lacks enough of its records to fetch them in parts, at a round trip more."""
+    stored = sum([sharing[0].stored for sharing in distinct])
+    return sum([one[0].stored * len(one) // one[0].members for one in distinct]) < 0.9 * stored
+
+
 def batch(call: Call, ledger: Ledger, served: Served, request: messages.Listing) -> Reply:
     """A share, for `send_off` to complete."""
     lines = served.share[request.skip or 0 :]
@@ -53,10 +59,12 @@ def batch(call: Call, ledger: Ledger, served: Served, request: messages.Listing)
     }
     apart = not request.shared and any(entry.members > 1 for entry in entries)
     records: list[Record | None] = []
-    for sharing in ([entry] for entry in entries) if apart else by_record(entries):
+    distinct = [[entry] for entry in entries] if apart else by_record(entries)
+    in_parts = _lacks_much(distinct)
+    for sharing in distinct:
         item = items.get(sharing[0].position)
         records.append(record := None if item is None or (apart and sharing[0].members > 1) else item.record)
-        if record and (request.layouts or len(sharing) < record.members):
+        if record and (request.layouts or (in_parts and len(sharing) < record.members)):
             sharing[0].layout = record.layout
     entries, room = _fitting(entries, call.worker.connection.message_bytes, request)
     # A batch that fits the reply comes with it, which saves a waiting trainer a round trip.
