@@ -4,7 +4,7 @@ import os
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollq.client.decoding import Decoder, decoder_for
@@ -57,7 +57,7 @@ class Hand:
     evaluation: bool
     temperature: float
     attempts: list[Attempt]
-    secrets: list[str]
+    secrets: list[str] = field(repr=False)
 
 
 class Dealer:

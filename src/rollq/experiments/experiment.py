@@ -98,8 +98,16 @@ class _Experiment(Client[ExperimentEngine]):
             self._timeout,
         )
         # It is declared once. If it is deleted later, that should be an error, not undone.
-        declared = self.name if self._engine.link.is_open else self._declared
-        return lambda: TrainerEngine(declared, Session(settings, "trainer", timeout), options, step)
+        known = self._engine.link.is_open
+        declared = self.name if known else self._declared
+
+        def build() -> TrainerEngine:
+            session = Session(settings, "trainer", timeout)
+            # The URL has been seen to be right, so silence is an outage to wait out.
+            session.answered = known
+            return TrainerEngine(declared, session, options, step)
+
+        return build
 
     def _timed_out(self, dealing: Dealing) -> ReadTimeout:
         return ReadTimeout(f"no episode of {self.name!r} after {self._timeout:g} s: {dealing.reason}")
