@@ -156,7 +156,7 @@ class Upkeep:
         if await self._run(where, partial(chores.has_overdue, listening=self._listening_for()), lock=False):
             with self._by_itself(f"upkeep of {buffer!r}"):
                 # What they wait for may have been published in time, and still be in the stream.
-                since = time.monotonic() - await self._worker.streams.backlog_age(buffer)
+                since = time.monotonic() - await self._worker.feeders.delay(buffer)
                 # Both are taken under the lock, since an outage may come before it.
                 return await self._run(
                     where,

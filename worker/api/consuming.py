@@ -98,6 +98,9 @@ class _Poll:
         outcome = reads.read(ledger, self._request, stream_empty=stream_empty)
         if isinstance(outcome, Served):
             return _Batch(outcome, serving.batch(self._call, ledger, outcome, self._request))
+        if isinstance(outcome, Waiting) and self._request.since is None:
+            # Its later attempts take what is there now before what comes meanwhile.
+            self._request = self._request.model_copy(update={"since": outcome.position})
         return outcome
 
     def _queue(self) -> Hashable:

@@ -17,6 +17,7 @@ from rollq.core.packing import unpack
 from rollq.transport.connection import Connection
 from rollq.transport.flow_control import backoff
 from rollq.worker.ingest.jetstream import ACK_WAIT, JetStreamOff, Published, Streams
+from rollq.worker.ingest.overtaking import Backlog, Noted, Openings
 from rollq.worker.ingest.parsing import parse_part
 from rollq.worker.store.facade import Store
 from rollq.worker.store.ingest import writes
@@ -30,7 +31,9 @@ log = logging.getLogger(__name__)
 _NEVER_STORABLE = (InvalidInput, TooLarge)
 _LOOK_FOR_JETSTREAM = 10.0
 _PAUSE_AFTER_FAILURE = 0.25
-LOOK_FOR_STRAYS = _LOOK_FOR_ROOM = 3.0
+LOOK_FOR_STRAYS = 3.0
+_LOOK_BEHIND_A_REFUSAL = 1.0
+_OVERTAKE_AT_ONCE = 64
 
 
 class Feeders:
@@ -43,6 +46,7 @@ class Feeders:
         self._tasks: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._heads: dict[str, int] = {}
         self._stalled: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self._backlogs: dict[str, Backlog] = {}
         self._complaints = Complaints(log)
 
     def start(self, buffer: str, buffer_id: int) -> None:
@@ -54,6 +58,7 @@ class Feeders:
         for key, task in list(self._tasks.items()):
             if task.done() or key not in buffers.items():
                 self._tasks.pop(key).cancel()
+                self._backlogs.pop(key[0], None)
         for buffer, buffer_id in buffers.items():
             self.start(buffer, buffer_id)
 
@@ -61,6 +66,12 @@ class Feeders:
         tasks = list(self._tasks.values())
         self.follow({})
         await stop(*tasks)
+
+    async def delay(self, buffer: str) -> float:
+        """For how long a message that needs no room may have been in the stream."""
+        age = await self._streams.backlog_age(buffer)
+        backlog = self._backlogs.get(buffer)
+        return min(age, time.monotonic() - backlog.blocked_at) if backlog else age
 
     async def _feed(self, buffer: str) -> None:
         """Pull, and look after the stream whenever that fails.
@@ -106,6 +117,7 @@ class Feeders:
                     in_doubt = idle = False
                 else:
                     in_doubt, idle = False, not in_doubt
+                    self._backlogs.pop(buffer, None)
             except Exception as error:
                 # One failure is no news: a dropped connection, a change of leader, or a deleted buffer.
                 if in_doubt or not isinstance(error, RollqError):
@@ -204,11 +216,48 @@ class Feeders:
                 await self._wait_for_room(buffer, refused)
 
     async def _wait_for_room(self, buffer: str, refused: Sequence[Part]) -> None:
-        def has_room(ledger: Ledger) -> Waiting | None:
-            return Waiting() if all(writes.must_wait(ledger, part) for part in refused) else None
+        """Meanwhile, store what is behind these parts in the stream and needs no room."""
+        backlog, tried = self._backlogs.setdefault(buffer, Backlog(self._streams, buffer)), None
 
-        job = Job(has_room, queue=has_room, awaits=Awaited.ROOM, until=time.monotonic() + _LOOK_FOR_ROOM)
-        await self._store.line(buffer).submit(job)
+        def look(ledger: Ledger) -> Openings | Waiting | None:
+            if not all(writes.must_wait(ledger, part) for part in refused):
+                return None
+            return Waiting() if (openings := Openings.of(ledger)) == tried else openings
+
+        while True:
+            job = Job(look, queue=look, awaits=Awaited.ROOM, until=time.monotonic() + _LOOK_BEHIND_A_REFUSAL)
+            if (found := await self._store.line(buffer).submit(job)) is None:
+                return
+            tried = found if isinstance(found, Openings) else None
+            if tried is not None:
+                async with backlog.lock:
+                    if await self._overtake(buffer, backlog, await backlog.fitting(tried)):
+                        tried = None
+
+    async def _overtake(self, buffer: str, backlog: Backlog, fitting: Sequence[Noted]) -> bool:
+        """Store these writes until one is refused after all. Returns whether any was dealt with."""
+        done: list[Noted] = []
+        for write in fitting[:_OVERTAKE_AT_ONCE]:
+            stored = all([await self._store_ahead(buffer, backlog, one) for one in write.sequences])
+            # Parts that were stored before the notes began can make a write need room for good.
+            if stored or not write.has_first_part:
+                done.append(write)
+            if not stored:
+                break
+        backlog.forget(done)
+        return bool(done)
+
+    async def _store_ahead(self, buffer: str, backlog: Backlog, sequence: int) -> bool:
+        if (message := await backlog.message(sequence)) is not None:
+            [outcome] = await self._store.store_parts(buffer, [parse_part(message.data, published=True)])
+            if isinstance(outcome, _NEVER_STORABLE):
+                await self._set_aside(buffer, message, outcome)
+            elif not isinstance(outcome, dict):
+                return False
+            # If it stays, it is a duplicate in its turn.
+            with contextlib.suppress(RollqError):
+                await self._streams.remove(buffer, message)
+        return True
 
     async def _set_aside(self, buffer: str, message: Published, refusal: RollqError) -> None:
         write_id = None

@@ -41,7 +41,7 @@ _PROBE_WAIT = 0.25
 _PULL_GRACE = 1.0
 _PULL_MESSAGES = 16
 _NANOSECONDS = 10**9
-_STREAM_NOT_FOUND = 10059
+_NO_SUCH_STREAM_OR_MESSAGE = {10059, 10037}
 _NOT_ENABLED = {10039, 10076}
 # A cluster cannot place a stream while one of its servers is down, and calls that a bad request too.
 _NO_PEERS = 10005
@@ -127,11 +127,11 @@ class Streams:
         return protocol.subject(self._settings.prefix, buffer, protocol.PUBLISH)
 
     async def _api(self, method: str, body: dict[str, Any] | None = None) -> dict[str, Any] | None:
-        """Call the API. None means that there is no such stream."""
+        """Call the API. None means that there is no such stream or message."""
         data = b"" if body is None else json.dumps(body).encode()
         try:
             reply: dict[str, Any] = json.loads((await self._request(method, data)).data)
-            if "error" in reply and reply["error"].get("err_code") != _STREAM_NOT_FOUND:
+            if "error" in reply and reply["error"].get("err_code") not in _NO_SUCH_STREAM_OR_MESSAGE:
                 raise _failure(method, reply["error"])
         except Unavailable:
             if self._outage is not None:
@@ -238,6 +238,11 @@ class Streams:
             if len(page["streams"] or ()) + len(page.get("missing", ())) < page["limit"]:
                 break
         return {name.partition("~")[2]: one["first_seq"] for name, one in states.items() if one["messages"]}
+
+    async def span(self, buffer: str) -> range | None:
+        """The numbers from the oldest message to the latest, if there is any."""
+        state = await self._state(buffer)
+        return range(state["first_seq"], state["last_seq"] + 1) if state["messages"] else None
 
     async def get(self, buffer: str, sequence: int) -> Published | None:
         """The first message from this number on, straight from the stream rather than by its consumer."""

@@ -19,6 +19,7 @@ BY_HANDLE = Lookup(_WITH_HANDLE, _c.handle)
 _OPEN = Lookup(_WITH_HANDLE.where(_c.lane + ZERO == Lane.HELD, _c.hold == Hold.ASSEMBLING), _c.handle)
 OLDEST_HELD = in_lane(Lane.HELD).order_by(_c.id).limit(LIMIT)
 _ASSEMBLING = OLDEST_HELD.where(_c.hold == Hold.ASSEMBLING)
+_OPEN_KEYS = _ASSEMBLING.with_only_columns(_c.source, _c.handle)
 _LONGEST_HELD = in_lane(Lane.HELD).order_by(_c.since).limit(LIMIT)
 _HELD_SINCE = _LONGEST_HELD.with_only_columns(_c.since)
 _OVERDUE = _LONGEST_HELD.where(_c.since <= bindparam("cutoff"))
@@ -31,6 +32,13 @@ GroupKey = tuple[str, str]
 def open_groups(ledger: Ledger, keys: Iterable[GroupKey]) -> dict[GroupKey, Group]:
     """Those of these groups that still wait for runs."""
     return {(one.source, one.tid): one for one in ledger.groups.load(_OPEN, keys=[tid for _, tid in keys])}
+
+
+def open_keys(ledger: Ledger) -> list[GroupKey]:
+    """Those of the oldest groups that still wait for runs."""
+    if ledger.config.group_size is None:
+        return []
+    return [(row[0], row[1]) for row in ledger.all(_OPEN_KEYS, limit=STEP)]
 
 
 def runs_of(group: Group) -> set[int]:
@@ -107,7 +115,12 @@ def _could_come_from(ledger: Ledger, group: Group) -> float:
     missing, times = {name for _, name in lacking(ledger, group)}, [group.since]
     for reader in ledger.main.readers():
         sets = [at for name, at in reader.buffer.notes.sets.items() if name in missing]
-        if sets and reader is not ledger and (copy := reader.groups.get(group.id)):
+        if reader is ledger or (copy := reader.groups.get(group.id)) is None:
+            continue
+        if not reader.buffer.notes.sets:
+            # What a new reader sets is not known until it has been through its first batch.
+            times.append(copy.since)
+        elif sets:
             times += [copy.since, *(member.used_at or 0 for member in copy.members)]
             if copy.lane == Lane.QUEUE:
                 times += sets

@@ -198,9 +198,9 @@ def refusal(ledger: Ledger, rows: Sequence[Arrival]) -> BufferFull | None:
 
 def must_wait(ledger: Ledger, part: Part) -> bool:
     """Whether a part that was refused for want of room would be refused again."""
-    return bool(part.whole or staging.complete(ledger, [part.upload])) and bool(
-        refusal(ledger, rows_of(ledger, part))
-    )
+    if ledger.recall([part.request_id]) or not (part.whole or staging.complete(ledger, [part.upload])):
+        return False
+    return refusal(ledger, rows_of(ledger, part)) is not None
 
 
 def _turn_away(ledger: Ledger, part: Part, error: RollqError) -> None:
