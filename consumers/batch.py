@@ -42,6 +42,11 @@ class Delivery:
     def entries(self) -> list[Entry]:
         return self.answer["items"]
 
+    @property
+    def is_one_unit(self) -> bool:
+        """Whether the read asked for one item or one group for each rank."""
+        return self.demand.unit != "tokens" and self.demand.size == self.member.ranks
+
     def take(self) -> bool:
         """False if a concurrent read was quicker."""
         if not self._taken.acquire(blocking=False):
@@ -84,7 +89,6 @@ class BaseBatch(Sequence[Any]):
         number: int,
         parts: Sequence[tuple[Answer, list[Any]]],
         scope: str,
-        key: str | None = None,
         deliveries: Sequence[Delivery] = (),
         owner: object = None,
     ) -> None:
@@ -94,7 +98,13 @@ class BaseBatch(Sequence[Any]):
         self._owner = owner
         self._items = [item for _, items in parts for item in items]
         self._entries = [answer["items"] for answer, _ in parts]
-        self._scope, self._key = scope, key
+        self._scope = scope
+        # Whether these items can come again only as this very batch.
+        self._repeats = all(one.member.keeps_its_batches for one in deliveries) or (
+            len(deliveries) == 1 and deliveries[0].is_one_unit
+        )
+        first = deliveries[0].member if deliveries else None
+        self._key = f"{first.id}:{number}" if first and first.keeps_its_batches and first.ranks == 1 else None
         self._tokens = sum(answer["tokens"] for answer, _ in parts)
         self.number = number
         self.positions = [entry.position for entries in self._entries for entry in entries]
@@ -106,18 +116,19 @@ class BaseBatch(Sequence[Any]):
             number=first.number,
             parts=[(one.answer, one.items.result()) for one in deliveries],
             scope=first.member.scope,
-            key=f"{first.member.id}:{first.number}" if first.member.keeps_its_batches else None,
             deliveries=deliveries,
             owner=owner,
         )
 
     @property
     def key(self) -> str:
-        """The same whenever these items are delivered again together, so it suits as their results' write id.
-
-        A named consumer gets a batch again as it was. An unnamed one may get its items among others, so
-        there the key is safe only for batches of one item or one group.
-        """
+        """The same whenever these items are delivered again, so it suits as their results' write id."""
+        if not self._repeats:
+            raise InvalidInput(
+                "this batch's items can come again among others, under another key, and their results would "
+                "be stored twice. Use task.key, read one item or group at a time, or give the consumer a "
+                "name and void_unfit=False"
+            )
         return self._key or key_of(self._scope, [entry for entries in self._entries for entry in entries])
 
     @cached_property

@@ -26,8 +26,9 @@ class Membership:
         self.speaker = {"consumer": consumer, "epoch": epoch, **self.identity(options)}
         """What tells a worker whose request this is."""
         self.scope = f"{buffer.id}/{options.reader_name or ''}"
-        self.keeps_its_batches = options.name is not None and options.dp_size == 1
+        self.keeps_its_batches = options.name is not None and not options.void_unfit
         """Whether a batch that comes again has the same number and the same items."""
+        self.ranks = options.dp_size
         self.returned: set[int] = set()
         """Batches that the caller has had, and has neither acknowledged nor given back."""
         self.given_back = 0

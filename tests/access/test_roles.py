@@ -23,6 +23,7 @@ ALLOWED = {
         *consuming.VERBS,
         "resume",
         "figures",
+        "stats",
         "announce",
         "saved",
         "evaluate",

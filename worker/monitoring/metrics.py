@@ -140,6 +140,12 @@ class Metrics:
         text = "Items by state; deleted ones stay counted."
         states = [((one["name"], state), {"count": one[state]}) for one in buffers for state in STATES]
         _export(shared, {"items": (text, "count")}, ["buffer", "state"], states)
+        drops = [
+            ((one["name"], reason), {"count": count})
+            for one in buffers
+            for reason, count in one["dropped_by"].items()
+        ]
+        _export(shared, {"dropped_items": ("Dropped items by reason.", "count")}, ["buffer", "reason"], drops)
         _export(shared, _BUFFER_GAUGES, ["buffer"], [((one["name"],), _figures(one)) for one in buffers])
         experiments = [((one["name"],), one["experiment"]) for one in buffers if one["experiment"]]
         _export(shared, _EXPERIMENT_GAUGES, ["buffer"], experiments)

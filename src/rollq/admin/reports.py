@@ -176,6 +176,7 @@ class Stats:
             numbers[f"source/{source.name}/ready"] = source.ready
             numbers[f"source/{source.name}/target"] = source.target
             numbers[f"source/{source.name}/share"] = source.share
+        numbers |= {f"dropped/{reason}": count for reason, count in self.dropped_by.items()}
         numbers |= {f"reader/{reader.name}/lag": reader.lag for reader in self.readers}
         for name, value in vars(self.experiment).items() if self.experiment else ():
             if isinstance(value, int):

@@ -55,6 +55,7 @@ def _facts(stats: Stats) -> Table:
         "counted for reader": stats.reader,
         "active explorers": stats.explorers,
         "wasted": stats.wasted and f"{stats.wasted:,} ({_percent(stats.wasted_share)}), never used",
+        "dropped as": ", ".join(f"{reason} {count:,}" for reason, count in sorted(stats.dropped_by.items())),
         "suspended": stats.suspended and f"{stats.suspended:,} of the held, by a priority of 0",
         "objects": stats.store_bytes and f"{decimal(stats.store_bytes)} in the payload store",
         "staged": stats.staged_bytes and f"{decimal(stats.staged_bytes)} of unfinished writes",

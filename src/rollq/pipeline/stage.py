@@ -192,7 +192,7 @@ class Stage:
     ) -> None:
         try:
             async with self._operating:
-                work = await self._flow.prepare(batch, batch.key, None)
+                work = await self._flow.prepare(batch, batch.key if self._config.output else None, None)
             await turn.wait()
             metrics = await self._flow.deliver(work)
             next_turn.set()

@@ -66,6 +66,7 @@ def scrape_a_run_with_every_feature(rq, workers):
 
     assert figure("served_items_total") == 2, "the judge's reads must not hide a starved trainer"
     assert [figure(one) for one in ("open_slots", "wasted_items", "trainer_model_version")] == [1, 1, 4]
+    assert figure("dropped_items", reason="discarded") == 1
     assert figure("oldest_slot_seconds") > 0
     assert [figure("source_target_ratio", source=source) for source in ("math", odd)] == [0.75, 0.25]
     assert figure("source_share_ratio") == 1

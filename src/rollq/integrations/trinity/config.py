@@ -34,8 +34,9 @@ def buffer_config(config: Any) -> BufferConfig:
         "name": config.name,
         # The queue counts writes, and an explorer step writes about one training batch.
         "capacity": config.capacity * config.batch_size or None,
-        # The queue has no such limit, and a refused write would end the run.
+        # The queue makes no such checks, and a refused write would end the run.
         "max_experience_bytes": 0,
+        "check_lengths": False,
     }
     if config.replay_buffer is not None and config.replay_buffer.enable:
         fields |= _replay(config.replay_buffer)

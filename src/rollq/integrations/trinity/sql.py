@@ -53,7 +53,8 @@ async def import_sql(
             await admin.stats(buffer)
         except UnknownBuffer:
             kind = "experience" if schema else "task"
-            await admin.create_buffer(BufferConfig(name=buffer, kind=kind, max_experience_bytes=0))
+            lenient = BufferConfig(name=buffer, kind=kind, max_experience_bytes=0, check_lengths=False)
+            await admin.create_buffer(lenient)
     added, convert = 0, Converter()
     await storage.prepare()
     try:

@@ -22,7 +22,9 @@ class Journal:
     def __init__(self, buffer: str, name: str, **connection: Any) -> None:
         self._buffer = buffer
         # verl chooses the groups, and `record` lifts those to the front. A refused write would end the run.
-        self._config = BufferConfig(name=buffer, order="priority", decay=0, max_experience_bytes=0)
+        self._config = BufferConfig(
+            name=buffer, order="priority", decay=0, max_experience_bytes=0, check_lengths=False
+        )
         self._admin = Admin(**connection)
         self._producer = Producer(buffer, **connection)
         self._consumer = Consumer(buffer, name=name, launch=new_launch(), **connection)
@@ -41,6 +43,8 @@ class Journal:
         # Limits such as retention are the user's to set.
         limits = stored.model_dump(exclude={"order", "decay"}) if stored else {}
         self._admin.create_buffer(BufferConfig(**self._config.model_dump() | limits))
+        if stored and stored.check_lengths:
+            self._admin.update_buffer(self._buffer, check_lengths=False)
         if must_be_empty and self._admin.stats(self._buffer).written:
             raise InvalidInput(
                 f"trainer.resume_mode is 'disable', but buffer {self._buffer!r} holds an earlier run, whose "
