@@ -79,8 +79,8 @@ class Evidence:
         return {uid: sent for sent in self.of("sent", "paced") for uid, _ in sent["items"]}
 
     def left_over(self, buffer):
-        """The uids that may stay unserved: a last group that the ranks could not share, and a stale group
-        for each write that came after its slot's lease had run out, and so was one more than planned.
+        """The uids that may stay unserved: a stale group for each write that came after its slot's lease
+        had run out, and so was one more than planned.
         """
         if buffer != "paced" or buffer not in self.store:
             return []
@@ -88,10 +88,8 @@ class Evidence:
         floor = max((share["version"] for share in shares), default=0) - PACE.max_staleness
         unserved = [item.uid for item, times in _times_served(self, buffer) if not times]
         stale = [uid for uid in unserved if origins[uid]["version"] < floor]
-        fresh = [uid for uid in unserved if uid not in stale]
         late = sum(sent.get("slot") in self.expired_slots for sent in origins.values())
-        odd = (len(self.store[buffer]) - len(stale)) // GROUP_SIZE % RANKS
-        return stale * (len(stale) <= late) + fresh * (odd and len(fresh) == GROUP_SIZE)
+        return stale * (len(stale) <= late)
 
 
 def confirmed_writes_are_stored_once_and_intact(evidence):
@@ -165,7 +163,8 @@ def ranks_get_equal_shares_of_whole_groups(evidence):
             if len(runs) != GROUP_SIZE or sorted(group) != sorted(members[_group(group[0])]):
                 yield f"batch {share['key']} has the broken group {group}"
     for key, counts in sizes.items():
-        if counts != counts[:1] * RANKS:
+        # Only a short batch, at the end, may fail to divide.
+        if len(counts) != RANKS or max(counts) - min(counts) > (sum(counts) < PACE.groups_per_version):
             yield f"batch {key} has shares of {counts} groups"
 
 

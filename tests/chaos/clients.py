@@ -57,7 +57,7 @@ def rollout(draw, eid, *, large, least=0, **fields):
 def contents(batch, buffer, *, name=None, reader=None, dp_rank=0, **_):
     """A batch as the journal has it."""
     return {
-        "key": f"{buffer}/{name}:{batch.number}" if name else batch.key,
+        "key": f"{buffer}/{name}:{batch.number}" if name else f"{buffer}/{reader}:{batch.positions}",
         "number": batch.number,
         "reader": reader,
         "rank": dp_rank,
@@ -190,6 +190,8 @@ class Rank(Consumer):
             time.sleep(0.1)
 
 
+# One launch throughout, so that a rank which restarts alone does not fence the other.
+_JOB = {"name": "trainer", "launch": "only", "groups": 4, "dp_size": RANKS}
 CLIENTS = [
     *(
         Producer(f"{buffer.name}-{verb}", buffer.name, {"verb": verb})
@@ -200,10 +202,7 @@ CLIENTS = [
     Consumer("named-prefetch", "named", {"name": "prefetch", "batch_size": 8, "prefetch": 2}),
     Consumer("unnamed-plain", "unnamed", {"lease": 6, "batch_size": 8}),
     Consumer("unnamed-prefetch", "unnamed", {"lease": 6, "batch_size": 8, "prefetch": 2}),
-    *(
-        Rank(f"rank-{rank}", "groups", {"name": "trainer", "groups": 4, "dp_rank": rank, "dp_size": RANKS})
-        for rank in range(RANKS)
-    ),
+    *(Rank(f"rank-{rank}", "groups", _JOB | {"dp_rank": rank}) for rank in range(RANKS)),
 ]
 
 

@@ -136,7 +136,7 @@ class Load(contextlib.ExitStack):
             rollouts = [self._rollout(task, run, large if task == 0 else None) for task in range(3)]
             # The last task never gets its second run, and times out.
             self._producer.write(rollouts[: 3 - run])
-            self._producer.set_rewards({one.eid.rid: 1.0 for one in rollouts[:2]})
+            self._producer.set_rewards({one.eid.uid: 1.0 for one in rollouts[:2]})
         batch = self._learner.read(min_model_version=self._version - 10)
         self._learner.update_priorities({position: self._draw.random() for position in batch.positions})
         if self._every(6):

@@ -23,53 +23,44 @@ def test_a_reward_belongs_to_the_rollout_that_it_was_given_for(rq, first_early, 
     buffer = rq.buffer(require_reward=True)
     producer, consumer = rq.producer(buffer), rq.consumer(buffer, batch_size=2)
     for reward, early in ((1.0, first_early), (0.0, second_early)):
+        steps = rollout(0, 1)
         if early:
-            producer.set_rewards({"0/t/0": reward})
-        producer.write(rollout(0, 1))
+            producer.set_rewards({steps[0].eid.uid: reward}, per="run")
+        producer.write(steps)
         if not early:
             assert rq.counts(buffer)["held"] == 2
-            producer.set_rewards({"0/t/0": reward})
+            producer.set_rewards({steps[0].eid.uid: reward}, per="run")
         assert rewards(consumer.read()) == [reward, reward]
 
 
-def test_a_reward_goes_to_later_steps_but_not_to_a_repeated_one(rq):
-    buffer = rq.buffer(require_reward=True)
-    producer = rq.producer(buffer)
-    producer.write(rollout(0))
-    producer.set_rewards({"0/t/0": 1.0})
-    for steps in ([1, 2], [0], [3]):
-        producer.write(rollout(*steps))
-    producer.set_rewards({"0/t/0": 0.5})
-    assert rewards(rq.consumer(buffer).read(5)) == [1.0, 1.0, 1.0, 0.5, 0.5]
-
-
 def test_a_late_copy_of_a_reward_is_not_taken_for_the_next_rollouts(rq, wire):
-    buffer, request = rq.buffer(require_reward=True), {"request_id": unique(), "rewards": {"0/t/0": 1.0}}
+    buffer, steps = rq.buffer(require_reward=True), rollout()
+    request = {"request_id": unique(), "rewards": {steps[0].eid.uid: 1.0}}
     for _ in range(2):
-        rq.producer(buffer).write(rollout())
+        rq.producer(buffer).write(steps)
         wire(buffer, "reward", **request)
     assert rq.counts(buffer) == {"ready": 1, "held": 1}
 
 
 def test_the_reward_of_a_rollout_that_timed_out_goes_to_no_other(clocked):
-    buffer = clocked.buffer(require_reward=True, hold_timeout=30)
+    buffer, steps = clocked.buffer(require_reward=True, hold_timeout=30), rollout()
     producer = clocked.producer(buffer)
-    producer.write(rollout())
+    producer.write(steps)
     clocked.advance(61)
-    producer.set_rewards({"0/t/0": 1.0})
+    producer.set_rewards({steps[0].eid.uid: 1.0}, per="run")
     producer.write(rollout())
     assert clocked.counts(buffer) == {"dropped": 1, "held": 1}
 
 
 @pytest.mark.parametrize("order", ["write discard reward", "discard write reward", "discard reward write"])
 def test_the_reward_of_a_discarded_rollout_goes_to_no_other(rq, order):
-    buffer = rq.buffer(require_reward=True)
+    buffer, doomed = rq.buffer(require_reward=True), rollout()
     producer = rq.producer(buffer)
     slot = producer.reserve(0)
     steps = {
-        "write": lambda: slot.write(rollout()),
+        "write": lambda: slot.write(doomed),
         "discard": lambda: rq.admin.discard(buffer, model_version_min=0),
-        "reward": lambda: producer.set_rewards({"0/t/0": 1.0}),
+        "reward": lambda: producer.set_rewards({doomed[0].eid.uid: 1.0}, per="run"),
     }
     for step in order.split():
         steps[step]()
@@ -78,26 +69,22 @@ def test_the_reward_of_a_discarded_rollout_goes_to_no_other(rq, order):
 
 
 def test_what_is_left_of_a_rollout_shares_no_reward_with_the_next(rq):
-    buffer = rq.buffer(require_reward=True)
+    buffer, first, second = rq.buffer(require_reward=True), rollout(0, 1), rollout(0, 1)
     producer = rq.producer(buffer)
-    producer.write(rollout(0, 1))
+    producer.write(first)
     rq.admin.discard(buffer, positions=[1])
-    producer.write(rollout(0, 1))
-    for reward in (1.0, 0.5):
-        producer.set_rewards({"0/t/0": reward})
+    producer.write(second)
+    producer.set_rewards({first[0].eid.uid: 1.0, second[0].eid.uid: 0.5}, per="run")
     assert rewards(rq.consumer(buffer).read(3)) == [1.0, 0.5, 0.5]
 
 
 def test_rewards_tell_sources_apart(rq):
-    buffer = rq.buffer(require_reward=True)
+    buffer, steps = rq.buffer(require_reward=True), rollout()
     for source in ("math", "code"):
-        rq.producer(buffer, source=source).write(rollout())
-    rq.producer(buffer).set_rewards({"0/t/0": 0.25}, source="code")
-    rq.producer(buffer).set_rewards({"0/t/0": 0.75})
-    assert [(one.source, one.reward) for one in rq.consumer(buffer).read(2)] == [
-        ("math", 0.75),
-        ("code", 0.25),
-    ]
+        rq.producer(buffer, source=source).write(steps)
+    rq.producer(buffer).set_rewards({steps[0].eid.uid: 0.25}, source="code")
+    rq.producer(buffer).set_rewards({steps[0].eid.uid: 0.75})
+    assert {one.source: one.reward for one in rq.consumer(buffer).read(2)} == {"math": 0.75, "code": 0.25}
 
 
 def test_a_full_buffer_takes_the_runs_that_complete_its_groups(clocked):

@@ -119,12 +119,12 @@ def test_a_reward_before_after_or_twice_is_applied_once(rq):
     )
     steps = [experience(task="t", run=3, step=step) for step in range(2)]
     judge.set_rewards({early.eid.uid: 1})
-    judge.set_rewards({early.eid.uid: -1, early.eid.rid: -1})
+    judge.set_rewards({early.eid.uid: -1})
     explorer.write([early, late, own, *steps])
     judge.set_rewards({late.eid.uid: 0, own.eid.uid: -1})
     with pytest.raises(ReadTimeout, match=r"5 held \(group '0/t' awaits 2 rewards\)"):
         consumer.read(1, timeout=0)
-    judge.set_rewards({steps[0].eid.rid: 4, late.eid.rid: -1})
+    judge.set_rewards({steps[0].eid.uid: 4, late.eid.uid: -1}, per="run")
     judge.set_rewards({steps[0].eid.uid: -1})
 
     assert [one.reward for one in consumer.read(5)] == [1, 0, 3, 4, 4]
@@ -135,7 +135,7 @@ def test_a_reward_before_after_or_twice_is_applied_once(rq):
 def test_a_late_nan_is_a_reward_too(rq):
     buffer, one = rq.buffer(require_reward=True), experience()
     rq.producer(buffer).write([one])
-    rq.producer(buffer).set_rewards({one.eid.rid: math.nan})
+    rq.producer(buffer).set_rewards({one.eid.uid: math.nan})
     assert math.isnan(rq.consumer(buffer).read(1)[0].reward)
 
 
@@ -155,10 +155,11 @@ def test_the_end_waits_for_rewards_and_none_is_made_up(rq, partial_groups, serve
 def test_an_assembled_group_waits_for_both_its_runs_and_its_rewards(rq):
     buffer = rq.buffer(group_size=3, require_reward=True)
     producer = rq.producer(buffer)
-    producer.write(runs("t", [0]))
-    producer.set_rewards({"0/t/0": 1})
-    producer.write(runs("t", [1, 2]))
-    producer.set_rewards({"0/t/1": 2})
+    first, *others = runs("t", [0, 1, 2])
+    producer.write([first])
+    producer.set_rewards({first.eid.uid: 1})
+    producer.write(others)
+    producer.set_rewards({others[0].eid.uid: 2})
     assert rq.counts(buffer) == {"held": 3}
     rq.admin.discard(buffer, positions=[3])
     assert [one.reward for one in rq.consumer(buffer).read(groups=1)] == [1, 2]

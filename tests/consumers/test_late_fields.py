@@ -162,7 +162,7 @@ def test_a_rollout_extended_under_three_versions_is_as_stale_as_its_oldest_token
     rollout = Experience(tokens=[1, 2, 3], prompt_length=2, logprobs=[-1.0], info={"model_version": 4})
     rollout = rollout.extend([4, 5], logprobs=[0.0, 0.0], action_mask=[False, False], model_version=5)
     rollout = rollout.extend([6], logprobs=[-3.0], model_version=6)
-    buffer = rq.buffer(check_lengths=True)
+    buffer = rq.buffer()
     rq.producer(buffer).write([rollout])
     consumer = rq.consumer(buffer, batch_size=1)
     with pytest.raises(ReadTimeout, match="1 below model version 5"):
@@ -173,11 +173,11 @@ def test_a_rollout_extended_under_three_versions_is_as_stale_as_its_oldest_token
 
 
 def test_wrong_lengths_are_warned_of_once_or_refused(rq, wire, caplog):
-    short, lax = experience(logprobs=[0.0]), rq.producer(rq.buffer())
+    short, lax = experience(logprobs=[0.0]), rq.producer(rq.buffer(check_lengths=False))
     with caplog.at_level(logging.WARNING):
         assert [lax.write([short]).count for _ in range(2)] == [1, 1]
     assert caplog.text.count("check_lengths=True") == 1
-    buffer = rq.filled(1, check_lengths=True)
+    buffer = rq.filled(1)
     for attempt in (
         lambda: rq.producer(buffer).write([experience(), short]),
         lambda: wire(buffer, "write", write_id="w", items=[{"tokens": [1, 2, 3, 4], "logprobs": [0.0]}]),
@@ -192,7 +192,7 @@ def test_wrong_lengths_are_warned_of_once_or_refused(rq, wire, caplog):
 def test_a_batch_pickles_as_its_data(rq_sqlite):
     batch = rq_sqlite.consumer(rq_sqlite.filled(2)).read(2)
     copy = pickle.loads(pickle.dumps(batch))
-    assert (copy.number, copy.positions, copy.key, copy.total_tokens) == (1, [1, 2], batch.key, 8)
+    assert (copy.number, copy.positions, copy.total_tokens) == (1, [1, 2], 8)
     assert [one.eid for one in copy] == [one.eid for one in batch]
     with pytest.raises(InvalidInput, match="just the data"):
         copy.ack()

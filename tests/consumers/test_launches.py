@@ -93,24 +93,16 @@ def test_a_process_without_a_token_takes_the_name_only_after_the_lease(clocked):
         owner.read()
 
 
-def test_without_launches_a_thawed_trainer_cannot_void_what_was_trained(rq):
+def test_without_launches_a_thawed_trainer_is_fenced_too(rq):
     buffer = rq.filled(40)
     frozen = rq.consumer(buffer, name="t", batch_size=4)
     frozen.read()
     successor = rq.consumer(buffer, name="t", batch_size=8)
     trained = [position for _ in range(3) for position in successor.read().positions]
-    with pytest.raises(Fenced, match="has been acknowledged"):
+    with pytest.raises(Fenced, match=r"share one rank.* need a launch"):
         frozen.read()
     trained += successor.read().positions
     assert trained == list(range(1, 33))
-
-
-def test_two_jobs_that_keep_voiding_each_others_batches_are_stopped(rq):
-    buffer = rq.filled(200)
-    jobs = [rq.consumer(buffer, name="t", batch_size=size) for size in (4, 8)]
-    with pytest.raises(Fenced, match="name"):  # noqa: PT012
-        for step in range(8):
-            jobs[step % 2].read()
 
 
 @pytest.mark.parametrize("back", ["seek", "load_state_dict"])

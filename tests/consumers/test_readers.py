@@ -87,19 +87,16 @@ def test_a_reader_that_retention_does_not_wait_for_counts_what_it_missed(clocked
     assert clocked.admin.stats(buffer, reader="sampler").missed == 3
 
 
-@pytest.mark.parametrize(("floor", "left"), [(1, [[1]]), (5, [])])
-def test_a_reader_can_read_on_when_retention_takes_stale_members_of_its_groups(clocked, floor, left):
+def test_retention_takes_no_part_of_a_group_that_a_reader_can_still_read(clocked):
     buffer = clocked.buffer(retention_seconds=0)
     tail = clocked.consumer(buffer, reader=ReaderConfig("tail", order="newest"), lease=3600)
     with pytest.raises(ReadTimeout):
-        tail.read(1, min_model_version=floor, timeout=0)
+        tail.read(1, min_model_version=1, timeout=0)
     clocked.producer(buffer).write([experience(version, task="t", run=version) for version in (0, 1)])
-    clocked.consumer(buffer).read(1).ack()
+    clocked.consumer(buffer).read(2).ack()
     clocked.advance()
-    assert clocked.admin.stats(buffer).deleted == 1
-    clocked.producer(buffer).write([experience(7, task="u")])
-    batch = tail.read(groups=1 + len(left), min_model_version=0, timeout=0)
-    assert [versions(group) for group in batch.groups] == [[7], *left]
+    assert clocked.admin.stats(buffer).deleted == 0
+    assert versions(tail.read(groups=1, min_model_version=0, timeout=0)) == [0, 1]
     assert clocked.admin.stats(buffer, reader="tail").ready == 0
 
 

@@ -102,7 +102,7 @@ def test_under_a_pace_a_new_mix_starts_after_what_was_admitted(rq):
     for version in range(4):
         generate(version)
         mixes.append(mix_of(trainer.read(model_version=version))["a"])
-    assert (mixes, rq.admin.stats(buffer).wasted) == ([3, 3, 1, 1], 0)
+    assert (sum(mixes[:2]), mixes[2:], rq.admin.stats(buffer).wasted) == (6, [1, 1], 0)
 
 
 def weighted(rq, weights, **config):

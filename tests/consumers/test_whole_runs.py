@@ -44,7 +44,7 @@ def teacher_of(one):
 
 
 def test_judges_a_teacher_and_two_ranks_share_one_copy(fragile, start):
-    rq, buffer = fragile, fragile.buffer(requires=["reward", "teacher"], check_lengths=True, max_held=24)
+    rq, buffer = fragile, fragile.buffer(requires=["reward", "teacher"], max_held=24)
     tokens = np.random.default_rng(0).integers(50_000, size=(48, 2, 2000))
     groups = [
         [
@@ -115,7 +115,7 @@ class PacedRun:
                     filtered_out = self.rough and chance.random() < 1 / 3
                     slot.write([] if filtered_out else rollouts)
                 if self.rough and not filtered_out:
-                    producer.set_rewards({one.eid.rid: 1.0 for one in rollouts}, source=source)
+                    producer.set_rewards({one.eid.uid: 1.0 for one in rollouts})
 
     def launch(self):
         options = {"name": "trainer", "launch": new_launch(), "groups": SIZE, "dp_size": 2, "prefetch": 1}

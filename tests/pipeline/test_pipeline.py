@@ -188,7 +188,7 @@ def same_task_thrice(rq):
     source = rq.buffer()
     for reward in (0.0, 1.0, 5.0):
         rq.producer(source).write(group(reward, reward))
-    return rq.consumer(source, groups=3).read()
+    return rq.consumer(source, groups=3, name="stage", void_unfit=False).read()
 
 
 def stored_groups(rq, buffer):

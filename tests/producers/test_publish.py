@@ -41,12 +41,12 @@ def test_explorers_go_on_without_any_worker(nats, database_url):
             buffer = rq.buffer()
         producer = rq.producer(buffer)
         for version in range(20):
-            producer.publish([experience(version, logprobs=large if version == 7 else None)])
+            producer.publish([experience(version, fields={"noise": large} if version == 7 else {})])
         with Worker(nats.url, database_url, prefix=prefix):
             batch = rq.consumer(buffer).read(20)
             batch.ack()
     assert versions(batch) == list(range(20))
-    assert torch.equal(batch[7].logprobs, large)
+    assert torch.equal(batch[7].fields["noise"], large)
 
 
 def test_a_buffer_has_not_ended_until_its_stream_is_empty(rq):
@@ -92,7 +92,7 @@ def test_publish_checks_sizes_before_it_sends(rq_sqlite):
 
 
 def test_a_full_stream_holds_the_producer_back_and_drops_nothing(nats, tmp_path):
-    prefix, rollout = unique(), [Experience(tokens=[1], logprobs=torch.rand(200_000))]
+    prefix, rollout = unique(), [Experience(tokens=[1], fields={"noise": torch.rand(200_000)})]
     worker = Worker(nats.url, f"sqlite:///{tmp_path}/db", prefix=prefix, stream_bytes=2 * 1024**2)
     with Service(url=nats.url, prefix=prefix) as rq:
         with worker:

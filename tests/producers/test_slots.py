@@ -73,8 +73,9 @@ def test_the_trainer_waits_for_what_would_otherwise_go_stale(rq, held):
     slow, *quick = take_all(producer, 0)
     for slot in [*quick, producer.reserve(1), producer.reserve(1)]:
         slot.write(group(unique(), slot.model_version, reward=1.0))
+    late = group("slow")
     if held:
-        slow.write(group("slow"))
+        slow.write(late)
     trainer.read(model_version=0)
     reason = (
         "held groups up to version 0" if held else r"1 slot of agent at version 0, the oldest open for \d+ s"
@@ -84,8 +85,8 @@ def test_the_trainer_waits_for_what_would_otherwise_go_stale(rq, held):
     ):
         trainer.read(model_version=1, timeout=0)
     if not held:
-        slow.write(group("slow"))
-    producer.set_rewards({"0/slow/0": 1.0, "0/slow/1": 0.0})
+        slow.write(late)
+    producer.set_rewards({one.eid.uid: 1.0 for one in late}, source="agent")
     assert "slow" in tasks(trainer.read(model_version=1))
 
 
@@ -259,13 +260,13 @@ def test_a_restore_counts_the_batches_that_come_again(rq):
 def test_a_read_that_a_restore_has_overtaken_does_not_move_the_trainers_version(rq, wire):
     buffer = paced(rq, 1, 2)
     fill(take_all(rq.producer(buffer), 0))
-    me = {"consumer": wire(buffer, "join", name="t")["consumer"]}
+    joined = wire(buffer, "join", name="t")
+    me = {name: joined[name] for name in ("consumer", "epoch")}
     for version in range(3):
-        read = me | {"number": version + 1, "size": 1, "unit": "groups", "version": version, "stint": "first"}
+        read = me | {"number": version + 1, "size": 1, "unit": "groups", "version": version}
         wire(buffer, "read", **read)
-    wire(buffer, "checkpoint", **me, number=1, restore=True, ends_stint="first")
-    with pytest.raises(InvalidInput, match="before its consumer went back"):
-        wire(buffer, "read", **read)
+    wire(buffer, "checkpoint", **me, number=1, restore=True, restores=1)
+    wire(buffer, "read", **read)
     assert rq.admin.stats(buffer).trainer_version == 0
 
 
@@ -296,7 +297,7 @@ def test_reads_that_do_not_suit_the_pace_are_refused_or_warned_of_once(rq_sqlite
 
 @pytest.mark.parametrize(
     "setting",
-    [{"max_uses": 2}, {"order": "newest"}, {"when_full": "evict"}, {"when_short": "borrow"}],
+    [{"max_uses": 2}, {"order": "newest"}, {"when_full": "evict"}],
     ids=str,
 )
 def test_settings_that_cannot_work_with_a_pace_are_named(setting):

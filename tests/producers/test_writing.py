@@ -41,7 +41,7 @@ async def test_64_writers_at_once_all_succeed(rq):
 
 @pytest.mark.parametrize("length", [4, 400_000])
 async def test_of_racing_writes_with_one_id_exactly_one_is_stored(rq, length):
-    buffer = rq.buffer()
+    buffer = rq.buffer(check_lengths=False)
 
     async def write(number):
         async with AsyncProducer(buffer, **rq.options) as producer:
@@ -55,7 +55,7 @@ async def test_of_racing_writes_with_one_id_exactly_one_is_stored(rq, length):
 
 
 def test_a_32_mib_experience_and_a_200_mb_batch_pass_a_default_nats(rq):
-    buffer = rq.buffer()
+    buffer = rq.buffer(check_lengths=False)
     lengths = [8 * MIB - 100] + [1_000_000] * 42
     written = [Experience(tokens=[1, 2], logprobs=torch.rand(length)) for length in lengths]
     rq.producer(buffer).write(written)
@@ -75,7 +75,7 @@ def test_records_on_every_side_of_a_piece_boundary(rq):
 
 
 def test_a_write_in_parts_is_invisible_until_its_last_part(rq, wire):
-    buffer = rq.buffer()
+    buffer = rq.buffer(check_lengths=False)
     written = [experience(n, logprobs=torch.rand(60_000)) for n in range(4)]
     parts = [
         b"".join(part.message())
@@ -91,7 +91,7 @@ def test_a_write_in_parts_is_invisible_until_its_last_part(rq, wire):
 
 
 def test_one_invalid_experience_refuses_the_whole_write(rq_sqlite):
-    buffer = rq_sqlite.buffer()
+    buffer = rq_sqlite.buffer(check_lengths=False)
     producer = rq_sqlite.producer(buffer)
     with pytest.raises(InvalidInput, match=r"experience 1 \('0/t/.*info\['x'\] is of type object"):
         producer.write([experience(), experience(task="t", info={"x": object()})])
@@ -179,7 +179,7 @@ def test_a_first_connection_fails_soon_whatever_its_timeout(nats, missing):
 
 @pytest.mark.parametrize("length", [4, 600_000])
 def test_a_full_buffer_holds_a_write_back_until_there_is_room(rq, length):
-    buffer = rq.buffer(capacity=2)
+    buffer = rq.buffer(capacity=2, check_lengths=False)
     producer, late = rq.producer(buffer), [experience(1, logprobs=torch.rand(length))]
     producer.write([experience(0)] * 3)
     with pytest.raises(BufferFull, match="3 items are readable, its capacity is 2") as refusal:

@@ -9,8 +9,8 @@ from rollq import AsyncAdmin, AsyncConsumer, AsyncProducer, BufferConfig
 from rollq.transport.protocol import Entry
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store.model import formats
-from rollq.worker.store.model.schema import buffers
+from rollq.worker.store.model import formats, groups
+from rollq.worker.store.model.schema import ledgers
 from rollq.worker.upkeep import Upkeep
 from tests.support.service import unique
 
@@ -21,7 +21,11 @@ ARRAYS = {
     formats.Arrival: "stored size tokens model_version reward priority batch task run step suffix source "
     "fields layout flaw position",
     formats.Late: "name upload first_piece stored size",
-    formats.Carry: "sort_key after write_start",
+    formats.Carry: "sort_key after write",
+    groups.Record: "first write written_at upload first_piece stored fields members layout place groups",
+    groups.Member: "position record rank size tokens version newest run step suffix fields score reward "
+    "reward_was_late priority late lane uses used_at flights pins drop_reason attempts resets owed draw "
+    "drawn_for",
 }
 
 
@@ -41,7 +45,7 @@ async def test_an_unknown_setting_is_kept_and_a_broken_buffer_stops_no_other(nat
             return await worker.store.database.write(lambda transaction: transaction.column(statement))
 
         async def store_config(name, text):
-            await run(update(buffers).where(buffers.c.name == name).values(config_json=text))
+            await run(update(ledgers).where(ledgers.c.name == name).values(config_json=text))
 
         for name in names:
             async with AsyncProducer(BufferConfig(name=name, kind="task"), **options) as producer:
@@ -59,5 +63,5 @@ async def test_an_unknown_setting_is_kept_and_a_broken_buffer_stops_no_other(nat
             pass
         assert [(await admin.stats(name)).deleted for name in names[1:]] == [1, 1]
         assert "upkeep of 'broken' failed" in caplog.text
-        [stored] = await run(select(buffers.c.config_json).where(buffers.c.name == "later"))
+        [stored] = await run(select(ledgers.c.config_json).where(ledgers.c.name == "later"))
         assert json.loads(stored)["novelty"] == 7

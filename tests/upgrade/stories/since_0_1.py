@@ -289,7 +289,8 @@ class Ranks(Story):
 
     def after(self):
         first, second = self.ranks()
-        yield "the first share", first.read()
+        yield "the first share", (share := first.read())
+        share.ack()
         yield "the second share", (share := second.read())
         share.ack()
         yield "consumed", self.stats().consumed
