@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from rollq import EID, EndOfStream, Experience, Pace, new_launch
-from rollq.items import codec
 from tests.consumers import programs
 from tests.support.processes import Worker
 from tests.support.service import Service, group, unique
@@ -83,7 +82,8 @@ def test_judges_a_teacher_and_two_ranks_share_one_copy(fragile, start):
         assert one.reward == programs.score(one)
         assert np.array_equal(one.fields["teacher"], teacher_of(one))
     written = list(itertools.chain.from_iterable(groups))
-    least = sum(codec.encode(one).row.stored + teacher_of(one).nbytes for one in written)
+    rq.producer(plain := rq.buffer()).write(written)
+    least = rq.admin.stats(plain).bytes_written + sum(teacher_of(one).nbytes for one in written)
     assert rq.admin.stats(buffer).bytes_written == pytest.approx(least, rel=0.1)
 
 

@@ -51,7 +51,7 @@ def _listed(matches: Iterator[Item], request: messages.Query) -> list[Item]:
 
 
 def _run_ends(group: Group) -> set[int]:
-    """The position of each run's highest step. One that was taken out of the group gives way to the others."""
+    """The position of each run's highest step. One that was taken out of the group gives way."""
     ranks = [(one, (one.drop_reason not in DROPPED_FOR_ALL, one.step)) for one in group.members]
     highest = {member.run: rank for member, rank in sorted(ranks, key=lambda pair: pair[1])}
     return {member.position for member, rank in ranks if rank == highest[member.run]}
