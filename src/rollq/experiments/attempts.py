@@ -50,7 +50,7 @@ class Attempt:
         if self.ended == "finished":
             raise InvalidInput(f"{call} on the episode {self.id}, which has been finished already")
 
-    def add(self, sample: Sample, versions: list[str], oldest: int) -> None:
+    def add(self, sample: Sample, versions: list[str | None], oldest: int) -> None:
         self.check_not_finished("add_turn")
         with self._lock:
             delta, marks = self._outline.delta(sample, oldest)

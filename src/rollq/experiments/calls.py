@@ -78,7 +78,7 @@ class _ModelCall:
             raise InvalidInput(f"reply must be bytes, not {type(reply).__name__}")
         return self._store(sample, journal.check_extra(reply, "the reply"), ids_of(version))
 
-    async def _store(self, sample: Sample, reply: bytes, versions: list[str]) -> StoredTurn | None:
+    async def _store(self, sample: Sample, reply: bytes, versions: list[str | None]) -> StoredTurn | None:
         if self.reply is not None:
             return StoredTurn(self.reply, True, None)
         link, told, turns = self._begun.link, self._begun.told, Unstored()

@@ -26,9 +26,9 @@ class Unstored:
 
     deltas: list[Delta] = field(default_factory=list)
     marks: list[Marks] = field(default_factory=list)
-    versions: list[list[str]] = field(default_factory=list)
+    versions: list[list[str | None]] = field(default_factory=list)
 
-    def add(self, delta: Delta, marks: Marks, versions: list[str]) -> None:
+    def add(self, delta: Delta, marks: Marks, versions: list[str | None]) -> None:
         self.deltas.append(delta)
         self.marks.append(marks)
         self.versions.append(versions)
@@ -41,7 +41,8 @@ class Unstored:
 
     @property
     def origin(self) -> dict[str, Any]:
-        return {"versions": sorted(set().union(*self.versions)), "unlabelled": not all(self.versions)}
+        ids = {identity for turn in self.versions for identity in turn}
+        return {"versions": sorted(filter(None, ids)), "unlabelled": None in ids}
 
 
 def check_extra(data: bytes, what: str) -> bytes:

@@ -19,16 +19,15 @@ from rollq.transport.flow_control import Deadline
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Versions = Version | str | Sequence[Version | str] | None
+Versions = Version | str | Sequence[Version | str | None] | None
 _VERSIONS_CACHED = 4096
 
 
-def ids_of(version: Versions) -> list[str]:
-    given: Sequence[Any] = (
-        [] if version is None else version if isinstance(version, list | tuple) else [version]
-    )
+def ids_of(version: Versions) -> list[str | None]:
+    """With None for tokens whose weights are not known."""
+    given: Sequence[Any] = (version or [None]) if isinstance(version, list | tuple) else [version]
     for one in given:
-        if not isinstance(one, Version | str):
+        if not isinstance(one, Version | str | None):
             raise InvalidInput(f"version takes episode.version or a version's id, not {brief(one)}")
     return list(dict.fromkeys(one.id if isinstance(one, Version) else one for one in given))
 
@@ -117,20 +116,27 @@ class Link:
         told = (await self.call("version", {"id": identity}))["version"]
         return self.remember(told) if told else None
 
-    def oldest_if_known(self, ids: Iterable[str], default: int) -> int | None:
+    def oldest_if_known(self, ids: Iterable[str | None], default: int) -> int | None:
         """The lowest step among these versions, if that takes no request."""
-        known = [self._versions.get(identity) for identity in ids]
-        return None if None in known else min((one.step for one in known if one), default=default)
-
-    async def oldest(self, ids: Iterable[str], default: int) -> int:
         steps = []
         for identity in ids:
-            if (version := await self.version(identity)) is None:
+            if identity is not None and identity not in self._versions:
+                return None
+            steps.append(default if identity is None else self._versions[identity].step)
+        return min(steps)
+
+    async def oldest(self, ids: Iterable[str | None], default: int) -> int:
+        steps = []
+        for identity in ids:
+            if identity is None:
+                steps.append(default)
+            elif version := await self.version(identity):
+                steps.append(version.step)
+            else:
                 raise InvalidInput(
                     f"the experiment {self.name!r} has no version with the id {brief(identity)}"
                 )
-            steps.append(version.step)
-        return min(steps, default=default)
+        return min(steps)
 
     async def _rows(self, of: str, kind: type[T]) -> tuple[list[T], list[int]]:
         rows: list[T] = []
