@@ -7,7 +7,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 # The tests start hundreds of processes, and each would compile rollq again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup dev demo test lint
+.PHONY: setup dev demo demo-agent test lint
 
 # What it takes to run rollq: the virtual environment and nats-server.
 setup: $(VENV)/.setup
@@ -34,6 +34,10 @@ $(VENV)/.dev: $(VENV)/.setup
 
 demo: setup
 	$(BIN)/python examples/demo/run.py
+
+demo-agent: setup
+	$(PIP) openai
+	$(BIN)/python examples/agent/run.py
 
 test: dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
@@ -79,7 +83,7 @@ check-deploy: setup $(VENV)/.dev
 	@scripts/get-deploy-tools check
 	$(BIN)/pytest tests/deploy/check_with_tools.py
 
-# Builds an environment for each training framework, and runs its adapter's tests in it.
+# Builds an environment for each training framework and one for the inference engines, and runs their tests.
 .PHONY: test-integrations
 test-integrations: setup
 	scripts/test-integrations $(ARGS)

@@ -86,7 +86,7 @@ def apply(tmp_path_factory):
         yield offer
 
 
-@pytest.mark.parametrize("folder", [*OVERLAYS, "examples"])
+@pytest.mark.parametrize("folder", [*OVERLAYS, "examples", "gateway"])
 def test_the_api_server_accepts(apply, folder):
     manifests = render(folder)
     assert succeeds(apply(manifests)).count("(server dry run)") == len(manifests)
@@ -130,6 +130,19 @@ def test_compose_mounts_a_payload_folder_at_its_own_path(tmp_path):
     ]["worker"]
     assert worker["environment"]["ROLLQ_PAYLOADS"] == str(tmp_path)
     assert (str(tmp_path), str(tmp_path)) in [(one["source"], one["target"]) for one in worker["volumes"]]
+
+
+def test_compose_adds_a_gateway_on_loopback():
+    files = [f"--file={DEPLOY / name}" for name in ("compose.yaml", "compose.gateway.yaml")]
+    env = clean_environment(EXPERIMENT="sums-1", ENGINES="http://a:1 http://b:2", **make_passwords())
+    services = json.loads(succeeds(run("docker-compose", *files, "config", "--format=json", env=env)))[
+        "services"
+    ]
+    assert services["gateway"]["command"][:2] == ["gateway", "sums-1"]
+    assert services["gateway"]["image"] == services["worker"]["image"]
+    assert [(port["host_ip"], port["target"]) for port in services["gateway"]["ports"]] == [
+        ("127.0.0.1", 8430)
+    ]
 
 
 def test_the_alerts_fire_when_they_should():

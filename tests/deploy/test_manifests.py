@@ -1,6 +1,7 @@
 """What the manifests and the Compose file say, and that it runs. `make check-deploy` validates them."""
 
 import contextlib
+import copy
 import json
 import re
 import sys
@@ -13,9 +14,11 @@ from rollq import Admin
 from rollq.worker.settings import WorkerSettings
 from tests.deploy.pods import Cluster, of_kind, workloads
 from tests.deploy.support import DEPLOY, OVERLAYS, ROLES, code_block, get, login, make_passwords, render
+from tests.gateway.engines import Vllm
+from tests.gateway.support import Gateway, Run
 from tests.support.processes import ROOT, Process
 from tests.support.s3 import BUCKET, S3
-from tests.support.service import eventually
+from tests.support.service import Service, eventually
 
 COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
 SETTINGS = tomllib.loads((DEPLOY / "config/rollq.toml").read_text())
@@ -56,6 +59,33 @@ def test_the_single_overlay_runs(tmp_path):
         assert len(cluster.admin.list_buffers()) == len(declared)
     assert (tmp_path / "rollq-worker-0/data/rollq.db").exists()
     assert (tmp_path / "rollq-nats-0/data/jetstream").exists()
+
+
+def test_the_gateways_serve_an_episode_with_the_explorers_role(tmp_path):
+    manifests = render("overlays/single") + copy.deepcopy(render("gateway"))
+    with (
+        running(manifests, tmp_path) as cluster,
+        Vllm() as one,
+        Vllm() as two,
+        contextlib.ExitStack() as stack,
+    ):
+        passwords, pods = cluster.secrets["rollq-passwords"], cluster.pods["rollq-gateway"]
+        run = stack.enter_context(
+            Run(stack.enter_context(Service(url=cluster.url, **login(passwords, "admin"))))
+        )
+        container = pods[0].container
+        container["command"][2], container["env"][0]["value"] = run.name, f"{one.url} {two.url}"
+        for pod in pods:
+            stack.callback(pod.start().stop)
+        for pod in pods:
+            eventually(lambda pod=pod: pod.probe("readinessProbe") == 200, 90)
+        first, second = (Gateway(f"http://127.0.0.1:{pod.ports[8430]}", None) for pod in pods)
+        token = passwords["GATEWAY_PASSWORD"]
+        taken = first.send("/rollq/episodes", token).json()
+        second.chat(taken["key"])
+        assert first.send(f"/rollq/episodes/{taken['id']}/finish", token, {"reward": 1}).status == 200
+        run.check(run.read(), one.answers + two.answers)
+    assert not cluster.admits({"rollq/agent": "true"}, cluster.pods["rollq-nats"][0], 4222)
 
 
 def test_the_production_overlay_runs_the_examples(tmp_path, postgres):
@@ -100,7 +130,7 @@ def test_the_database_in_the_cluster_is_for_workers_only(tmp_path):
     assert not cluster.admits({}, cluster.pods["rollq-nats"][0], 4222)
 
 
-@pytest.mark.parametrize("folder", [*OVERLAYS, "examples"])
+@pytest.mark.parametrize("folder", [*OVERLAYS, "examples", "gateway"])
 def test_pods_are_bounded_and_hold_no_password(folder):
     manifests = render(folder)
     assert not of_kind(manifests, "Secret")

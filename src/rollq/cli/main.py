@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rollq.cli import buffers, data, experiments, pipeline, query, service, status, ui
+from rollq.cli import buffers, data, experiments, gateway, pipeline, query, service, status, ui
 from rollq.cli.output import printable
 from rollq.core.errors import RollqError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(service.serve)
 app.command()(service.worker)
+app.command()(gateway.gateway)
 app.command()(status.status)
 app.add_typer(experiments.app, name="experiments")
 app.add_typer(buffers.app, name="buffers")

@@ -38,15 +38,20 @@ def _flag(kind: Any, *names: str, **option: Any) -> Any:
     return Annotated[kind, typer.Option(*names, rich_help_panel="Connection", show_default=False, **option)]
 
 
-def _with_shared_flags(command: Command, parameter: str, keys: Container[str]) -> Command:
+def _with_shared_flags(
+    command: Command, parameter: str, keys: Container[str], token: str = "token"
+) -> Command:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        given = arguments.pop(parameter)
+        given = {
+            "token" if name == token else name: value for name, value in arguments.pop(parameter).items()
+        }
         settings = read_settings_file(given.pop("config", None)) | given
         command(**arguments, **{parameter: {key: value for key, value in settings.items() if key in keys}})
 
     flags = {"config": _flag(Path | None, envvar="ROLLQ_CONFIG", help="TOML file of settings.")}
-    for name, field in ConnectionSettings.model_fields.items():
+    for setting, field in ConnectionSettings.model_fields.items():
+        name = token if setting == "token" else setting
         # Named outright, a switch gets no "--no-" twin, whose column would cut the other names short in help.
         kind = bool if field.annotation is bool else str
         flags[name] = _flag(kind | None, f"--{name.replace('_', '-')}", help=field.description)
@@ -56,6 +61,11 @@ def _with_shared_flags(command: Command, parameter: str, keys: Container[str]) -
 def client_command(command: Command) -> Command:
     """Give a command the shared flags. It receives them as `connection`, to pass on to clients."""
     return _with_shared_flags(command, "connection", ConnectionSettings.model_fields)
+
+
+def client_command_with_own_token(command: Command) -> Command:
+    """Like `client_command`, where `--token` is the command's own. That of NATS is then `--nats-token`."""
+    return _with_shared_flags(command, "connection", ConnectionSettings.model_fields, token="nats_token")
 
 
 def service_command(command: Command) -> Command:

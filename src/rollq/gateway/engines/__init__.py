@@ -1,0 +1,1 @@
+"""Inference engines: their dialects, finding out what one is, and choosing among them."""
