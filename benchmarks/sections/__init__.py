@@ -6,6 +6,9 @@ from benchmarks.sections import (
     costs,
     counts,
     fairness,
+    gateway_memory,
+    gateway_storage,
+    gateway_turns,
     history,
     idle,
     limits,
@@ -50,5 +53,8 @@ SECTIONS = {
         advantages,
         stage,
         viewer,
+        gateway_turns,
+        gateway_storage,
+        gateway_memory,
     )
 }
