@@ -65,6 +65,8 @@ class Fail(Change):
 class Task(Request):
     buffer_id: Count
     position: Positive
+    also: Annotated[list[Positive], Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True)]
+    """Further ones, as far as they fit."""
     start: Annotated[int, Field(ge=0, le=MAX_WRITE_BYTES)] = 0
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import rollq
 from rollq import ConfigConflict, EndOfStream, Fenced, InvalidInput, ReadTimeout, UnknownBuffer
-from rollq.worker.store.experiments.tasks import shuffled
+from rollq.core.shuffling import shuffled
 from tests.cli.invoke import as_json, invoke, unwrapped
 from tests.experiments.support import answer, explore, speak, take, task_of, tasks_of, train
 from tests.support.service import unique

@@ -21,6 +21,9 @@ from rollq.worker.store.payloads.pieces import Outside
 
 R = TypeVar("R", bound=Request)
 
+# The most that a reply takes for a task, beside its record.
+_TASK_BYTES = 320
+
 
 class _Finish(Struct):
     episodes: Any = None
@@ -49,21 +52,28 @@ async def deal(call: Call) -> Reply:
 async def task(call: Call) -> Reply:
     """Unlike `fetch`, this serves only tasks, so a role that has it can read nothing else."""
     request = messages.Task.parse(call.body)
-    stop = request.start + call.worker.connection.message_bytes // PIECE_BYTES * PIECE_BYTES
+    most = call.worker.connection.message_bytes // PIECE_BYTES * PIECE_BYTES
 
-    def look(ledger: Ledger) -> tuple[Reply, list[Blob | Outside]]:
+    def look(ledger: Ledger) -> tuple[list[tuple[Any, ...]], list[Blob | Outside]]:
         if ledger.config.kind != "task":
             raise InvalidInput(f"{ledger.label} holds experiences, not tasks")
-        found = ledger.groups.at([request.position]) if ledger.buffer.id == request.buffer_id else {}
-        for group, member in found.values():
-            record = group.records[member.record]
-            facts = {"stored": record.stored, "size": member.size, "source": group.source}
-            wanted = [ByteRange(request.position, 0, request.start, stop)]
-            return facts | {"priority": member.priority}, pieces.fetch(ledger, wanted)
-        return {}, []
+        # Each task is a group by itself, whose id is its position.
+        found = ledger.groups.some(
+            [request.position, *request.also] * (ledger.buffer.id == request.buffer_id)
+        )
+        tasks, ranges, room = [], [], most
+        for position, group in found.items():
+            [member], [record] = group.members, group.records
+            start, cost = request.start * (position == request.position), record.stored + _TASK_BYTES
+            # One in the payload store would cost a request there.
+            if position == request.position or (cost <= room and not record.place):
+                tasks.append((position, record.stored, member.size, group.source, member.priority))
+                ranges.append(ByteRange(position, 0, start, start + most))
+                room -= cost
+        return tasks, pieces.fetch(ledger, ranges)
 
-    reply, found = await call.look(look)
-    return reply | {"records": await placing.fill_in(call, request.buffer_id, found)}
+    tasks, records = await call.look(look)
+    return {"tasks": tasks, "records": await placing.fill_in(call, request.buffer_id, records)}
 
 
 async def finish(call: Call) -> Reply:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollq.client.decoding import Decoder, decoder_for
 from rollq.client.session import new_id
 from rollq.core.checks import check_id, check_number
 from rollq.core.errors import EndOfStream, InvalidInput, UnknownBuffer
@@ -16,12 +15,12 @@ from rollq.experiments.attempts import Attempt, Ender
 from rollq.experiments.journal import Lost
 from rollq.experiments.link import Link
 from rollq.experiments.reports import Version
+from rollq.experiments.tasks import Tasks
 from rollq.items.task import Task
 from rollq.producers.reservations import Leases
 from rollq.transport import episodes, protocol
 from rollq.transport.episodes import AttemptId
 from rollq.transport.flow_control import Deadline
-from rollq.transport.protocol import Entry
 
 # The more explorers wait, the less often each asks again, so that together they cost the workers little.
 _WAIT_PER_EXPLORER = 0.03
@@ -63,29 +62,7 @@ class Hand:
 class Dealer:
     def __init__(self, link: Link, leases: Leases, ender: Ender) -> None:
         self.link, self.leases, self.ender, self.holder = link, leases, ender, new_id()
-        self._decoders: dict[int, Decoder] = {}
-
-    async def task(self, group: dict[str, Any]) -> Task:
-        """The explorer fetches it under its own name, so an experiment grants no access to a task buffer."""
-        session, name, record = self.link.session, group["tasks"], b""
-        request, deadline = (
-            {"buffer_id": group["tasks_id"], "position": group["position"]},
-            session.deadline(),
-        )
-        while True:
-            reply = await session.call(name, "task", request | {"start": len(record)}, deadline)
-            if not any(reply["records"]):
-                raise InvalidInput("it has been deleted")
-            if len(record := record + reply["records"][0]) >= reply["stored"]:
-                break
-        if (decoder := self._decoders.get(group["tasks_id"])) is None:
-            decoder = self._decoders[group["tasks_id"]] = await decoder_for(
-                await session.describe(name, deadline)
-            )
-        entry = Entry(group["position"], reply["stored"], reply["size"], group["epoch"] + 1, 0, None, 0)
-        entry.source, entry.priority = reply["source"], reply["priority"]
-        task: Task = decoder.finish(decoder.open([entry], {0: record})[0], entry)
-        return task
+        self.tasks = Tasks(link.session)
 
 
 class Dealing:
@@ -143,7 +120,7 @@ class Dealing:
         for attempt_id in self._held:
             dealer.leases.hold(attempt_id, self._wish.lease)
         try:
-            task = await dealer.task(group)
+            task = await dealer.tasks.get(group, reply["order"])
             for attempt in (attempt for attempt, (_, _, saved) in zip(attempts, dealt, strict=True) if saved):
                 await attempt.resume()
         except Lost:

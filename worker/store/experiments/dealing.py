@@ -100,8 +100,10 @@ def _dealt(ledger: Ledger, attempts: list[Attempt]) -> Reply:
     if not attempts:
         return {"status": "gone"}
     job, version = attempts[0].job, versions.numbered(ledger, attempts[0].episode.version)
+    way = state_of(ledger).ways[job.source].current if job.evaluation is None else None
     return {
         "status": "dealt",
+        "order": way and (way.low, way.size, way.seed, way.visited),
         "group": jobs.describe(job, None if job.evaluation is None else version.id),
         "version": versions.describe(version),
         "episodes": [(one.run, one.episode.key_index, one.episode.saved.entries > 0) for one in attempts],

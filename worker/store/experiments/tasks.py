@@ -1,13 +1,12 @@
 """An experiment's own way through a task buffer, which it reads without its lock and never changes."""
 
-import struct
-
 from sqlalchemy import func, select
 from xxhash import xxh3_64_intdigest
 
 from rollq.core.errors import InvalidInput, UnknownBuffer
 from rollq.core.experiment_config import ExperimentConfig
 from rollq.core.packing import pack
+from rollq.core.shuffling import shuffled
 from rollq.worker.store.db.statements import BUFFER, Transaction
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model.experiment import Pass, Way
@@ -16,23 +15,6 @@ from rollq.worker.store.model.schema import groups
 from rollq.worker.store.model.tracking import GROUPS
 
 _FIRST = select(func.min(groups.c.id)).where(groups.c.buffer_id == BUFFER)
-_ROUND = struct.Struct("<BQ")
-_ROUNDS = 8
-
-
-def shuffled(index: int, size: int, seed: int) -> int:
-    """The index-th of a permutation of range(size), so that a pass needs to store only how far it is.
-
-    A Feistel network permutes the next power of four, and is applied again until it lands within the range.
-    """
-    bits = ((size - 1).bit_length() + 1) // 2
-    mask = (1 << bits) - 1
-    while True:
-        left, right = index >> bits, index & mask
-        for number in range(_ROUNDS):
-            left, right = right, left ^ xxh3_64_intdigest(_ROUND.pack(number, right), seed) & mask
-        if (index := left << bits | right) < size:
-            return index
 
 
 def open_buffer(transaction: Transaction, name: str) -> Ledger:
@@ -59,9 +41,7 @@ def take(transaction: Transaction, way: Pass) -> int | None:
     stop, count = min(way.visited + STEP, way.size), 1
     while way.visited < stop:
         indexes = range(way.visited, min(way.visited + count, stop))
-        positions = [
-            way.low + (at if way.seed is None else shuffled(at, way.size, way.seed)) for at in indexes
-        ]
+        positions = [way.low + shuffled(at, way.size, way.seed) for at in indexes]
         # Each task is a group by itself, whose id is its position.
         found = map(GROUPS.read, transaction.all(GROUPS.by_key, buffer=way.buffer_id, keys=positions))
         stored = {group.id for group in found if group.members[0].drop_reason not in WITHDRAWN}
