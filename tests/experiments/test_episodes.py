@@ -220,25 +220,26 @@ def test_nothing_but_its_own_calls_steers_an_experiment(lab_sqlite):
 
 def test_an_engine_that_is_down_for_ten_minutes_costs_one_steps_tasks(lab_clocked):
     lab = lab_clocked
-    experiment, trainer = lab.started(20, groups_per_step=3)
+    experiment, trainer = lab.started(10, groups_per_step=3)
     held = take(experiment, 12)
     for episode in held:
         episode.fail("connection refused")
     while not lab.stats(experiment).outage:
         experiment.deal().fail("connection refused")
     probes = 0
-    for _ in range(40):
+    # Ten minutes, of which the first seconds show that the pauses grow.
+    for pause in [0.5] * 8 + [60] * 10:
         if episode := experiment.deal():
             assert experiment.deal() is None
             probes += episode.fail("connection refused")
-        lab.service.advance(15)
-    assert 10 < probes < 30
+        lab.service.advance(pause)
+    assert 12 <= probes < 18
     with pytest.raises(ReadTimeout, match=r"one at a time.*connection refused"):
         trainer.read(timeout=0)
 
     lab.service.advance(30)
     trained = [task for batch in train(experiment, trainer) for task in tasks_of(batch)]
-    assert sorted(trained) == list(range(3, 20))
+    assert sorted(trained) == list(range(3, 10))
 
 
 def test_tasks_that_always_fail_do_not_pass_for_an_outage_for_good(lab):

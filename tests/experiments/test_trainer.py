@@ -1,4 +1,5 @@
 import json
+import sys
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from rollq import ConfigConflict, EndOfStream, Fenced, InvalidInput, ReadTimeout
 from rollq.core.shuffling import shuffled
 from tests.cli.invoke import as_json, invoke, unwrapped
 from tests.experiments.support import answer, explore, speak, take, task_of, tasks_of, train
+from tests.support.processes import ROOT, Process
 from tests.support.service import unique
 
 
@@ -28,7 +30,8 @@ def test_two_experiments_share_a_task_buffer_without_touching_each_other(lab):
     tasks = lab.tasks(12)
     lab.admin.discard(tasks, positions=[4])
     runs = [
-        lab.started(tasks, epochs=2, seed=seed, groups_per_step=11, max_staleness=0) for seed in (0, 0, 1)
+        lab.started(tasks, epochs=2, seed=seed, groups_per_step=11, group_size=1, max_staleness=0)
+        for seed in (0, 0, 1)
     ]
     epochs = [[tasks_of(train(*run, steps=1)[0]) for run in runs] for _ in range(2)]
     assert {tuple(sorted(order)) for epoch in epochs for order in epoch} == {(0, 1, 2, *range(4, 12))}
@@ -97,6 +100,32 @@ def test_advantages_compare_episodes_whichever_rank_has_them(lab):
     assert shares[0].rewards == shares[1].rewards == {job.source: [3, 0, 0, 100]}
     packed = [[int(one.action_mask.sum()) for one in share.microbatches(40)] for share in shares]
     assert packed == [[89, 0, 0], [29, 29, 0]]
+
+
+RANK = """
+import json, pathlib, sys, rollq
+from tests.consumers.programs import distributed, join_ranks
+
+join_ranks(pathlib.Path(sys.argv[2]), int(sys.argv[3]), 2)
+experiment, shares = rollq.Experiment(sys.argv[1]), []
+for ranks in ({}, {"process_group": distributed.new_group([0, 1])}):
+    with experiment.trainer(**ranks) as trainer:
+        shares.append([one.eid.run for one in trainer.read()])
+print(json.dumps(shares))
+distributed.destroy_process_group()
+"""
+
+
+def test_ranks_come_from_torch_distributed(lab_sqlite, tmp_path):
+    experiment, _ = lab_sqlite.started(1, groups_per_step=1)
+    explore(experiment)
+    command, env = [sys.executable, "-c", RANK, experiment.name, tmp_path / "ranks"], lab_sqlite.service.env
+    with (
+        Process([*command, 0], env=env, cwd=ROOT) as first,
+        Process([*command, 1], env=env, cwd=ROOT) as second,
+    ):
+        shares = [json.loads(rank.wait_for(r"\[\[.*\]\]\n")[0]) for rank in (first, second)]
+    assert shares == [[[0], [0]], [[1], [1]]]
 
 
 def test_a_checkpoint_needs_only_its_step(lab):

@@ -198,7 +198,7 @@ class ItemInfo:
     position: int
     state: State
     drop_reason: str | None
-    """discarded, rejected, evicted, max_attempts, repeated_run, partial_group, no_reward or no_field."""
+    """Such as discarded, evicted or no_reward. docs/reference.md lists them."""
     uid: str
     task_id: str
     group: int

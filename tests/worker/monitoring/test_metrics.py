@@ -9,6 +9,7 @@ import yaml
 from rollq import Pace, ReaderConfig, UnknownBuffer
 from rollq.worker.monitoring.metrics import Metrics
 from tests.deploy.support import DEPLOY, WatchedWorker, dashboard_queries, start_all, values
+from tests.experiments.support import Lab
 from tests.support.processes import ROOT, Nats
 from tests.support.service import Service, eventually, experience, unique
 
@@ -58,8 +59,12 @@ def scrape_a_run_with_every_feature(rq, workers):
     rq.admin.discard(name, positions=[3])
     rq.admin.update_buffer(name, retention_bytes=0)
     eventually(lambda: rq.admin.stats(name).deleted)
+    experiment, _ = Lab(rq).started()
+    experiment.deal().fail("no")
     with math.reserve(model_version=5):
         samples = scrape_all(workers)
+    for metric, count in (("failed_attempts", 1), ("waiting_episodes", 2), ("outage", 0)):
+        assert values(samples, f"rollq_experiment_{metric}", buffer=experiment.name) == [count]
 
     def figure(metric, **labels):
         return sum(values(samples, f"rollq_{metric}", buffer=name, **labels) or [None])
