@@ -1,19 +1,21 @@
 """Draws docs/viewer.png from a made-up run: python -m tests.ui.picture."""
 
+import contextlib
 import random
 import re
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from rollq import EID, BufferConfig, Experience, Pace
+from rollq import BufferConfig, Experiment
 from tests.support.processes import ROOT, Nats, Worker
 from tests.support.service import Service
 from tests.ui.browsers import launch
 from tests.ui.support import Viewer
 
-NAME, STEPS, RUNS = "train", 40, 4
+NAME, STEPS, GROUPS = "run-1", 30, 30
 MIX = {"math": 5, "code": 3, "agent": 2}
 ANSWERS = {
     "math": "There are {0} crates with {1} apples each, so I multiply first: {0} * {1} = {2}.",
@@ -22,48 +24,40 @@ ANSWERS = {
 }
 OPENINGS = ["", "", "Let me think. ", "Step by step: "]
 TOKENS = {"math": 300, "code": 520, "agent": 800}
+# How often each source is solved at the start, and how much more often at best.
+LEARNING = {"math": (0.35, 0.6), "code": (0.15, 0.5), "agent": (0.05, 0.2)}
 draw = random.Random(1)
 
 
-def group(source, version):
-    task, a, b = f"{source}-{draw.randrange(10_000)}", draw.randint(11, 40), draw.randint(3, 19)
-    solved = [draw.random() < 0.85 - 0.65 * 0.93**version for _ in range(RUNS)]
-    return [
-        Experience(
-            tokens=[1] * int(TOKENS[source] * draw.lognormvariate(0, 0.25)),
-            eid=EID(batch=version, task=task, run=run),
-            response_text=draw.choice(OPENINGS)
-            + ANSWERS[source].format(a, b, a * b + (0 if right else run + 1)),
-            reward=float(right),
-        )
-        for run, right in enumerate(solved)
-    ]
+def answer(job):
+    (start, gain), a, b = LEARNING[job.source], draw.randint(11, 40), draw.randint(3, 19)
+    solved = [draw.random() < start + gain * (1 - 0.92**job.version.step) for _ in job.episodes]
+    for episode, right in zip(job.episodes, solved, strict=True):
+        text = ANSWERS[job.source].format(a, b, a * b + (0 if right else episode.run + 1))
+        reply = {"role": "assistant", "content": draw.choice(OPENINGS) + text}
+        length = int(TOKENS[job.source] * draw.lognormvariate(0, 0.25))
+        episode.add_turn([1], [1] * length, [-1.0] * length, messages=[reply])
+    job.finish([float(right) for right in solved])
 
 
-def play(rq):
-    """Leaves the run under way: a batch in flight, readers behind, and slots open."""
-    pace = Pace(groups_per_version=20, max_staleness=2)
-    rq.admin.create_buffer(BufferConfig(name=NAME, mix=MIX, pace=pace, requires=["ref_logprobs"]))
-    explorers = {source: rq.producer(NAME, source=source) for source in MIX}
-    teacher = rq.consumer(NAME, reader="teacher", groups=20, fields=["tokens"])
-    tail = rq.consumer(NAME, reader="analytics", batch_size=76)
-    trainer = rq.consumer(NAME, name="trainer", groups=20)
-
-    def explore(version, share=1.0):
-        for source in draw.sample([one for one, weight in MIX.items() for _ in range(2 * weight)], 20):
-            slot = explorers[source].reserve(model_version=version)
-            if draw.random() < share:
-                slot.write(group(source, version))
-
-    for version in range(STEPS):
-        explore(version)
-        batch = teacher.read()
-        batch.set(ref_logprobs=[[0.0] for _ in batch])
+def play(rq, stack):
+    """Leaves the run under way: a batch in flight, a reader behind, and episodes open."""
+    for source in MIX:
+        rq.producer(BufferConfig(name=source, kind="task")).write([{"n": n} for n in range(2000)])
+    settings = {"mix": MIX, "group_size": 8, "groups_per_step": GROUPS, "max_staleness": 2}
+    experiment = stack.enter_context(
+        Experiment(NAME, tasks={source: source for source in MIX}, **settings, **rq.options)
+    )
+    trainer, jobs = stack.enter_context(experiment.trainer(tensors="numpy")), experiment.jobs()
+    tail = rq.consumer(NAME, reader="analytics", groups=GROUPS - 1, tensors="numpy")
+    trainer.publish(0)
+    for _ in range(STEPS):
+        for job in islice(jobs, GROUPS):
+            answer(job)
         tail.read()
-        if version:
-            trainer.read(model_version=version)
-    explore(STEPS - 1, share=0.8)
-    explore(STEPS, share=0.3)
+        trainer.publish(trainer.read().step)
+    for job in list(islice(jobs, 2 * GROUPS))[: GROUPS + 9]:
+        answer(job)
 
 
 def main():
@@ -74,10 +68,11 @@ def main():
         Service(url=nats.url) as rq,
         Viewer(rq, Path(folder)) as viewer,
         sync_playwright() as playwright,
+        contextlib.ExitStack() as stack,
     ):
         page = launch(playwright).new_page(viewport={"width": 1360, "height": 900})
         page.goto(viewer.url)
-        play(rq)
+        play(rq, stack)
         page.goto(f"{viewer.url}/#/{NAME}")
         expect(page.locator(".plot")).to_have_count(3, timeout=60_000)
         expect(page.locator("tbody .preview")).to_have_count(25, timeout=60_000)

@@ -88,6 +88,14 @@ class Browser(AsyncAdmin):
     async def buffer_id(self, name: str) -> int:
         return int((await self._ask(name, "describe"))["id"])
 
+    async def history(self, name: str, of: str, after: int | None = 0) -> list[dict[str, Any]]:
+        """One of an experiment's lists, from the row after that number."""
+        rows: list[dict[str, Any]] = []
+        while after is not None:
+            reply = await self._ask(name, "history", of=of, after=after)
+            rows, after = rows + reply["rows"], reply["after"]
+        return rows
+
     async def _steps(self, search: Search, verb: str, **body: Any) -> AsyncIterator[dict[str, Any]]:
         """The reply for each stretch of the buffer."""
         body |= {"stepwise": True, "sort": search.sort, "batch": search.batch and search.batch._asdict()}

@@ -10,7 +10,7 @@ from rollq.admin.reports import ItemInfo
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_PAGE_ITEMS, MIB
 from rollq.items.records import Document
-from rollq.ui import breakdowns, charts, tokens
+from rollq.ui import breakdowns, charts, experiment, tokens
 from rollq.ui.activity import Observer
 from rollq.ui.contents import previews
 from rollq.ui.detail import describe
@@ -69,6 +69,7 @@ class Api:
             "/{name}/count": lambda question: self._admin.count_matches(question.search),
             "/{name}/batch": lambda question: breakdowns.batch(self._admin, question.search),
             "/{name}/task": lambda question: breakdowns.task(self._admin, question.search),
+            "/{name}/history": lambda asked: experiment.history(self._admin, asked.name, asked.given.start),
             "/{name}/states": self._states,
             "/{name}/items": self._page,
             "/{name}/items/{position}": self._item,
@@ -156,13 +157,14 @@ class Api:
         if at_once := sum(item.size for steps in runs for item in steps) <= _OPEN_BYTES:
             documents = await open_items(self._admin, name, [item for steps in runs for item in steps])
         for steps in runs:
-            documents, previous = documents if at_once else await open_items(self._admin, name, steps), None
-            for item in steps:
-                document = documents[item.position]
+            documents = documents if at_once else await open_items(self._admin, name, steps)
+            opened = [documents[item.position] for item in steps]
+            for index, item in enumerate(steps):
                 described.append(
-                    await asyncio.to_thread(describe, item, document, self._tokenizer, room, previous)
+                    await asyncio.to_thread(
+                        describe, item, opened[index], self._tokenizer, room, opened[:index]
+                    )
                 )
-                previous = document
         return {
             "items": described,
             "tokenizer": self._tokenizer is not None,

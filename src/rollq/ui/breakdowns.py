@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rollq.admin.browsing import BatchId, Browser, Search
+from rollq.admin.opening import open_items, pages
 from rollq.admin.reports import ItemInfo
 from rollq.core.errors import InvalidInput
 from rollq.core.limits import MAX_BATCH_ITEMS, MAX_PAGE_ITEMS
 from rollq.ui.charts import reward_lines
+from rollq.ui.experiment import marks_of
 from rollq.ui.runs import Run, compare, runs_of
 
 T = TypeVar("T")
@@ -129,18 +131,30 @@ async def batch(admin: Browser, search: Search) -> Summary:
     }
 
 
+async def _marks(admin: Browser, name: str, items: Sequence[ItemInfo]) -> list[Summary | None]:
+    marks: list[Summary | None] = []
+    for page in pages(items):
+        marks += map(marks_of, (await open_items(admin, name, page)).values())
+    return marks
+
+
 async def task(admin: Browser, search: Search) -> Summary:
     if not search.filters.get("task_id"):
         raise InvalidInput("say which task, with task_id")
     items = await admin.page(search, _TASK_ITEMS, backwards=True)
     by_group = _runs_by_group(items[::-1])
-    runs = [*itertools.chain(*by_group)]
+    listed = by_group[-_LISTED_GROUPS:]
+    groups, runs = [_group(some) for some in listed], [*itertools.chain(*by_group)]
+    if is_experiment := (await admin.stats(search.buffer)).experiment is not None:
+        marks = await _marks(admin, search.buffer, [some[0].last for some in listed])
+        groups = [group | {"episode": one} for group, one in zip(groups, marks, strict=True)]
     return {
+        "is_experiment": is_experiment,
         "cut": len(items) == _TASK_ITEMS,
         "group_count": len(by_group),
-        "runs": len(runs),
+        "runs": sum(run.counted for run in runs),
         "mean_reward": compare(runs)[0],
         "reward": reward_lines([run.last for run in runs if run.counted]),
-        "groups": [_group(some) for some in by_group[-_LISTED_GROUPS:]],
-        "sample": items[0].position if items else None,
+        "groups": groups,
+        "sample": by_group[-1][0].steps[0].position if items else None,
     }

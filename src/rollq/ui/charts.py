@@ -31,6 +31,15 @@ def spread(first: int, last: int, count: int) -> list[int]:
     return [draw.randrange(low, high) for low, high in itertools.pairwise(edges)]
 
 
+def _apart_from_evaluations(search: Search, stats: Stats) -> Search:
+    """Their rewards are of other tasks, so they are drawn only when they are asked for."""
+    return (
+        search
+        if stats.experiment is None or "evaluation" in search.filters
+        else search.narrowed(evaluation=False)
+    )
+
+
 async def _sample(admin: Browser, search: Search, stats: Stats) -> tuple[list[ItemInfo], int]:
     """All matches or about `SAMPLE` of them, each with the same chance, and how many there are."""
     stored = stats.written - stats.deleted
@@ -119,7 +128,7 @@ def reward_lines(items: Sequence[ItemInfo]) -> list[dict[str, Any]]:
 async def stored_charts(admin: Browser, search: Search) -> dict[str, Any]:
     """Rewards and lengths of experiences, or sizes and uses of tasks."""
     stats = await admin.stats(search.buffer)
-    items, total = await _sample(admin, search, stats)
+    items, total = await _sample(admin, _apart_from_evaluations(search, stats), stats)
     scale = total / max(len(items), 1)
 
     def bars(field: str) -> list[dict[str, Any]]:
@@ -136,7 +145,8 @@ async def stored_charts(admin: Browser, search: Search) -> dict[str, Any]:
 
 async def count_unrewarded(admin: Browser, search: Search) -> int:
     """Those without a finite reward are often too few for a sample to tell how many."""
-    search = search.narrowed(position_max=(await admin.stats(search.buffer)).written)
+    stats = await admin.stats(search.buffer)
+    search = _apart_from_evaluations(search, stats).narrowed(position_max=stats.written)
     finite = search.narrowed(reward_min=-sys.float_info.max, reward_max=sys.float_info.max)
     return max(await admin.count_matches(search) - await admin.count_matches(finite), 0)
 
@@ -147,6 +157,7 @@ async def staleness_chart(admin: Browser, search: Search) -> dict[str, Any]:
     These are counted in full, because a long run's few unread items would vanish in a sample.
     """
     stats = await admin.stats(search.buffer)
+    search = _apart_from_evaluations(search, stats)
     states = [one for one in _UNREAD if getattr(stats, one) and search.filters.get("state", one) == one]
     versions: dict[str, Counter[int]] = {}
 

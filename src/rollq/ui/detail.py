@@ -1,7 +1,7 @@
 """One item, laid out for the page."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from rollq.items.arrays import Array
 from rollq.items.records import TENSOR_FIELDS, Document
 from rollq.ui.chat import Block, message_blocks, text_blocks
 from rollq.ui.contents import as_text, is_answered, shape_of
+from rollq.ui.experiment import describe_fork, fork_of, marks_of
 from rollq.ui.tokens import decode_after, per_token, sequences
 
 if TYPE_CHECKING:
@@ -110,13 +111,14 @@ def describe(
     document: Document | str,
     tokenizer: "Tokenizer | None",
     room: int,
-    previous: Document | str | None = None,
+    earlier: Sequence[Document | str],
 ) -> dict[str, Any]:
-    """`room` is the most characters of any part. What its run's `previous` step shows is left out."""
+    """`room` is the most characters of any part. What one of its run's `earlier` steps shows is left out."""
     if isinstance(document, str):
         nothing: dict[str, Any] = {"parts": {}, "lengths": {}, "extras": {}, "per_token": {}}
         return vars(item) | nothing | {"fields": [], "only_ids": [], "error": document}
-    previous = previous if isinstance(previous, dict) else {}
+    fork = fork_of(document, earlier)
+    previous = fork.parent if fork else earlier[-1] if earlier and isinstance(earlier[-1], dict) else {}
     ids, parts, numbers = sequences(document), _text_parts(document, previous, room), per_token(document)
     unspoken = ids.keys() - parts.keys()
     if "messages" in parts:
@@ -131,6 +133,8 @@ def describe(
     return vars(item) | {
         "run": eid.get("run"),
         "step": eid.get("step"),
+        "episode": marks_of(document),
+        "fork": fork and describe_fork(document, fork, tokenizer),
         "truncate_status": document.get("truncate_status", "")[:80],
         "advantage": _advantage(numbers),
         "parts": parts,

@@ -5,6 +5,7 @@ import { bufferPage } from "./buffer.js";
 import { detailPage } from "./detail.js";
 import { empty, fill, h } from "./dom.js";
 import { searchOf } from "./filters.js";
+import { historyPage } from "./history.js";
 import { overviewPage } from "./overview.js";
 import { taskPage } from "./task.js";
 
@@ -26,6 +27,7 @@ function open(path) {
   let page = { content: empty("There is no such page") };
   if (!name) page = overviewPage(leave.signal);
   else if (!section) page = bufferPage(name, leave.signal);
+  else if (section === "history") page = historyPage(name, leave.signal);
   else if (section === "task") page = taskPage(name);
   else if (DETAILS.has(section) && position) page = detailPage(name, section, position);
   return { path, page, leave };
@@ -39,6 +41,7 @@ function close(view) {
 function showTrail([name, section, position], parameters) {
   let detail = DETAILS.has(section) && `${DETAILS.get(section)} ${position}`;
   if (section === "task") detail = `task ${parameters.task_id ?? ""}`;
+  if (section === "history") detail = section;
   const href = link([name], kept?.parameters ?? searchOf(parameters));
   fill(document.querySelector("#trail"), name && h("a", { href }, name), detail && h("span", detail));
   document.title = [detail, name, "rollq"].filter(Boolean).join(" · ");

@@ -4,6 +4,7 @@ import { get, poll } from "./api.js";
 import { chartRow } from "./charts.js";
 import { fill, h, refill } from "./dom.js";
 import { ago, bytes, compact, count, moment } from "./format.js";
+import { experimentSwitch } from "./history.js";
 import { itemList } from "./list.js";
 import { panelRow } from "./panels.js";
 import { STATES, badges, figure, noteList, stateBar, stateLabel, wasted } from "./states.js";
@@ -76,7 +77,7 @@ export function bufferPage(name, signal) {
     const buffer = await get([name], {}, signal);
     const isNew = stats?.id !== buffer.stats.id || stats.config.kind !== buffer.stats.config.kind;
     stats = buffer.stats;
-    refill(heading, h("h1", name), badges(stats));
+    refill(heading, h("h1", name), stats.experiment && experimentSwitch(name, "Experiences"), badges(stats));
     refill(flow, figures(buffer));
     refill(bar, stateBar(stats));
     refill(notes, noteList(buffer.notes), setAside(buffer.set_aside));

@@ -1,8 +1,9 @@
 // The card of one run: its steps in order, each with its text or tokens and its fields.
 
 import { link } from "./api.js";
+import { forkNote, turnsOf } from "./branches.js";
 import { failure, h, marked } from "./dom.js";
-import { bytes, count, plural, real, signed, words } from "./format.js";
+import { bytes, count, many, plural, real, signed, words } from "./format.js";
 import { reward, stateLabel } from "./states.js";
 import { tokenView } from "./tokens.js";
 
@@ -82,11 +83,12 @@ function score({ reward: value, difference, counted }, { write }) {
   return value != null && h("div.score", reward(value, write), remark);
 }
 
-function stepHeader(item, alone, { name, carried, write }) {
+function stepHeader(item, alone, { name, carried, write, nouns }) {
   const experience = "prompt" in item.lengths;
   const facts = [
-    experience && alone && item.run != null && `run ${item.run}`,
-    experience && (item.step || !alone) && `step ${item.step}`,
+    experience && alone && item.run != null && `${nouns.run} ${item.run}`,
+    experience && (item.step || !alone) && `${nouns.step} ${item.step}`,
+    item.episode && turnsOf(item.episode),
     experience && `version ${item.model_version}`,
     !alone && item.reward != null && `reward ${write(item.reward)}`,
     item.advantage != null && `advantage ${signed(item.advantage)}`,
@@ -119,7 +121,11 @@ function stepBody(item, options) {
     const size = length != null && plural(length, "token");
     const byTokens = asTokens ? !(part === "prompt" && promptIsText) : item.only_ids.includes(part);
     if (byTokens && length) return section(part, size, tokens(part));
-    const remark = text?.continued ? "since the step before" : size;
+    const remark = text?.continued
+      ? item.fork
+        ? `since branch ${item.fork.parent}`
+        : "since the step before"
+      : size;
     return (
       text?.blocks.some((one) => one.text || one.label) && section(part, remark, textView(text, options))
     );
@@ -127,6 +133,7 @@ function stepBody(item, options) {
   const conversation = item.parts.messages;
   return [
     item.error && failure({ message: item.error }),
+    forkNote(item),
     show("task"),
     show("prompt"),
     !asTokens && show("messages"),
@@ -154,9 +161,16 @@ export function runCard(run, items, options) {
       stepBody(items[0], options),
     );
   }
-  const title = h("div", h("strong", `Run ${run.number}`), h("div.faint", plural(run.steps, "step")));
+  const { nouns } = options;
+  const title = h(
+    "div",
+    h("strong.run", `${nouns.run} ${run.number}`),
+    h("div.faint", plural(run.steps, nouns.step)),
+  );
   const step = (item) =>
     h("section.step", h("header", stepHeader(item, false, options)), stepBody(item, options));
-  const steps = items.length ? items.map(step) : h("p.faint", "It has ended before these steps.");
+  const steps = items.length
+    ? items.map(step)
+    : h("p.faint", `It has ended before these ${many(nouns.step)}.`);
   return h("article.card.member", h("header", title, score(run, options)), steps);
 }

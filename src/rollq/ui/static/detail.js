@@ -4,7 +4,7 @@ import { get, link, load, poll, scanningText } from "./api.js";
 import { runCard, section, standing, textView } from "./cards.js";
 import { badgeList, button, fill, h, oneLine, point, refill } from "./dom.js";
 import { searchOf } from "./filters.js";
-import { apart, count, plural, real, versionRange } from "./format.js";
+import { apart, count, many, plural, real, versionRange } from "./format.js";
 import { taskLink } from "./task.js";
 import { colouring, tokenLegend } from "./tokens.js";
 
@@ -39,7 +39,11 @@ function ranges(items) {
   return found;
 }
 
-function groupHeading(steps, parameters, group) {
+function purpose({ episode }) {
+  return episode?.evaluation ? "evaluation" : episode?.epoch != null && `epoch ${episode.epoch}`;
+}
+
+function groupHeading(steps, parameters, group, nouns) {
   const place = { start: group.start || null, step: group.step || null };
   function pager(noun, key, size, total) {
     const start = group[key];
@@ -52,8 +56,9 @@ function groupHeading(steps, parameters, group) {
   }
   const badges = [
     group.source,
-    plural(group.run_count, "run"),
-    group.size > group.run_count && plural(group.size, "step"),
+    purpose(group.items[0]),
+    plural(group.run_count, nouns.run),
+    group.size > group.run_count && plural(group.size, nouns.step),
     versionRange(group.versions) + (group.versions.length > 1 ? ": as stale as its oldest member" : ""),
     group.mean_reward != null && `mean reward ${real(group.mean_reward)}`,
   ];
@@ -61,8 +66,8 @@ function groupHeading(steps, parameters, group) {
     h("h1", group.task_id ? `Task ${group.task_id}` : `Group ${steps[2]}`),
     badgeList(badges),
     group.task_id && button("This task over the run", taskLink(steps[0], group)),
-    pager("runs", "start", group.page_size, group.run_count),
-    pager("steps", "step", group.page_steps, Math.max(...group.runs.map((run) => run.steps))),
+    pager(many(nouns.run), "start", group.page_size, group.run_count),
+    pager(many(nouns.step), "step", group.page_steps, Math.max(...group.runs.map((run) => run.steps))),
   ];
 }
 
@@ -89,6 +94,7 @@ function itemHeading(steps, carried, item, signal) {
     h("h1", `${item.parts.task ? "Task" : "Item"} ${item.position}`),
     neighbours(steps, carried, signal),
     !item.parts.task && [group, item.task_id && button(`Task ${item.task_id}`, taskLink(steps[0], item))],
+    badgeList([purpose(item)]),
     item.source && h("span.badge", oneLine(`source ${item.source}`)),
   ];
 }
@@ -99,7 +105,11 @@ function render(steps, parameters, data, carried, signal) {
   const parts = items.flatMap((item) => Object.values(item.parts));
   const hasTokens = items.some((item) => "prompt" in item.lengths);
   const hasCalls = parts.some((part) => part.blocks.some((block) => block.call));
-  const usual = (tokenizer && !hasCalls && !parameters.contains) || !parts.length ? "tokens" : "text";
+  const isEpisode = items.some((item) => item.episode);
+  const nouns = isEpisode ? { run: "episode", step: "branch" } : { run: "run", step: "step" };
+  // Calls, turns and what a search has found are all easier to see in text.
+  const forText = hasCalls || isEpisode || parameters.contains;
+  const usual = (tokenizer && !forText) || !parts.length ? "tokens" : "text";
   const asTokens = hasTokens && (parameters.view ?? usual) === "tokens";
   const fields = ranges(items);
   const field = [parameters.colour, "logprobs", ...fields.keys()].find((one) => fields.has(one));
@@ -116,7 +126,7 @@ function render(steps, parameters, data, carried, signal) {
     singleSteps: runs.every((run) => run.steps === 1),
   };
   const write = apart([...runs, ...items].map((one) => one.reward));
-  const options = { ...layout, name, carried, colours, colourBy, whole, write, signal };
+  const options = { ...layout, name, carried, colours, colourBy, whole, write, nouns, signal };
   const choice = (label, view) =>
     button(label, link(steps, { ...parameters, view }), {
       "aria-current": asTokens === (view === "tokens") && "true",
@@ -127,7 +137,9 @@ function render(steps, parameters, data, carried, signal) {
       "div.title",
       h(
         "div.heading",
-        data.runs ? groupHeading(steps, parameters, data) : itemHeading(steps, carried, items[0], signal),
+        data.runs
+          ? groupHeading(steps, parameters, data, nouns)
+          : itemHeading(steps, carried, items[0], signal),
       ),
       hasTokens &&
         h(

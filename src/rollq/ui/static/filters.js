@@ -13,7 +13,7 @@ export function searchOf(parameters) {
 }
 
 /** `apply` is called when a field has changed. */
-export function filterForm(kind, apply) {
+export function filterForm({ config: { kind }, experiment }, apply) {
   // A field with the name "contains" would hide the form's method of that name.
   const input = (filter, label, attributes) =>
     h("input", { "data-filter": filter, "aria-label": label, ...attributes });
@@ -25,6 +25,9 @@ export function filterForm(kind, apply) {
       input(`${field}_max`, `${label} to`, { placeholder: "max", type: "number", step }),
     );
   const states = Object.keys(STATES).map((state) => h("option", { value: state }, words(state)));
+  const purposes = Object.entries({ "": "any episode", false: "training", true: "evaluation" }).map(
+    ([value, label]) => h("option", { value }, label),
+  );
   const known = h("datalist", { id: "sources" });
   const source = h(
     "span.field",
@@ -49,6 +52,7 @@ export function filterForm(kind, apply) {
       h("option", { value: "" }, "any state"),
       states,
     ),
+    experiment && h("select", { "data-filter": "evaluation", "aria-label": "Evaluations" }, purposes),
     source,
     kind === "experience" && [
       bounds("Reward", "reward", "any"),

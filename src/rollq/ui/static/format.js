@@ -7,7 +7,8 @@ const PERCENT = new Intl.NumberFormat("en", { style: "percent", maximumFractionD
 export const count = (number) => (number == null ? "–" : WHOLE.format(number));
 export const percent = (share) => (share == null ? "–" : PERCENT.format(share));
 export const compact = (number) => (number == null ? "–" : COMPACT.format(number));
-export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const many = (noun) => noun + (/(ch|s)$/.test(noun) ? "es" : "s");
+export const plural = (number, noun) => `${count(number)} ${number === 1 ? noun : many(noun)}`;
 export const sum = (numbers) => numbers.reduce((total, one) => total + one, 0);
 export const words = (name) => name.replaceAll("_", " ");
 

@@ -24,7 +24,7 @@ export function itemList(name, currentStats, alive) {
   const visits = new Map();
 
   const address = (changes) => link([name], { ...search, ...form.read(), ...changes });
-  const form = filterForm(kind, () => (location.hash = address()));
+  const form = filterForm(currentStats(), () => (location.hash = address()));
   // A click on a link also ends the typing of a filter, so its address is settled only then.
   const change = (changes) => ({
     href: address(changes),

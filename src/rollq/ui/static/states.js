@@ -28,12 +28,12 @@ export function stateBar(stats) {
   return h("div.state-bar", present.map(stretch));
 }
 
-export function badges({ config, ended }) {
+export function badges({ config, ended, experiment }) {
   const uses =
     config.max_uses === null ? "unlimited replay" : config.max_uses > 1 && `${config.max_uses} uses`;
   const labels = [
-    `${config.kind}s`,
-    config.order,
+    experiment ? "experiment" : `${config.kind}s`,
+    !experiment && config.order,
     uses,
     config.group_size && `groups of ${config.group_size}`,
     config.pace &&

@@ -11,11 +11,20 @@ import { figureColumns } from "./summaries.js";
 /** Two sources may number their tasks alike, so the source is part of the address. */
 export const taskLink = (name, { task_id, source }) => link([name, "task"], { task_id, source });
 
-function groupTable(name, { groups }, task) {
+const epoch = ({ episode }) => (episode?.evaluation ? "evaluation" : count(episode?.epoch));
+
+/** An experiment names a task by its buffer and position. */
+function origin(task_id) {
+  const [, tasks, position] = task_id.match(/^(.*):(\d+)$/) ?? [];
+  return tasks && button(`Open it in ${tasks}`, link([tasks, "items", position]));
+}
+
+function groupTable(name, { groups, is_experiment }, task) {
   const label = ({ group }) => h("a", { href: link([name, "groups", group], task) }, `#${group}`);
   const columns = [
     ["Group", "name", label],
     !task.source && groups.some((one) => one.source) && ["Source", "name", (one) => oneLine(one.source)],
+    is_experiment && ["Epoch", "number", epoch],
     ["Version", "number", (one) => versionRange(one.versions).split(" ")[1]],
     ["State", "plain", (one) => one.states.map((state) => stateLabel(...state))],
     ...figureColumns(groups),
@@ -58,6 +67,7 @@ export function taskPage(name) {
           data.cut && "only its latest experiences are counted",
           group_count > data.groups.length && `the latest ${count(data.groups.length)} are listed`,
         ]),
+        data.is_experiment && origin(task_id),
       );
       chart.show(data);
       refill(groups, group_count ? groupTable(name, data, task) : empty("Nothing of this task is stored"));
@@ -76,7 +86,11 @@ export function taskPage(name) {
       content,
       trouble,
       h("div.title", h("div.heading", heading)),
-      h("div.stack", h("div.task-top", chart.content, prompt), h("section.card.summary", groups)),
+      h(
+        "div.stack",
+        h("div.side-by-side.task-top", chart.content, prompt),
+        h("section.card.summary", groups),
+      ),
     );
   }
   return { content, update };
