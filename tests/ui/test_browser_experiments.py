@@ -23,24 +23,27 @@ def test_the_history_and_a_task_through_the_epochs(rq, viewer, page):
     train(experiment, trainer, 1, save=True)
     trainer.evaluate(held_out)
     train(experiment, trainer, 2)
-    experiment.rollback(2)
-    lab.trainer(experiment, 2).publish(2, "102")
+    experiment.rollback(1)
+    (trainer := lab.trainer(experiment, 1)).publish(1, "101")
+    train(experiment, trainer, 1, offset=100)
     failed, _ = take(experiment, 2)
     failed.fail(MARKUP)
 
     page.goto(f"{viewer.url}/#/{experiment.name}")
-    # The evaluation's episode is not among these.
+    # The evaluation's episode is not charted, nor is what the rollback discarded.
     expect(page.get_by_label("Version 1: mean 0.5 of 4 runs")).to_be_attached()
+    expect(page.get_by_label("Version 2")).to_have_count(0)
     page.get_by_role("link", name="History").click()
     time = re.compile(r"\d")
     expect(cells(page, "Versions")).to_have_text(
         [
-            *("2", "currentsaved", "batch 2", "102", time),
-            *("rolled back to 2", "0 groups discarded", "", "", time),
+            *("2", "current", "batch 4", "102", time),
+            *("1", "saved", "batch 1", "101", time),
+            *("rolled back to 1", "2 groups discarded", "", "", time),
             *("3", "revoked", "", "3", time),
-            *("2", "saved", "batch 2", "2", time),
+            *("2", "revoked", "", "2", time),
             *("1", "saved", "batch 1", "1", time),
-            *("0", re.compile("saved|"), "", "0", time),
+            *("0", "saved", "", "0", time),
         ]
     )
     expect(cells(page, "Evaluations")).to_have_text(["1", held_out, "1 of 1", "0", ""])
@@ -51,7 +54,7 @@ def test_the_history_and_a_task_through_the_epochs(rq, viewer, page):
     expect(page.locator("td.task")).to_have_text([f"{held_out}:1"])
     expect(page.get_by_label("Evaluations")).to_have_value("true")
     page.go_back()
-    page.get_by_role("link", name="batch 1").click()
+    page.get_by_role("link", name="batch 4").click()
     expect(positions(page)).to_have_count(4)
     page.go_back()
     cells(page, "Failed").get_by_role("link").click()
