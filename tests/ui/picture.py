@@ -15,7 +15,7 @@ from tests.support.service import Service
 from tests.ui.browsers import launch
 from tests.ui.support import Viewer
 
-NAME, STEPS, GROUPS = "run-1", 30, 30
+NAME, STEPS, GROUPS = "run-1", 28, 20
 MIX = {"math": 5, "code": 3, "agent": 2}
 ANSWERS = {
     "math": "There are {0} crates with {1} apples each, so I multiply first: {0} * {1} = {2}.",
@@ -25,7 +25,7 @@ ANSWERS = {
 OPENINGS = ["", "", "Let me think. ", "Step by step: "]
 TOKENS = {"math": 300, "code": 520, "agent": 800}
 # How often each source is solved at the start, and how much more often at best.
-LEARNING = {"math": (0.35, 0.6), "code": (0.15, 0.5), "agent": (0.05, 0.2)}
+LEARNING = {"math": (0.35, 0.6), "code": (0.2, 0.5), "agent": (0.1, 0.25)}
 draw = random.Random(1)
 
 
@@ -70,7 +70,7 @@ def main():
         sync_playwright() as playwright,
         contextlib.ExitStack() as stack,
     ):
-        page = launch(playwright).new_page(viewport={"width": 1360, "height": 900})
+        page = launch(playwright).new_page(viewport={"width": 1480, "height": 940})
         page.goto(viewer.url)
         play(rq, stack)
         page.goto(f"{viewer.url}/#/{NAME}")

@@ -40,8 +40,8 @@ def test_the_history_and_a_task_through_the_epochs(rq, viewer, page):
             *("2", "current", "batch 4", "102", time),
             *("1", "saved", "batch 1", "101", time),
             *("rolled back to 1", "2 groups discarded", "", "", time),
-            *("3", "revoked", "", "3", time),
-            *("2", "revoked", "", "2", time),
+            *("3", "revoked", "batch 3", "3", time),
+            *("2", "revoked", "batch 2", "2", time),
             *("1", "saved", "batch 1", "1", time),
             *("0", "saved", "", "0", time),
         ]
@@ -54,7 +54,8 @@ def test_the_history_and_a_task_through_the_epochs(rq, viewer, page):
     expect(page.locator("td.task")).to_have_text([f"{held_out}:1"])
     expect(page.get_by_label("Evaluations")).to_have_value("true")
     page.go_back()
-    page.get_by_role("link", name="batch 4").click()
+    page.get_by_role("link", name="batch 3").click()
+    expect(page.locator(".batch .badge").first).to_have_text("undone")
     expect(positions(page)).to_have_count(4)
     page.go_back()
     cells(page, "Failed").get_by_role("link").click()

@@ -151,13 +151,14 @@ def test_runs_are_told_apart_whatever_their_ids_hold():
         ),
         ({"function_call": {"name": "f", "arguments": '{"a": '}}, [("assistant calls f", '{"a": ')]),
         ({"tool_calls": [{"name": "f", "arguments": "[" * 9999}]}, [("assistant calls f", "[" * 9999)]),
+        ({"content": "4", "reasoning": "Easy"}, [("assistant reasons", "Easy"), ("assistant", "4")]),
         ({"tool_calls": [7]}, [("assistant", '{"tool_calls": [7]}')]),
         (
             {"content": "<tool_call>{</tool_call> <tool_call>"},
             [("assistant", "<tool_call>{</tool_call> <tool_call>")],
         ),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_calls_are_formatted_or_else_shown_as_they_are(message, shown):
     assert [block[:2] for block in chat.message_blocks({"role": "assistant", **message})] == shown

@@ -153,7 +153,7 @@ class Browser(AsyncAdmin):
         return counts
 
     async def batch_record(self, name: str, batch: BatchId) -> dict[str, Any]:
-        """How many `items` a batch was recorded with, and whether it is `acknowledged`."""
+        """How many `items` a batch was recorded with, and whether it is `acknowledged` or even `undone`."""
         [reply] = [one async for one in self._steps(Search(name, {"positions": []}, batch), "count")]
         return dict(reply["batch"])
 

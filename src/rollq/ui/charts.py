@@ -41,10 +41,10 @@ def _apart_from_evaluations(search: Search, stats: Stats) -> Search:
 
 
 async def _sample(admin: Browser, search: Search, stats: Stats) -> tuple[list[ItemInfo], int]:
-    """All matches or about `SAMPLE` of them, each with the same chance, and how many there are."""
+    """All matches or about `SAMPLE` of them, each with the same chance, and how many they are of."""
     stored = stats.written - stats.deleted
     total = await admin.count_matches(search) if search.filters or search.batch or search.needle else stored
-    search = replace(search, sort=None).narrowed(position_max=stats.written)
+    search = _apart_from_evaluations(replace(search, sort=None), stats).narrowed(position_max=stats.written)
     # To find a sample of rare matches, more positions would have to be tried than there are matches.
     if search.batch or total * total <= SAMPLE * stored:
         return (everything := await admin.page(search, max(total, SAMPLE))), len(everything)
@@ -128,8 +128,8 @@ def reward_lines(items: Sequence[ItemInfo]) -> list[dict[str, Any]]:
 async def stored_charts(admin: Browser, search: Search) -> dict[str, Any]:
     """Rewards and lengths of experiences, or sizes and uses of tasks."""
     stats = await admin.stats(search.buffer)
-    items, total = await _sample(admin, _apart_from_evaluations(search, stats), stats)
-    scale = total / max(len(items), 1)
+    items, total = await _sample(admin, search, stats)
+    scale = 1 if len(items) == total else total / SAMPLE
 
     def bars(field: str) -> list[dict[str, Any]]:
         return histogram({"all": Counter(getattr(item, field) for item in items)}, scale)

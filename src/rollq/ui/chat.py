@@ -9,6 +9,7 @@ from rollq.ui.contents import as_text
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _LABEL_CHARACTERS = 80
+_REASONING = ("reasoning_content", "reasoning")
 
 
 class Block(NamedTuple):
@@ -77,7 +78,8 @@ def message_blocks(message: Any) -> list[Block]:
     rest = {key: value for key, value in message.items() if value is not None}
     role = as_text(rest.pop("role", ""))[:_LABEL_CHARACTERS]
     label = f"{role}: {as_text(rest.pop('name'))}"[:_LABEL_CHARACTERS] if "name" in rest else role
-    blocks = list(_content(rest.pop("content", []), role, label))
+    blocks = [Block(f"{role} reasons", as_text(rest.pop(key))) for key in _REASONING if key in rest]
+    blocks += _content(rest.pop("content", []), role, label)
     for key in ("function_call", "tool_calls"):
         given = rest.get(key, [])
         calls = [_call(one, role) for one in (given if isinstance(given, list) else [given])]

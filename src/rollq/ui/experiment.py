@@ -23,7 +23,7 @@ _AROUND = 12
 
 
 async def history(admin: Browser, name: str, known_batches: int) -> dict[str, Any]:
-    """The latest of each kind. Batches are dear to list, and keep their step, so only new ones are."""
+    """The latest of each kind. Batches are dear to list, so only those that the page lacks are."""
     stats = await admin.stats(name)
     if (figures := stats.experiment) is None:
         raise InvalidInput(f"{name!r} is an ordinary buffer, and only an experiment has a history")
@@ -33,7 +33,7 @@ async def history(admin: Browser, name: str, known_batches: int) -> dict[str, An
     return {
         "id": stats.id,
         "figures": figures,
-        "batches": [(one["step"], one["number"]) for one in batches],
+        "batches": [{key: one[key] for key in ("step", "number", "state")} for one in batches],
         "open": (await admin.history(name, "open"))[:_LISTED],
         "failures": await admin.history(name, "failures", max(ended - _LISTED, 0)),
         **{of: (await admin.history(name, of))[-_LISTED:] for of in ("versions", "rollbacks", "evaluations")},

@@ -101,7 +101,7 @@ def test_a_batch_is_listed_or_explained(direct, buffer):
         found = direct.run(browser.page(Search(buffer, batch=BatchId("t", number)), 100))
         assert [one.position for one in found] == [one.position for one in stored if one.state == state]
         record = direct.run(browser.batch_record(buffer, BatchId("t", number)))
-        assert record == {"items": 7, "acknowledged": number == 1}
+        assert record == {"items": 7, "acknowledged": number == 1, "undone": False}
     direct.tidy(buffer)
     for number, cause in {1: "retention", 3: "voided", 4: "not been read yet"}.items():
         with pytest.raises(InvalidInput, match=cause):

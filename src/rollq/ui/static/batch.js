@@ -5,9 +5,9 @@ import { badgeList, button, columnTable, h, oneLine, refill } from "./dom.js";
 import { count, plural, real, versionRange } from "./format.js";
 import { figureColumns } from "./summaries.js";
 
-function facts({ items, deleted, acknowledged, group_count, tokens, versions, mean_reward }) {
+function facts({ items, deleted, acknowledged, undone, group_count, tokens, versions, mean_reward }) {
   return [
-    acknowledged ? "acknowledged" : "not acknowledged yet",
+    undone ? "undone" : acknowledged ? "acknowledged" : "not acknowledged yet",
     `${plural(items, "item")} in ${plural(group_count, "group")}`,
     deleted && `${count(deleted)} deleted since, and left out here`,
     tokens && plural(tokens, "token"),

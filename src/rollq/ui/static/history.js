@@ -44,10 +44,10 @@ function versionCard(name, { versions, rollbacks, figures }, batches) {
     ]);
   }
   function batch(event) {
-    const number = !isRollback(event) && !event.revoked && batches.get(event.step);
-    return (
-      number && h("a", { href: link([name], { consumer: "trainer", batch: number }) }, `batch ${number}`)
-    );
+    const own = ({ step, state }) => step === event.step && (state === "undone") === event.revoked;
+    const anchor = ({ number }) =>
+      h("a.batch-link", { href: link([name], { consumer: "trainer", batch: number }) }, `batch ${number}`);
+    return batches.filter(own).map(anchor);
   }
   const columns = [
     ["Step", "name", step],
@@ -117,12 +117,15 @@ function counts(figures) {
 
 export function historyPage(name, signal) {
   const [flow, pair, attempts] = ["div.figures", "div.side-by-side", "div.stack"].map((one) => h(one));
-  // The latest batch of each step.
-  let [batches, id] = [new Map(), null];
+  const batches = [];
+  let course;
   const trouble = poll(2000, signal, async () => {
-    const data = await get([name, "history"], { start: Math.max(0, ...batches.values()) }, signal);
-    batches = new Map((id ?? data.id) === data.id ? [...batches, ...data.batches] : []);
-    id = data.id;
+    const ask = () => get([name, "history"], { start: batches.at(-1)?.number }, signal);
+    let data = await ask();
+    // A rollback undoes batches that are known already, and so does declaring the experiment anew.
+    if (course !== (course = `${data.id} ${data.figures.rollbacks}`) && batches.splice(0).length)
+      data = await ask();
+    batches.push(...data.batches);
     refill(flow, counts(data.figures));
     refill(pair, versionCard(name, data, batches), evaluationCard(name, data));
     refill(attempts, attemptCards(name, data));

@@ -29,7 +29,7 @@ function digitsFor(step, [low, high]) {
 
 /** Scales for both directions, and the axes that show them. The x values are whole numbers. */
 function frame(xRange, [low, high], { yLabel, leastStep = 0, lastTick = Infinity }) {
-  const step = Math.max(roundStep(high - low, 5), leastStep);
+  const step = Math.max(roundStep(high - low, 6), leastStep);
   const yRange = [Math.floor(low / step) * step, Math.ceil(high / step) * step];
   const label = yLabel ?? digitsFor(step, yRange);
   const left = Math.max(
