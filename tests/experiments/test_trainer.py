@@ -102,6 +102,28 @@ def test_advantages_compare_episodes_whichever_rank_has_them(lab):
     assert packed == [[89, 0, 0], [29, 29, 0]]
 
 
+@pytest.mark.parametrize(("rule", "expected"), [("reinforce", [[0, 0], [1, 1]]), (None, [None, None])])
+def test_a_trainer_may_read_some_fields_and_go_without_advantages(lab_sqlite, rule, expected):
+    experiment, _ = lab_sqlite.started(1, advantage_fn=rule)
+    explore(experiment)
+    batch = lab_sqlite.trainer(experiment, fields=["tokens"]).read()
+    assert [one.advantages if rule is None else one.advantages.tolist() for one in batch] == expected
+    assert ([one.logprobs for one in batch], batch.trained_tokens) == ([None, None], 4)
+
+
+def test_a_batch_that_is_given_back_comes_again_as_the_same_step(lab):
+    experiment, _ = lab.started()
+    explore(experiment)
+    trainer = lab.trainer(experiment, prefetch=1)
+    (first := trainer.read()).nack()
+    assert [(batch.step, tasks_of(batch)) for batch in (first, trainer.read(), trainer.read())] == [
+        (1, [0, 1]),
+        (1, [0, 1]),
+        (2, [2, 3]),
+    ]
+    assert tasks_of(lab.trainer(experiment, 1).read()) == [2, 3]
+
+
 RANK = """
 import json, pathlib, sys, rollq
 from tests.consumers.programs import distributed, join_ranks
