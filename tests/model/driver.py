@@ -40,7 +40,7 @@ class _LongPoll(dispatch.Call):
             self.woken = True
             return look(ledger) if self.resumed else Waiting()
 
-        job.operation = when_woken
+        job.operation, job.on_arrival = when_woken, job.on_arrival or look
         return await super().wait(job, may_skip_look=may_skip_look)
 
     @property
@@ -88,13 +88,13 @@ class Driver(contextlib.ExitStack):
         data = _late_fields(**body) if verb == "set" else pack(body)
         return self._run(_answer(verb, dispatch.Call(self._worker, buffer, data)))
 
-    def park(self, buffer, body):
+    def park(self, buffer, verb, body):
         """Begin a long poll. If it has to wait, it stays inside the worker until `resume`."""
-        return self._run(self._park(_LongPoll(self._worker, buffer, pack(body | {"wait": math.inf}))))
+        return self._run(self._park(verb, _LongPoll(self._worker, buffer, pack(body | {"wait": math.inf}))))
 
-    async def _park(self, poll):
+    async def _park(self, verb, poll):
         await self._abandon()
-        self._poll, self._parked = poll, asyncio.create_task(_answer("read", poll))
+        self._poll, self._parked = poll, asyncio.create_task(_answer(verb, poll))
         return await self._until_it_rests()
 
     def resume(self):

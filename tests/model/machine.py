@@ -50,6 +50,8 @@ class Machine:
                 if method(self) is not False:
                     self.jobs = [job for job in self.jobs if job.running]
                     self.session.compare()
+                    if self.parked and self.chance(0.7):
+                        self._resume_long_poll()
                     count -= 1
         except Exception as error:
             error.add_note("\n".join(self.trace))
@@ -137,10 +139,20 @@ class Machine:
     def _reserve(self, source, version):
         slot = self.new("s")
         request = {"slot": slot, "holder": "e", "version": version, "source": source, "lease": LEASE}
-        if self.send("reserve", request | {"may_change": self.chance(0.7)}).get("status") == "slot":
+        request["may_change"] = self.chance(0.7)
+        if self.maybe("long polls") and not self.parked:
+            self._park("reserve", request, partial(self._hear_reserve, request))
+        else:
+            self._hear_reserve(request, self.send("reserve", request))
+        return slot in self.slots
+
+    def _hear_reserve(self, request, reply):
+        """Returns whether the explorer has got what it waited for."""
+        slot, source, version = request["slot"], request["source"], request["version"]
+        if granted := reply.get("status") == "slot":
             half = self.reference.slots[slot].group
             self.slots[slot] = source, half.task if half and self.chance(0.5) else self.new("p"), version
-        return slot in self.slots
+        return granted
 
     def _check_progress(self, job):
         """The trainer waits. If nothing is on its way, one of the sources that are left must get a slot."""
@@ -283,9 +295,7 @@ class Machine:
         rank = self.pick(job.reading)
         if self.maybe("long polls", 0.4) and not self.parked:
             body = job.read_request(rank)
-            if (reply := self.session.park(body)).get("parked"):
-                self.parked = job, rank, body, self.reference.now
-            job.hear_read(rank, body, reply)
+            self._park("read", body, partial(self._hear_read, job, rank, body))
         elif job.read(rank) == "waiting":
             if self.pace and job.reader is None:
                 self._check_progress(job)
@@ -294,20 +304,24 @@ class Machine:
                 job.ask_anew()
         return True
 
-    @step(4, "long polls")
-    def resume_long_poll(self):
-        if not self.parked:
-            return False
-        (job, rank, body, since), self.parked = self.parked, None
-        recorded = len([batch for one in self._consumers() for batch in one.batches])
+    def _hear_read(self, job, rank, body, reply):
+        """Returns whether the rank has got what it waited for. It may have given the read up since."""
+        current = job.read_request(rank) | {"ack": body["ack"], "void": body["void"]}
+        return rank in job.reading and current == body and job.hear_read(rank, body, reply) == "batch"
+
+    def _park(self, verb, body, hear):
+        if (reply := self.session.park(verb, body)).get("parked"):
+            self.parked = verb, body, hear, self.reference.now
+        hear(reply)
+
+    def _resume_long_poll(self):
+        (verb, body, hear, since), self.parked = self.parked, None
         woken, reply = self.session.resume()
-        # Its client may have given it up since.
-        if rank in job.reading and job.read_request(rank) == body | {"ack": [], "void": []}:
-            is_new = len([batch for one in self._consumers() for batch in one.batches]) > recorded
-            missed = is_new and not woken and since == self.reference.now
-            check(not missed, "a waiting read is woken by what it waits for")
-            job.hear_read(rank, body, reply)
-        return True
+        check(
+            not hear(reply) or woken or since < self.reference.now, f"a {verb} is woken by what it waits for"
+        )
+        if reply.get("parked") and self.chance(0.9):
+            self._park(verb, body, hear)
 
     @step(5, "prefetch")
     def prefetch(self):

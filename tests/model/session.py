@@ -30,14 +30,14 @@ class Session:
         self.sent.append((verb, body))
         return self._show(verb, body, self._driver.call(self._name, verb, body))
 
-    def park(self, body):
-        reply = self._show("read", body, self._driver.park(self._name, body))
-        self._parked = body | {"resumed": True, "since": len(self.reference.items) + 1}
+    def park(self, verb, body):
+        reply = self._show(verb, body, self._driver.park(self._name, verb, body))
+        self._parked = verb, body | {"resumed": True, "since": len(self.reference.items) + 1}
         return reply
 
     def resume(self):
         woken, reply = self._driver.resume()
-        return woken, self._show("read", self._parked, reply) if reply else {"status": "waiting"}
+        return woken, self._show(*self._parked, reply) if reply else {"status": "waiting"}
 
     def _show(self, verb, body, reply):
         self._trace.append(f"{verb} {_brief(body)} -> {_brief(reply)}")

@@ -27,6 +27,7 @@ class Explorer:
         self._draw = random.Random(f"{run.seed} {source} {number}")
         # Every source has the same task ids.
         self._tasks = (f"{number}-{index}" for index in itertools.count())
+        self._published = []
         self._slowness = self._draw.choice([0, 0.002, 0.03])
         finishes = "finishing" in run.features and source != SOURCES[0]
         self._groups = range(self._draw.randint(0, 4)) if finishes else itertools.count()
@@ -51,7 +52,9 @@ class Explorer:
                 slot = await stack.enter_async_context(self.producer.reserve(lambda: self._run.version))
                 version = slot.model_version
             publishes = "publish" in self._features and self._draw.random() < 0.5
-            send = slot.publish if publishes else (slot or self.producer).write
+            # Without a slot, what is published for a source that leaves the mix is set aside.
+            publishes &= bool(slot) or self._source == SOURCES[0] or "changes" not in self._features
+            send = getattr(slot or self.producer, "publish" if publishes else "write")
             if "rewards" in self._features and self._draw.random() < 0.2:
                 # An earlier attempt at the task was rewarded, and never written.
                 await self._reward(group(task, runs=RUNS))
@@ -63,6 +66,11 @@ class Explorer:
                 if "crashes" in self._features and not publishes and self._draw.random() < 0.15:
                     raise _Crash
                 await self._store(part, send)
+        if publishes and not slot:
+            # Nothing else would hold this explorer back.
+            self._published.append(task)
+            if len(self._published) > 2:
+                await self._run.until_stored(self._source, self._published.pop(0))
 
     async def _store(self, rollouts, send):
         try:

@@ -41,6 +41,11 @@ class Run:
         async with self._changed:
             await self._changed.wait_for(lambda: source in self._limits.get("mix", SOURCES))
 
+    async def until_stored(self, source, task):
+        """No event tells of that."""
+        while not await self._admin.list_items(self._name, source=source, task_id=task):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
     async def run(self, steps):
         config = rollq.BufferConfig(name=self._name, **scenario.fixed_settings(self.features), **self._limits)
         async with rollq.AsyncAdmin(**self._options) as self._admin:

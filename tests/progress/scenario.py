@@ -6,7 +6,7 @@ SOURCES = "a", "b", "c"
 """The first is in every mix, and never finishes."""
 RUNS = 3
 
-_SETTINGS = "pace", "mix", "borrow", "skip", "group_size", "judge", "rewards", "capacity", "max_held"
+_SETTINGS = "mix", "borrow", "skip", "group_size", "judge", "rewards", "capacity", "max_held"
 _EXPLORERS = "slots", "publish", "crashes", "finishing"
 _TRAINER = "prefetch", "ranks", "same version", "restores", "restarts", "discards", "changes"
 
@@ -14,7 +14,9 @@ _TRAINER = "prefetch", "ranks", "same version", "restores", "restarts", "discard
 def draw_features(draw):
     share = draw.uniform(0.35, 0.75)
     features = {name for name in (*_SETTINGS, *_EXPLORERS, *_TRAINER) if draw.random() < share}
-    if features & {"pace", "publish", "crashes"}:
+    if draw.random() < 0.6:
+        features.add("pace")
+    if features & {"pace", "crashes"}:
         features.add("slots")
     if "pace" not in features:
         # Something has to hold the explorers back.

@@ -52,7 +52,7 @@ def end_waits(buffer, stored, held):
             item = next(filter(reader.is_usable, group.members))
             least, most = buffer.held_for(reader, item)
             if item.position in held[reader.name]:
-                check(least < timeout, "a hold ends at its timeout", item)
+                check(least < timeout, "a hold ends at its timeout", (reader.name, item, least))
             elif item.position in stored or reader is buffer.main or least >= timeout:
                 check(most >= timeout, "only time counts in which what is missing could have come", item)
                 buffer.stop_waiting(reader, group, on_fields=True)

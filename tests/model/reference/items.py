@@ -1,6 +1,7 @@
 """Facts belong to an item, and a standing to each reader."""
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ class Group:
     task: str
     members: list = field(default_factory=list)
     assembled: bool = False
+    taken_in_at: float = 0
+    """The latest time at which it may have become readable for another reader than the main one."""
     planned: bool = True
     """Whether a pace counts on it while it is held."""
 
@@ -135,6 +138,7 @@ class Reader:
 
     def take_in(self, group, now):
         if self.sources is None or group.source in self.sources:
+            group.taken_in_at = math.inf if self.requires else max(group.taken_in_at, now)
             self.standings |= {item: Standing(now) for item in group.members}
 
     def missing(self, item):

@@ -55,7 +55,9 @@ class Producing:
             for name, at in judge.sets.items()
             if name in missing
         ]
-        least = 0 if self.judged & reader.requires else self.now - max(since, self.maybe_full_at)
+        # A reader that has only just got the group may turn out to be its judge.
+        latest = max(since, self.maybe_full_at, item.group.taken_in_at)
+        least = 0 if self.judged & reader.requires else max(self.now - latest, 0)
         return least, self.now - max(since, self.full_at, *judging)
 
     def open_group(self, source, task):

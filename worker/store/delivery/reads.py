@@ -197,7 +197,8 @@ class _Attempt:
         waited, consumer.waiting, consumer.at_end = consumer.waiting, None, False
         if waited:
             capacity.evict(ledger)
-        if waited and request.dp_size > 1:
+        if waited and (request.dp_size > 1 or request.ahead):
+            # Another request may be waiting for this very number.
             ledger.wake(Awaited.ITEMS)
         if ledger.config.pace or (ledger.config.capacity and ledger.config.when_full == "wait"):
             ledger.wake(Awaited.ROOM)
