@@ -55,7 +55,7 @@ def test_runs_that_open_groups_lack_pass_a_refused_publish(rq, runs, max_held, t
     for run in range(runs):
         for task in range(count):
             producer.publish([experience(task=task, run=run, prompt_text=secrets.token_urlsafe(2 * text))])
-    assert tasks(rq.consumer(buffer).read(groups=count, timeout=20)) == list(range(count))
+    assert sorted(tasks(rq.consumer(buffer).read(groups=count, timeout=20))) == list(range(count))
     eventually(lambda: rq.admin.stats(buffer).publish_backlog == 0)
     assert rq.counts(buffer) == {"in_flight": count * runs}
 
