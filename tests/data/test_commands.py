@@ -30,7 +30,7 @@ def test_tasks_go_in_and_out_without_any_extra(loads):
     done = bare(loads, "load", loads.buffer, path, *flags, TTY_COMPATIBLE="1", TERM="xterm")
     assert done.stdout == f"Stored 2 rows of [red]a.csv in {loads.buffer}.\n", done.stderr
     assert "100%" in done.stderr
-    assert "line 2 is taken as the header" in done.stderr
+    assert "line 2 is taken as the header" in " ".join(done.stderr.split())
     out = loads.folder / "out.jsonl"
     done = bare(loads, "export", loads.buffer, out, "--position-max", 1)
     assert (done.stdout, done.stderr) == (f"Wrote 1 row to {out}.\n", "")

@@ -93,7 +93,7 @@ def assorted():
 
 @pytest.fixture
 def source(loads):
-    buffer = loads.rq.buffer()
+    buffer = loads.rq.buffer(check_lengths=False)
     loads.rq.producer(buffer).write(assorted())
     return buffer
 
@@ -203,6 +203,7 @@ def test_a_column_that_starts_late_gets_a_warning_whose_advice_works(loads, monk
 def test_an_export_edited_in_pandas_loads_as_edited(loads, source):
     table = pd.read_parquet(loads.export(source, "out.parquet")).iloc[1:3]
     table.assign(reward=[0.5, 1.0], model_version=9).to_parquet(loads.folder / "edited.parquet")
+    loads.buffer = loads.rq.buffer(check_lengths=False)
     loads.load(loads.folder / "edited.parquet", "experience")
     found = [(one.reward, one.info["model_version"], one.eid.task) for one in loads.items()]
     assert found == [(0.5, 9, "007"), (1.0, 9, 7)]
