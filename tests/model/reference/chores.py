@@ -56,6 +56,9 @@ def end_waits(buffer, stored, held):
             elif item.position in stored or reader is buffer.main or least >= timeout:
                 check(most >= timeout, "only time counts in which what is missing could have come", item)
                 buffer.stop_waiting(reader, group, on_fields=True)
+        # What is served without all its members can fill the buffer too.
+        if buffer.is_at_capacity():
+            buffer.maybe_full_at = buffer.now
 
 
 def apply_retention(buffer, stored):
