@@ -1,6 +1,7 @@
 """The gateway's peak resident memory while many episodes are open, and all make their calls at once."""
 
 import asyncio
+import resource
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ async def _play(url: str, keys: list[str]) -> None:
 
 def run(options: Options) -> dict[str, Any]:
     data, episodes = {}, options.size(1000, quick=20)
+    # For this process and the engine, which hold a socket for each episode.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for database in options.databases:
         with site(database, episodes) as here:
             idle = peak_memory(here.gateway_pid)

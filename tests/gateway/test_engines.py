@@ -274,6 +274,13 @@ def test_sglang_is_refused_if_it_lacks_the_routed_experts_that_were_asked_for(ru
         run.enter_context(run.gateway(engine, experts_per_token=2))
 
 
+def test_a_prompt_that_is_not_ids_is_not_stored(gateway, engine, episode):
+    for ids in (None, [], [1.5], [-1], ["1"], [[1]], 1):
+        engine.edit = lambda body, ids=ids: body | {"prompt_token_ids": ids}
+        with pytest.raises(openai.InternalServerError, match="no engine could answer"):
+            gateway.chat(episode.key)
+
+
 def test_an_answer_that_the_engine_broke_off_is_not_stored(run, gateway, engine, episode):
     engine.edit = lambda body: body | {"choices": [body["choices"][0] | {"finish_reason": "abort"}]}
     with pytest.raises(openai.InternalServerError):

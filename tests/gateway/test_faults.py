@@ -1,6 +1,7 @@
 """Whatever dies, the agent's own retries carry it on, and what is trained on is what it saw."""
 
 import contextlib
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -8,6 +9,8 @@ import pytest
 import urllib3
 from aiohttp import ClientError, ClientSession, web
 
+from rollq.gateway.engines import probing
+from tests.chaos.gateway import violations
 from tests.gateway import model
 from tests.gateway.engines import Sglang, Vllm, in_thread, listening
 from tests.gateway.support import HELLO, Front, Run, trained_answers
@@ -171,6 +174,28 @@ def test_an_episode_stays_with_one_engine_and_moves_when_that_dies(run, episode,
         home.start()
         eventually(lambda: gateway.metric("engine_up") == 2)
     run.check(run.finish(episode), home.answers + spare.answers)
+
+
+def test_a_frozen_engine_goes_out_of_use(run, engine, monkeypatch):
+    monkeypatch.setattr(probing, "_LISTING_SECONDS", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        frozen = Vllm(port=silent.getsockname()[1])
+        with run.gateway(engine, frozen) as gateway:
+            eventually(lambda: gateway.metric("engine_up"))
+            for _ in range(4):
+                gateway.chat(run.episode().key)
+            assert (len(engine.answers), gateway.metric("engine_up", engine=frozen.url)) == (4, 0)
+
+
+def test_the_fault_suite_notices_what_it_is_there_for(run, gateway, engine, episode):
+    seen = {episode.id: [text_of(gateway.chat(episode.key))]}
+    trained, finished = [run.finish(episode)], {episode.id}
+    assert not list(violations(trained, seen, finished))
+    assert "but its agent saw" in next(violations(trained, {episode.id: []}, finished))
+    assert "2 times" in next(violations(trained * 2, seen, finished))
+    assert "did not finish" in next(violations(trained, seen, set()))
+    trained[0][0].logprobs[0] += 0.01
+    assert "not the model's" in next(violations(trained, seen, finished))
 
 
 def test_a_request_that_breaks_every_engine_takes_none_out_of_use(gateway, engine, episode):

@@ -49,12 +49,12 @@ def gateway(
     connection: ConnectionOptions,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and store each call as a turn of an episode."""
-    import rollq
-    from rollq.gateway.server import run
-
     if sys.platform == "win32":
         raise InvalidInput("a gateway needs Linux or macOS; on Windows, run it under WSL")
     import uvloop
+
+    import rollq
+    from rollq.gateway.server import run
 
     settings = Settings(
         engines=engine,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 from collections.abc import AsyncIterator, Iterable
 
@@ -113,6 +114,10 @@ async def serving(experiment: rollq.AsyncExperiment, settings: Settings) -> Asyn
 
 async def run(experiment: rollq.AsyncExperiment, settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM."""
+    # A call holds two sockets, and the usual soft limit is 1,024. macOS refuses its own hard limit.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     async with experiment, serving(experiment, settings) as (url, *monitoring):
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):

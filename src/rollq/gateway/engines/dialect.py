@@ -14,9 +14,13 @@ from numpy.typing import NDArray
 from rollq.gateway.chat import Chat, Json, Reply, ToolCall
 from rollq.gateway.engines.link import EngineFailure, Link, Unsuitable
 
+Ids = NDArray[np.int64]
+
 CHAT_ROUTE = "v1/chat/completions"
 # Engines take what a request leaves out from the model's own files.
 PLAIN_SAMPLING = {"top_p": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+NO_IDS = msgspec.Raw(b"null")
+_IGNORED = "it ignores return_token_ids, so it is too old, or a proxy drops the field"
 # vLLM's mark for a missing value, and its clamp.
 _MISSING = -9999.0
 # Rounding can put a certain token just above zero.
@@ -28,7 +32,7 @@ class Sample:
     """One answer, in the engine's own tokens."""
 
     reply: Reply
-    prompt_ids: Sequence[int]
+    prompt_ids: Ids
     response_ids: Sequence[int]
     logprobs: NDArray[np.float32]
     """NaN for a token whose value the engine did not give."""
@@ -51,6 +55,7 @@ class Dialect(ABC):
     """What its list of models says under `owned_by`."""
     remedy: ClassVar[str]
     """How to get log-probabilities from after the temperature."""
+    prefill_fields: ClassVar[Json] = {"continue_final_message": True, "add_generation_prompt": False}
 
     def __init__(self, link: Link, model: Model) -> None:
         self.link = link
@@ -82,7 +87,7 @@ class Dialect(ABC):
         if chat.reasoning_effort is not None:
             request["reasoning_effort"] = chat.reasoning_effort
         if chat.prefill:
-            request |= {"continue_final_message": True, "add_generation_prompt": False}
+            request |= self.prefill_fields
         return request
 
     def chat_request(self, chat: Chat, temperature: float) -> Json:
@@ -161,12 +166,21 @@ class Logprobs(msgspec.Struct):
         return [one.logprob for one in candidates or () if one.logprob is not None]
 
 
-def require_ids(prompt_ids: list[int] | None, response_ids: list[int] | None) -> tuple[list[int], list[int]]:
-    if prompt_ids is None or response_ids is None:
-        raise Unsuitable("it ignores return_token_ids, so it is too old, or a proxy drops the field")
-    if not prompt_ids or not response_ids:
+def require_ids(ids: list[int] | None) -> list[int]:
+    if ids is None:
+        raise Unsuitable(_IGNORED)
+    if not ids:
         raise EngineFailure("it answered with no tokens")
-    return prompt_ids, response_ids
+    return ids
+
+
+def parse_ids(raw: msgspec.Raw) -> Ids:
+    """A prompt's. To make a Python list of them first would be the costliest step of a long turn."""
+    if (text := bytes(raw)) == b"null":
+        raise Unsuitable(_IGNORED)
+    if text.translate(None, b"0123456789, \r\n\t") != b"[]" or not text[1:-1].strip():
+        raise Unsuitable("the ids of its prompt are not a list of integers")
+    return np.fromstring(text[1:-1], np.int64, sep=",")
 
 
 def usable(logprobs: Sequence[float | None]) -> NDArray[np.float32]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct, field
 
 from rollq.gateway.chat import Chat, Json, Reply, ToolCall
@@ -173,7 +174,7 @@ class LlamaCpp(Dialect):
             raise uncapturable("on llama.cpp, a tool call that tool_choice forces")
         prompt, prompt_ids = await self._prompt(chat)
         completion = await self._complete(chat, prompt_ids, temperature, 1)
-        prompt_ids, response_ids = require_ids(prompt_ids, completion.tokens)
+        response_ids = require_ids(completion.tokens)
         reasoning, text = _split_reasoning(prompt, completion.content)
         calls: tuple[ToolCall, ...] = ()
         if chat.tools and chat.tool_choice == "auto" and completion.stop_type == "eos":
@@ -189,7 +190,7 @@ class LlamaCpp(Dialect):
                 prompt_tokens=len(prompt_ids),
                 response_tokens=len(response_ids),
             ),
-            prompt_ids=prompt_ids,
+            prompt_ids=np.array(prompt_ids, np.int64),
             response_ids=response_ids,
             logprobs=usable(_logprobs(response_ids, completion.completion_probabilities)),
             constrained=chat.schema is not None,

@@ -1,5 +1,6 @@
 """Finding out what an engine is, and whether its log-probabilities are those that it samples with."""
 
+import asyncio
 import math
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from msgspec import Meta, Struct
 
 from rollq.gateway.chat import Chat
 from rollq.gateway.engines.dialect import Dialect, Model
-from rollq.gateway.engines.link import Link, Unsuitable
+from rollq.gateway.engines.link import Link, Unreachable, Unsuitable
 from rollq.gateway.engines.llamacpp import LlamaCpp
 from rollq.gateway.engines.sglang import Sglang
 from rollq.gateway.engines.vllm import Vllm
@@ -19,6 +20,8 @@ _GREETING = Chat(messages=[{"role": "user", "content": "Hello."}], max_tokens=1)
 _CANDIDATES = 5
 # A probe is spoilt by weights that change in its middle, or by a first token that ends inside a character.
 _TRIES = 5
+# A sample may queue for minutes, but this does not, so it tells a frozen engine from a busy one.
+_LISTING_SECONDS = 15.0
 
 
 class _Meta(Struct):
@@ -68,7 +71,9 @@ async def identify(
 ) -> Dialect:
     """Raises `Unsuitable`, or another `EngineFailure` if it is too early to tell."""
     try:
-        cards = (await link.ask("v1/models", None, _Models)).data
+        cards = (await asyncio.wait_for(link.ask("v1/models", None, _Models), _LISTING_SECONDS)).data
+    except TimeoutError:
+        raise Unreachable(f"it did not list its models within {_LISTING_SECONDS:g} seconds") from None
     except Refusal as refusal:
         raise Unsuitable(f"it does not list its models: {refusal.message}") from None
     card = next((card for card in cards if model in (None, card.id)), None)

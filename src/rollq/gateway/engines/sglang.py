@@ -1,20 +1,22 @@
 """SGLang."""
 
 import base64
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json
 from rollq.gateway.engines.dialect import (
     CHAT_ROUTE,
+    NO_IDS,
     Dialect,
     Logprobs,
     Message,
     Sample,
     Span,
+    parse_ids,
     require_ids,
     usable,
 )
@@ -36,7 +38,7 @@ class _Choice(Struct):
     message: Message
     finish_reason: str | None = None
     matched_stop: int | str | None = None
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: Raw = NO_IDS
     response_token_ids: list[int] | None = None
     meta_info: _MetaInfo = field(default_factory=_MetaInfo)
     logprobs: Logprobs | None = None
@@ -56,6 +58,7 @@ class Sglang(Dialect):
     name = "SGLang"
     owner = "sglang"
     remedy = "start it without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    prefill_fields: ClassVar[Json] = {"continue_final_message": True}
 
     def _request(self, chat: Chat, temperature: float) -> Json:
         return self.chat_request(chat, temperature) | {
@@ -78,7 +81,7 @@ class Sglang(Dialect):
     async def sample(self, chat: Chat, temperature: float) -> Sample:
         answer = await self.link.ask(CHAT_ROUTE, self._request(chat, temperature), _Answer)
         choice = answer.choices[0]
-        prompt_ids, response_ids = require_ids(choice.prompt_token_ids, choice.response_token_ids)
+        prompt_ids, response_ids = parse_ids(choice.prompt_token_ids), require_ids(choice.response_token_ids)
         reply = choice.message.reply(
             choice.finish_reason, choice.matched_stop, len(prompt_ids), len(response_ids)
         )

@@ -5,17 +5,19 @@ import io
 from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json
 from rollq.gateway.engines.dialect import (
     CHAT_ROUTE,
+    NO_IDS,
     Dialect,
     Logprobs,
     Message,
     Sample,
     Span,
+    parse_ids,
     require_ids,
     usable,
 )
@@ -34,7 +36,7 @@ class _Choice(Struct):
 
 class _Answer(Struct):
     choices: Annotated[list[_Choice], Meta(min_length=1, max_length=1)]
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: Raw = NO_IDS
 
 
 def _experts(encoded: str | None) -> NDArray[np.integer[Any]] | None:
@@ -56,7 +58,7 @@ class Vllm(Dialect):
     async def sample(self, chat: Chat, temperature: float) -> Sample:
         answer = await self.link.ask(CHAT_ROUTE, self._request(chat, temperature), _Answer)
         choice = answer.choices[0]
-        prompt_ids, response_ids = require_ids(answer.prompt_token_ids, choice.token_ids)
+        prompt_ids, response_ids = parse_ids(answer.prompt_token_ids), require_ids(choice.token_ids)
         logprobs = [one.logprob for one in (choice.logprobs and choice.logprobs.content) or ()]
         # The entries have no ids, so if one is missing there is no telling which.
         if len(logprobs) != len(response_ids):
