@@ -118,7 +118,7 @@ def _amend(reader: Ledger, originals: Sequence[Group]) -> None:
 
 def follow(main: Ledger) -> None:
     """Pass on what has been done to groups. One arrives once it has all its runs."""
-    main.groups.flush()
+    main.groups.forget()
     arrived, amended = main.groups.arrived, main.groups.amended
     for reader in main.readers() if arrived or amended else ():
         _amend(reader, [group for group in amended.values() if group.id not in arrived])

@@ -132,10 +132,12 @@ class WorkingSet(Tracked[Group]):
         if not (self._locked and self._known):
             return
         buffer, config, policy = self._ledger.buffer, self._ledger.config, self._ledger.policy
+        most_uses, weighted, rewarded = config.max_uses, config.weighted, "reward" in config.required
         for group, _ in self._known.values():
-            policy.rank(group, derive(group, config))
-        changes, strays = self.changes(), []
-        tally = Tally(buffer, weighted=config.weighted)
+            policy.rank(group, derive(group, most_uses, weighted=weighted, rewarded=rewarded))
+        if not (changes := self.changes()):
+            return
+        tally, strays, is_main = Tally(buffer, weighted=weighted), [], self._ledger.reader is None
         for group, stored, _ in changes:
             before = None if stored is None else GROUPS.read(stored)
             tally.count(group, +1)
@@ -144,7 +146,8 @@ class WorkingSet(Tracked[Group]):
             if group.lane == Lane.QUEUE and group.id < buffer.evict_from:
                 buffer.evict_from = group.id
             known = before.members[-1].position if before else 0
-            if group.members[-1].position > known and self._ledger.reader is None:
+            last = group.members[-1].position
+            if is_main and last > known and last != group.id + len(group.members) - 1:
                 strays += [(self._owner, position, group.id) for position in group.strays if position > known]
             if buffer.readers and group.hold != Hold.ASSEMBLING:
                 if before is None or before.hold == Hold.ASSEMBLING:

@@ -73,18 +73,20 @@ def lacking(ledger: Ledger, group: Group) -> list[tuple[Member, str]]:
 
 def review(ledger: Ledger, changed: Iterable[Group], *, new: bool = False) -> None:
     """Release those of these groups that have nothing left to wait for, and hold `new` ones that have."""
-    required = ledger.config.required
+    required, released, was_held = ledger.config.required, False, False
     for group in changed:
         if group.hold == Hold.ASSEMBLING or not (new or group.hold):
             continue
         if required and lacking(ledger, group):
             group.hold = Hold.AWAITING_FIELDS
         else:
-            # Its release may be all that a pace or `max_held` was waiting for.
-            ledger.wake(Awaited.ANYTHING if group.hold else Awaited.ITEMS)
+            released, was_held = True, was_held or group.hold != Hold.NONE
             group.hold, group.since = Hold.NONE, ledger.now
             if ledger.buffer.experiment is not None:
                 ledger.groups.released.append(group)
+    if released:
+        # A release may be all that a pace or `max_held` was waiting for.
+        ledger.wake(Awaited.ANYTHING if was_held else Awaited.ITEMS)
 
 
 def _give_up(ledger: Ledger, overdue: Sequence[Group], *, on_fields: bool) -> None:

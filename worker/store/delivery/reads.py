@@ -94,6 +94,8 @@ class _Attempt:
         self, ledger: Ledger, consumer: Consumer, request: messages.Read, *, unread_only: bool
     ) -> None:
         self._ledger, self._consumer, self._request = ledger, consumer, request
+        # The groups of the batch that was just acknowledged need not be looked at again.
+        ledger.groups.forget()
         version, rule, trainer = (
             None if request.ahead else request.version,
             ledger.config.pace,

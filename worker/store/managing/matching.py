@@ -135,7 +135,11 @@ def _known_positions(ledger: Ledger, request: messages.Search) -> tuple[set[int]
     if request.batch:
         batch = _recorded(ledger.reader_named(request.batch.reader), request.batch)
         confined.append({line.position for line in batches.lines_of(ledger, batch)})
-        reply["batch"] = {"items": len(confined[-1]), "acknowledged": batch.status != "open", "undone": batch.status == "undone"}
+        reply["batch"] = {
+            "items": len(confined[-1]),
+            "acknowledged": batch.status != "open",
+            "undone": batch.status == "undone",
+        }
     return set.intersection(*confined) if confined else None, reply
 
 

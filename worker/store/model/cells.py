@@ -5,7 +5,7 @@ read learns from a few rows what it could have, and moving a floor changes no gr
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -82,7 +82,7 @@ class Tally:
         self._buffer = buffer
         self._weighted = weighted
         self._cells = defaultdict[tuple[int, int, str, int], list[float]](lambda: list(Supply()))
-        self._standings = Counter[tuple[int, bool, str | None, bool]]()
+        self._standings = defaultdict[tuple[int, bool, str | None, bool], int](int)
 
     def count(self, group: Group, sign: int) -> None:
         cells, standings, weighted = self._cells, self._standings, self._weighted
@@ -99,7 +99,7 @@ class Tally:
                     cell[_WEIGHT] += sign * member.score
         if group.lane == Lane.QUEUE:
             weight = weight_of(group) if weighted else 0.0
-            cell = cells[oldest, oldest, source, _scale(weight)]
+            cell = cells[oldest, oldest, source, _scale(weight) if weighted else 0]
             cell[_GROUPS] += sign
             cell[_GROUP_WEIGHT] += sign * weight
         elif group.lane == Lane.HELD and group.planned:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rollq.core.config import BufferConfig
 from rollq.core.filters import State
 from rollq.core.limits import MIN_INT
 from rollq.worker.store.model.formats import Late
@@ -205,12 +204,22 @@ def _names(lines: str) -> frozenset[str]:
     return frozenset(lines.splitlines())
 
 
-def derive(group: Group, config: BufferConfig) -> list[Member]:
-    """Work out the lanes and versions, which nothing else sets. Returns the members in the queue."""
-    members, most_uses, weighted, held = group.members, config.max_uses, config.weighted, group.hold
-    queued, lowest, evaluated = [], Lane.SPENT, group.evaluation is not None and not held
+def derive(group: Group, most_uses: int | None, *, weighted: bool, rewarded: bool) -> list[Member]:
+    """Work out the lanes and versions, which nothing else sets. Returns the members in the queue.
+
+    Every group passes through here whenever it is saved, hence the one plain loop.
+    """
+    members, held, evaluated = group.members, group.hold, group.evaluation is not None and not group.hold
+    queued: list[Member] = []
+    used: list[float] = []
+    lowest, oldest, newest, version = Lane.SPENT, None, None, MIN_INT
     for member in members:
-        if member.drop_reason is not None or member.uses == most_uses or evaluated:
+        dropped = member.drop_reason
+        if dropped is None and (oldest is None or member.version < oldest):
+            oldest = member.version
+        if dropped != "discarded" and (newest is None or member.newest > newest):
+            newest = member.newest
+        if dropped is not None or member.uses == most_uses or evaluated:
             lane = Lane.KEPT if member.pins else Lane.SPENT
         elif held:
             lane = Lane.HELD
@@ -219,18 +228,20 @@ def derive(group: Group, config: BufferConfig) -> list[Member]:
         else:
             lane = Lane.QUEUE
             queued.append(member)
+            if member.version > version:
+                version = member.version
+            if member.used_at is not None:
+                used.append(member.used_at)
         member.lane = lane
         if lane < lowest:
             lowest = lane
-    group.lane = lowest
-    group.oldest = min([member.version for member in group.live or members])
-    group.newest = max([one.newest for one in members if one.drop_reason != "discarded"], default=None)
+    group.lane, group.newest = lowest, newest
+    group.oldest = min([member.version for member in members]) if oldest is None else oldest
     if queued:
-        group.version = max([member.version for member in queued])
-        used = [member.used_at for member in queued if member.used_at is not None]
+        group.version = version
         group.first_used = min(used) if len(used) == len(queued) else None
-        group.last_used = max(used, default=None)
-    if held == Hold.ASSEMBLING or "reward" in config.required:
+        group.last_used = max(used) if used else None
+    if rewarded or held == Hold.ASSEMBLING:
         group.handle = group.tid if group.task else group.uid(members[0])
     else:
         group.handle = None

@@ -94,7 +94,10 @@ class Policy(abc.ABC):
             while heap and heap[0].key < edge:
                 yield heapq.heappop(heap)
             available = queue.available(group)
-            if not by_group:
+            if len(group.members) == 1 and available:
+                # Its key is its group's, so it is next.
+                yield Unit(edge, group, available[0], available)
+            elif not by_group:
                 for member in available:
                     heapq.heappush(heap, Unit(key(member), group, member, (member,)))
             elif available:
