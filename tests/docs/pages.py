@@ -16,7 +16,7 @@ class Page:
     def __init__(self, name, buffers):
         self.buffers = {buffer: unique(buffer) for buffer in buffers}
         self.text = re.sub(
-            rf'(\(\s*|name=)"({"|".join(buffers)})"',
+            rf'(\(\s*|name=|tasks=)"({"|".join(buffers)})"',
             lambda found: f'{found[1]}"{self.buffers[found[2]]}"',
             (ROOT / "docs" / name).read_text(),
         )

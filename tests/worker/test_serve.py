@@ -170,7 +170,8 @@ def test_an_installed_rollq_serves_the_readme_example_and_the_plain_client(tmp_p
         command, READY, cwd=elsewhere, env={"PYTHONPATH": f"{no_torch}{os.pathsep}{path}"}
     ) as server:
         env = clean_environment(PYTHONPATH=path, ROLLQ_URL=server.wait_for(READY)[1])
-        assert run(*python, "-c", readme_example(), cwd=elsewhere, env=env) == "1 [0.0, 1.0, 0.0, 1.0]\n"
+        printed = run(*python, "-c", readme_example(), cwd=elsewhere, env=env)
+        assert printed.splitlines() == [f"{step} {{'sums': [1.0, 0.0, 1.0, 0.0]}}" for step in (1, 2, 3)]
         plain = run(*python, ROOT / "examples" / "plain_client.py", cwd=elsewhere, env=env)
     if source == "wheel":
         (elsewhere / "test_mine.py").write_text(code_block("systems.md", "python", "rollq_service"))
