@@ -62,22 +62,24 @@ def serve(children, folder):
     return ready[1]
 
 
-def read(consumer, version, children):
+def read(trainer, children):
     while True:
         children.check()
         with contextlib.suppress(rollq.ReadTimeout):
-            return consumer.read(model_version=version, timeout=5)
+            return trainer.read(timeout=5)
 
 
 def show_row(step, reward, staleness, example):
     filled = round(reward * BAR_WIDTH)
-    pairs = zip(example.response_text, reversed(example.prompt_text), strict=True)
+    digits = "".join(map(str, example.tokens.tolist()))
+    prompt, answer = digits[: example.prompt_length], digits[example.prompt_length :]
+    pairs = zip(answer, reversed(prompt), strict=True)
     console.print(
         Text.assemble(
             f"{step:>5}  {reward:6.2f} ",
             ("█" * filled, "cyan"),
             ("·" * (BAR_WIDTH - filled), "dim"),
-            f"  {staleness:9.1f}  {example.prompt_text} → ",
+            f"  {staleness:9.1f}  {prompt} → ",
             *((said, "green" if said == right else "red") for said, right in pairs),
         )
     )
@@ -87,34 +89,29 @@ def train(steps, url, folder, children):
     """Return the mean reward of each row of the display."""
     # Here, so that Ctrl-C is handled during the seconds that torch takes to load.
     import torch
-    from trainer import BUFFER, GROUPS, Trainer
+    from trainer import Learner, declare
 
     torch.set_num_threads(1)
-    weights = folder / "weights.pt"
-    trainer = Trainer(weights)
-    with (
-        rollq.Admin(url=url) as admin,
-        rollq.Consumer(
-            BUFFER, url=url, name="trainer", launch=rollq.new_launch(), groups=GROUPS, timeout=30
-        ) as consumer,
-    ):
-        admin.create_buffer(BUFFER)
+    learner = Learner(folder)
+    with declare(url) as experiment, experiment.trainer() as trainer, rollq.Admin(url=url) as admin:
+        trainer.publish(0, learner.save(0))
         for name in EXPLORERS:
-            children.start(name, Path(__file__).with_name("explorer.py"), name, url, weights)
+            children.start(name, Path(__file__).with_name("explorer.py"), name, experiment.name, url)
 
         console.print(f" step  reward {'':{BAR_WIDTH}}  staleness  a rollout", style="bold")
         curve, rewards, ages, sources = [], [], [], Counter()
         for step in range(1, steps + 1):
-            batch = read(consumer, trainer.version, children)
+            batch = read(trainer, children)
             rewards += [rollout.reward for rollout in batch]
-            ages += [trainer.version - rollout.info["model_version"] for rollout in batch]
-            sources.update(rollout.info["explorer"] for rollout in batch)
-            trainer.learn(batch)
+            ages += [step - 1 - rollout.info["model_version"] for rollout in batch]
+            sources.update(rollout.fields["explorer"] for rollout in batch)
+            learner.learn(batch)
+            trainer.publish(step, learner.save(step))
             if step % STEPS_PER_ROW == 0 or step == steps:
                 curve.append(fmean(rewards))
                 show_row(step, curve[-1], fmean(ages), batch[0])
                 rewards, ages = [], []
-        stats = admin.stats(BUFFER.name)
+        stats = admin.stats(experiment.name)
 
     shares = " and ".join(f"{sources[name]:,} from {name}" for name in EXPLORERS)
     console.print(f"\nTrained on {sources.total():,} rollouts: {shares}.")
