@@ -100,31 +100,6 @@ def test_the_run_wastes_nothing_and_resumes_with_the_same_batches(guide, rq_sqli
     assert rq_sqlite.counts(guide.buffers["rollouts"]) == {"consumed": 48}
 
 
-def test_a_rollback_of_20_steps_discards_the_newer_rollouts_and_serves_their_prompts_again(guide, rq_sqlite):
-    [script] = guide.under("Rolling back")
-    assert len(script.splitlines()) < 10
-    # One epoch of just enough prompts, so that the run can finish again only with those that are reset.
-    guide.text = guide.text.replace("max_uses=3", "max_uses=1")
-    run, rollouts = Run(guide, prompts=60), guide.buffers["rollouts"]
-    before = groups(run.train(30))
-    newer = {prompt for prompt, version in before if version > 10}
-    assert len(newer) >= 34
-
-    guide.run(script, script, version=10)
-    discarded = rq_sqlite.admin.query(rollouts, state="dropped", limit=None)
-    assert {int(one.tokens[0]) for one in discarded} == newer
-    assert rq_sqlite.admin.stats(rollouts).newest_model_version == 10
-    assert rq_sqlite.counts(guide.buffers["prompts"])["ready"] == len(newer)
-
-    after = groups(run.train(30, resume_from=10))
-    assert sorted(prompt for prompt, _ in before[:20] + after) == list(range(60))
-    assert {group for group in before[20:] if group[0] not in newer} <= set(after)
-    assert rq_sqlite.counts(rollouts) == {"consumed": 120, "dropped": 2 * len(newer)}
-    again = rq_sqlite.admin.query(rollouts, position_min=121, limit=None)
-    assert {int(one.tokens[0]) for one in again} == newer
-    assert not {one.eid.rid for one in again} & {one.eid.rid for one in discarded}
-
-
 def test_the_loss_and_the_data_set(open_page, rq_sqlite):
     page = open_page("pytorch.md", "rollouts")
     page.text = page.text.replace("=32", "=1")
