@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import logging
 import os
-import platform
 import signal
 import threading
 from collections.abc import Coroutine, Iterator
@@ -17,7 +15,7 @@ from typing import Any
 import uvloop
 
 from rollq.core.errors import InvalidInput, Unavailable
-from rollq.core.limits import MIB
+from rollq.core.memory import tune_for_serving
 from rollq.worker import local_nats
 from rollq.worker.monitoring import logs
 from rollq.worker.service import running_worker
@@ -75,14 +73,6 @@ def _announced(url: str, path: Path | None) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-def _keep_freed_memory() -> None:
-    """Have glibc reuse message-sized blocks. By default it frees each, and faults in the next."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for option, value in ((trim_threshold, 64 * MIB), (mmap_threshold, 16 * MIB), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
 def _give_up() -> None:
     """Whatever hangs, all that was confirmed is on disk, and the tether ends NATS."""
     log.error("still running long after the signal to stop, so exiting now; the threads were here:")
@@ -111,9 +101,7 @@ def _run(settings: WorkerSettings, service: Coroutine[Any, Any, None]) -> None:
             await task
 
     logs.configure(settings.log_format, settings.log_level)
-    _keep_freed_memory()
-    # Rows are many, short-lived and free of cycles. Left alone, the collector keeps rescanning them and
-    # everything that was imported.
-    gc.freeze()
+    tune_for_serving()
+    # Rows are many, short-lived and free of cycles.
     gc.set_threshold(50_000, 10, 10)
     uvloop.run(main())

@@ -54,6 +54,7 @@ def gateway(
     import uvloop
 
     import rollq
+    from rollq.core.memory import tune_for_serving
     from rollq.gateway.server import run
 
     settings = Settings(
@@ -72,5 +73,6 @@ def gateway(
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rollq").setLevel(logging.INFO)
+    tune_for_serving()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(run(rollq.AsyncExperiment(experiment, timeout=timeout, **connection), settings))

@@ -5,6 +5,8 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from xxhash import xxh3_128_digest
+
 from rollq.client.fronts import run_async, run_blocking
 from rollq.client.session import new_id
 from rollq.core.errors import InvalidInput
@@ -44,7 +46,7 @@ async def begin(
 ) -> Begun | None:
     if (opened := open_key(key)) is None:
         return None
-    (episode, secret), digest, call = opened, hashlib.blake2b(body, digest_size=16).digest(), new_id()
+    (episode, secret), digest, call = opened, xxh3_128_digest(body), new_id()
     if idempotency_key is not None:
         # With the body, so that a key which is used again for another request does not get the old reply.
         named = f"{episode} {idempotency_key}".encode(errors="backslashreplace")

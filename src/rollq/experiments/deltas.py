@@ -5,7 +5,7 @@ that the next turn needs to find what it repeats, so a process that has none of 
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -105,23 +105,27 @@ def _longest(marks: Iterable[tuple[bytes, Mark]], digests: Mapping[int, bytes], 
     return kept
 
 
-def _text(message: Any) -> str:
-    content = message.get("content") if isinstance(message, Mapping) else message
+def _text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(str(part.get("text", "") if isinstance(part, Mapping) else part) for part in content)
     return "" if content is None else str(content)
 
 
-def _gists(messages: Sequence[Any]) -> Iterator[bytes]:
-    """What was said, less what harnesses drop or spell anew: reasoning, and the arguments of tools."""
-    for message in messages:
-        role = message.get("role") if isinstance(message, Mapping) else None
-        yield pack((str(role), _text(message).rpartition(_THOUGHT_ENDS)[2].strip()))
+def _gists(messages: Sequence[Any]) -> tuple[list[bytes], bool]:
+    """What was said, less what harnesses drop or spell anew: reasoning, and the arguments of tools.
 
-
-def _reasoned(message: Any) -> bool:
-    apart = isinstance(message, Mapping) and (message.get("reasoning_content") or message.get("reasoning"))
-    return bool(apart) or _THOUGHT_ENDS in _text(message)
+    Also whether there was any reasoning.
+    """
+    gists, reasoned = [], False
+    for given in messages:
+        message = given if type(given) is dict or isinstance(given, Mapping) else {"content": given}
+        text = content if type(content := message.get("content")) is str else _text(content)
+        # A search for one character is far quicker, and most texts fail it.
+        if "<" in text and _THOUGHT_ENDS in text:
+            text, reasoned = text.rpartition(_THOUGHT_ENDS)[2], True
+        reasoned = reasoned or bool(message.get("reasoning_content") or message.get("reasoning"))
+        gists.append(pack((str(message.get("role")), text.strip())))
+    return gists, reasoned
 
 
 class Outline:
@@ -149,7 +153,8 @@ class Outline:
         extended = {turn.extends for turn in self.marks}
         tips = [turn for turn in self.marks if turn.id not in extended]
         extends = _longest(((tip.id, tip.tokens[0]) for tip in tips), of_tokens, prompt).turn or None
-        gist, cause = self._compare(sample.messages or [], tips)
+        gists, reasoned = _gists(sample.messages or ())
+        gist, cause = self._compare(gists, tips)
         routing, routed = self._routing(sample, kept_tokens.length)
         delta = Delta(
             os.urandom(8),
@@ -171,24 +176,24 @@ class Outline:
             [(length, of_tokens[length]) for length in own_tokens if length > 0],
             [(length, of_parts[length]) for length in own_parts if length > 0],
             gist,
-            any(map(_reasoned, sample.messages or ())),
+            reasoned,
             routing,
             sum(map(len, (delta.tokens, delta.logprobs, delta.trainable, routed, *delta.conversation))),
         )
         self._check_room(marks.size)
         return delta, marks
 
-    def _compare(self, messages: list[Any], tips: list[Marks]) -> tuple[Mark | None, Cause]:
+    def _compare(self, gists: list[bytes], tips: list[Marks]) -> tuple[Mark | None, Cause]:
         """This conversation's gist, and the cause if it begins a branch."""
-        if not messages:
+        if not gists:
             return None, "conversation" if self.marks else "first"
-        lengths = [len(messages), *(tip.gist[0] for tip in tips if tip.gist)]
-        digests = _digests_of(list(_gists(messages)), lengths)
-        told = _longest(((tip.id, tip.gist) for tip in tips if tip.gist), digests, len(messages) - 1)
+        lengths = [len(gists), *(tip.gist[0] for tip in tips if tip.gist)]
+        digests = _digests_of(gists, lengths)
+        told = _longest(((tip.id, tip.gist) for tip in tips if tip.gist), digests, len(gists) - 1)
         cause: Cause = "conversation" if self.marks else "first"
         if told.length:
             cause = "reasoning" if any(tip.reasoned for tip in tips if tip.id == told.turn) else "drift"
-        return (len(messages), digests[len(messages)]), cause
+        return (len(gists), digests[len(gists)]), cause
 
     def _routing(self, sample: Sample, kept: int) -> tuple[Routing | None, bytes]:
         rows = sample.routing

@@ -12,15 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json, Reply, ToolCall
-from rollq.gateway.engines.link import EngineFailure, Link, Unsuitable
-
-Ids = NDArray[np.int64]
+from rollq.gateway.engines.ids import Ids
+from rollq.gateway.engines.link import EngineFailure, Link
 
 CHAT_ROUTE = "v1/chat/completions"
 # Engines take what a request leaves out from the model's own files.
 PLAIN_SAMPLING = {"top_p": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-NO_IDS = msgspec.Raw(b"null")
-_IGNORED = "it ignores return_token_ids, so it is too old, or a proxy drops the field"
 # vLLM's mark for a missing value, and its clamp.
 _MISSING = -9999.0
 # Rounding can put a certain token just above zero.
@@ -164,23 +161,6 @@ class Logprobs(msgspec.Struct):
     def likeliest(self) -> list[float]:
         candidates = self.content[0].top_logprobs if self.content else None
         return [one.logprob for one in candidates or () if one.logprob is not None]
-
-
-def require_ids(ids: list[int] | None) -> list[int]:
-    if ids is None:
-        raise Unsuitable(_IGNORED)
-    if not ids:
-        raise EngineFailure("it answered with no tokens")
-    return ids
-
-
-def parse_ids(raw: msgspec.Raw) -> Ids:
-    """A prompt's. To make a Python list of them first would be the costliest step of a long turn."""
-    if (text := bytes(raw)) == b"null":
-        raise Unsuitable(_IGNORED)
-    if text.translate(None, b"0123456789, \r\n\t") != b"[]" or not text[1:-1].strip():
-        raise Unsuitable("the ids of its prompt are not a list of integers")
-    return np.fromstring(text[1:-1], np.int64, sep=",")
 
 
 def usable(logprobs: Sequence[float | None]) -> NDArray[np.float32]:

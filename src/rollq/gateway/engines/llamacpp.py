@@ -14,15 +14,8 @@ import numpy as np
 from msgspec import Meta, Struct, field
 
 from rollq.gateway.chat import Chat, Json, Reply, ToolCall
-from rollq.gateway.engines.dialect import (
-    CHAT_ROUTE,
-    PLAIN_SAMPLING,
-    Dialect,
-    Message,
-    Sample,
-    require_ids,
-    usable,
-)
+from rollq.gateway.engines.dialect import CHAT_ROUTE, PLAIN_SAMPLING, Dialect, Message, Sample, usable
+from rollq.gateway.engines.ids import require_ids
 from rollq.gateway.engines.link import Erred
 from rollq.gateway.errors import Refusal, uncapturable
 

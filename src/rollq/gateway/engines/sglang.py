@@ -8,18 +8,8 @@ from msgspec import Meta, Raw, Struct, field
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json
-from rollq.gateway.engines.dialect import (
-    CHAT_ROUTE,
-    NO_IDS,
-    Dialect,
-    Logprobs,
-    Message,
-    Sample,
-    Span,
-    parse_ids,
-    require_ids,
-    usable,
-)
+from rollq.gateway.engines.dialect import CHAT_ROUTE, Dialect, Logprobs, Message, Sample, Span, usable
+from rollq.gateway.engines.ids import NO_IDS, parse_ids, require_ids
 from rollq.gateway.engines.link import Unsuitable
 
 
