@@ -65,7 +65,7 @@ chaos: dev
 .PHONY: model
 model: dev
 	$(BIN)/python -m tests.model $(ARGS)
-	$(if $(ARGS),,ROLLQ_TEST_SEEDS=1000:100 $(BIN)/pytest --timeout=0 tests/progress/test_progress.py)
+	$(if $(ARGS),,ROLLQ_TEST_SEEDS=1000:100 $(BIN)/pytest --timeout=0 tests/progress/test_progress.py tests/model/test_experiment_model.py)
 
 # Half an hour of light load, and whether the worker's memory and the tables level off.
 .PHONY: soak
