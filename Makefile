@@ -28,7 +28,7 @@ $(VENV)/.setup: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.setup
-	$(PIP) --editable '.[torch,data,dev]'
+	$(PIP) --editable '.[torch,data,analysis,dev]'
 	@$(COMPILE)
 	@touch $@
 

@@ -124,6 +124,9 @@ class TurnPieces(OfEpisode):
 class Finished(OfEpisode, Origin):
     trained: Annotated[list[Count], Field(min_length=1, max_length=2 * MAX_TURNS, fail_fast=True)]
     """How many tokens of each of its branches are in the loss."""
+    turns: Annotated[list[Count], Field(default_factory=list, max_length=2 * MAX_TURNS, fail_fast=True)]
+    """How many each has."""
+    truncated: bool = False
 
 
 class Finish(Request):

@@ -289,6 +289,31 @@ class DropConsumer(OfReader, Change):
     consumer: Id
 
 
+class Episodes(Request):
+    after: Count = 0
+    until: Count | None = None
+    """These two are ids of groups."""
+    settled: bool = False
+
+
+class Entries(Request):
+    positions: Annotated[list[Count], Field(max_length=1024, fail_fast=True)]
+
+
+class Batches(Request):
+    consumer: Id
+    after: Annotated[int, Field(ge=0, le=2**62)] = 0
+    positions: bool = True
+
+
+class Archive(Request):
+    buffer_id: Count
+    reader: Name
+    after: Annotated[int, Field(ge=0, le=2**62)]
+    until: Count
+    anew: bool = False
+
+
 class DropReader(Change):
     reader: Name
 

@@ -62,6 +62,8 @@ from .experiments.trainer import Trainer as Trainer
 from .experiments.training_batch import AsyncTrainingBatch as AsyncTrainingBatch
 from .experiments.training_batch import TrainingBatch as TrainingBatch
 from .experiments.turns import Turn as Turn
+from .history.api import archive as archive
+from .history.api import sql as sql
 from .items.eid import EID as EID
 from .items.experience import CustomField as CustomField
 from .items.experience import Experience as Experience

@@ -15,7 +15,7 @@ from rollq.worker.store.delivery import consumers
 from rollq.worker.store.experiments import course
 from rollq.worker.store.experiments import reports as experiment_reports
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.managing import amendments, buffers, chores, listing, reports
+from rollq.worker.store.managing import amendments, buffers, chores, history, listing, reports
 from rollq.worker.store.model.entities import Buffer
 
 _BUFFERS_PER_PAGE = 100
@@ -86,6 +86,32 @@ async def query(call: Call) -> Reply:
     request, room = messages.Query.parse(call.body), call.worker.connection.message_bytes
     buffer_id, page = await call.look(lambda main: (main.buffer.id, listing.page(main, request, room)))
     return page if request.shared else await singles.listed(call, buffer_id, page)
+
+
+async def episodes(call: Call) -> Reply:
+    request, room = messages.Episodes.parse(call.body), call.worker.connection.message_bytes
+    backlog = request.settled and await call.backlog()
+    page = await call.look(lambda ledger: history.episodes(ledger, request, room))
+    return page | {"over": page["over"] and not backlog}
+
+
+async def entries(call: Call) -> Reply:
+    request, room = messages.Entries.parse(call.body), call.worker.connection.message_bytes
+    return await call.look(lambda ledger: history.entries(ledger, request, room))
+
+
+async def consumer_names(call: Call) -> Reply:
+    return {"names": await call.look(history.consumer_names)}
+
+
+async def batches(call: Call) -> Reply:
+    request = messages.Batches.parse(call.body)
+    return await call.look(lambda ledger: history.trained(ledger, request))
+
+
+async def archive(call: Call) -> Reply:
+    request = messages.Archive.parse(call.body)
+    return await call.change(lambda ledger: history.claim(ledger, request))
 
 
 async def set_aside(call: Call) -> Reply:
@@ -169,6 +195,11 @@ VERBS = {
     "stats": stats,
     "count": count,
     "query": query,
+    "episodes": episodes,
+    "entries": entries,
+    "consumers": consumer_names,
+    "batches": batches,
+    "archive": archive,
     "set_aside": set_aside,
     "update": update,
     "delete": delete,

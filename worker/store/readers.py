@@ -121,6 +121,8 @@ def follow(main: Ledger) -> None:
     main.groups.forget()
     arrived, amended = main.groups.arrived, main.groups.amended
     for reader in main.readers() if arrived or amended else ():
+        if reader.buffer.notes.archived:
+            continue
         _amend(reader, [group for group in amended.values() if group.id not in arrived])
         _take_in(reader, arrived.values())
     arrived.clear()

@@ -21,6 +21,7 @@ from rollq.transport.settings import ConnectionOptions
 _Kind = StrEnum("_Kind", ["task", "sft", "dpo", "experience"])
 _Turns = StrEnum("_Turns", ["all", "last"])
 _Answers = StrEnum("_Answers", ["text", "messages"])
+_Format = StrEnum("_Format", ["sft"])
 _Progress = Annotated[bool, Option(help="Draw a progress bar, on a terminal.")]
 
 
@@ -146,6 +147,7 @@ def load(
 def export(
     buffer: str,
     file: Annotated[Path, Argument(help="Its name ends in .jsonl, .jsonl.gz or .parquet.")],
+    format: Annotated[_Format | None, Option(help="sft: one conversation for each episode.")] = None,  # noqa: A002
     progress: _Progress = True,
     *,
     filters: FilterOptions,
@@ -158,5 +160,7 @@ def export(
     from rollq.data.exporting import export as exporting
 
     _speak_as_a_command()
-    count = exporting.export(buffer, file, progress=progress, **filters, **connection)
+    count = exporting.export(
+        buffer, file, format="sft" if format else None, progress=progress, **filters, **connection
+    )
     print(printable(f"Wrote {_rows(count)} to {file}."))

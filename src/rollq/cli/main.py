@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rollq.cli import buffers, data, experiments, gateway, pipeline, query, service, status, ui
+from rollq.cli import buffers, data, experiments, gateway, history, pipeline, query, service, status, ui
 from rollq.cli.output import printable
 from rollq.core.errors import RollqError
 
@@ -24,6 +24,8 @@ app.command()(status.status)
 app.add_typer(experiments.app, name="experiments")
 app.add_typer(buffers.app, name="buffers")
 app.command()(query.query)
+app.command()(history.sql)
+app.command()(history.archive)
 app.command()(ui.ui)
 app.command()(data.load)
 app.command()(data.export)

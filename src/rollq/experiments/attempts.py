@@ -13,7 +13,7 @@ from rollq.experiments import journal
 from rollq.experiments.deltas import Delta, Outline
 from rollq.experiments.journal import Lost, Unstored
 from rollq.experiments.link import Link
-from rollq.experiments.outcomes import Outcome, experiences_of, pack_value, trained_tokens, unpack_value
+from rollq.experiments.outcomes import Outcome, experiences_of, figures_of, pack_value, unpack_value
 from rollq.experiments.turns import Sample
 from rollq.items.experience import Experience
 from rollq.producers.encoding import Contents
@@ -152,7 +152,7 @@ class Ender:
 
     async def _store(self, ready: dict[Attempt, list[Experience]]) -> None:
         episodes = [
-            {"episode": one.id, "trained": list(map(trained_tokens, branches)), **one.unstored.origin}
+            {"episode": one.id, **figures_of(branches), **one.unstored.origin}
             for one, branches in ready.items()
         ]
         # It is the same when the call is repeated, from whichever process.

@@ -104,5 +104,10 @@ def experiences_of(
     return experiences
 
 
-def trained_tokens(experience: Experience) -> int:
-    return int(np.count_nonzero(experience.action_mask))  # type: ignore[arg-type]
+def figures_of(branches: Sequence[Experience]) -> dict[str, Any]:
+    """What a worker keeps of an episode beside its records, which it never opens."""
+    return {
+        "trained": [int(np.count_nonzero(one.action_mask)) for one in branches],  # type: ignore[arg-type]
+        "turns": [one.info["turns"] for one in branches],
+        "truncated": any(one.truncate_status is not None for one in branches),
+    }

@@ -97,6 +97,11 @@ def test_no_request_makes_a_worker_fail(rq, wire):
         ],
         "slots": [{"renew": ["a"], "give_back": ["b"]}],
         "replay": [{"name": "t", "number": 1, "skip": 0, "layouts": True, "dp_rank": 1, "dp_size": 2}],
+        "episodes": [{}, {"after": 1, "until": 9, "settled": True}],
+        "entries": [{"positions": [1, 99]}],
+        "consumers": [{}],
+        "batches": [{"consumer": "trainer", "after": 0, "positions": True}],
+        "archive": [{"buffer_id": buffer_id, "reader": "kept", "after": 0, "until": 1, "anew": False}],
         "drop": [once | me | {"positions": [99], "buffer_id": buffer_id}],
         "set": [part(late, positions=[2], setter={"consumer": me["consumer"], "buffer_id": buffer_id})],
     }

@@ -61,7 +61,9 @@ class Finishing:
         state, job, members = state_of(ledger), self._admitted[0][0].job, iter(arrival.members)
         for (attempt, newest), finished in zip(self._admitted, self.episodes, strict=True):
             episode = attempt.episode
+            turns = iter(finished.turns)
             for trained, member in zip(finished.trained, members, strict=False):
+                member.turns, member.truncated = next(turns, 1), finished.truncated
                 member.trained, member.newest = min(trained, member.tokens), max(member.version, newest)
                 if episode.reward is not None:
                     member.reward, member.reward_was_late = episode.reward, True

@@ -18,6 +18,7 @@ from rollq.worker.store.delivery import batches, consumers, recorded
 from rollq.worker.store.experiments import evaluations, jobs, steps, versions
 from rollq.worker.store.experiments.settings import config_of, state_of
 from rollq.worker.store.ledger import Ledger
+from rollq.worker.store.managing.history import BATCH_STATES
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.experiment import Evaluation, Status
 from rollq.worker.store.model.groups import Lane
@@ -35,7 +36,6 @@ from rollq.worker.store.model.tracking import (
 
 _PAGE = 500
 _HELD_EVALUATIONS = in_lane(Lane.HELD).where(schema.groups.c.evaluation.is_not(None))
-_BATCH_STATES = {"open": "read", "acknowledged": "trained", "undone": "undone"}
 _Rows = Iterator[tuple[int, list[Reply]]]
 """What to tell of each row, with its number."""
 
@@ -77,9 +77,9 @@ def _batch_rows(ledger: Ledger, after: int) -> _Rows:
     trainer = consumers.named(ledger, TRAINER)
     for batch in _batches(ledger, after, consumer=trainer.id) if trainer else ():
         version, told = batch.undone_version if batch.version is None else batch.version, []
-        if version is not None and batch.status in _BATCH_STATES:
+        if version is not None and batch.status in BATCH_STATES:
             positions = [line.position for line in batches.lines_of(ledger, batch)]
-            state = _BATCH_STATES[batch.status]
+            state = BATCH_STATES[batch.status]
             told.append({"step": version + 1, "number": batch.number, "positions": positions, "state": state})
         yield batch.number, told
 

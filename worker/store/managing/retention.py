@@ -42,6 +42,8 @@ _BEGINNING_WITH = Lookup(BATCHES.rows.where(_batches.buffer_id + ZERO == BUFFER)
 def needed_from(reader: Ledger) -> int:
     """The first position that a reader has yet to read, or holds in a batch or behind a checkpoint."""
     bounds, buffer = reader.floor.bounds, reader.buffer
+    if buffer.notes.archived:
+        return buffer.notes.archived.after + 1
     positions = [row[0] for query in (_FRESH, _HELD) for row in reader.all(query, after=0, limit=1, **bounds)]
     positions += filter(None, reader.column(_OLDEST_PINNED))
     return min(positions + [buffer.copied + 1] * (buffer.copied < buffer.copy_until), default=MAX_INT)
@@ -86,15 +88,21 @@ def _size(group: Group) -> int:
     return late + sum(record.stored for record in group.records)
 
 
-def apply_retention(ledger: Ledger) -> bool:
-    """Returns whether anything was deleted, in which case more may be due."""
-    readers = ledger.readers()
-    horizon = min((needed_from(one) for one in readers if one.buffer.retains), default=MAX_INT)
+def horizon(ledger: Ledger, readers: Sequence[Ledger]) -> int:
+    """The first position that one of these readers, or a rollback, may still need."""
+    first = min((needed_from(one) for one in readers if one.buffer.retains), default=MAX_INT)
     if (experiment := ledger.buffer.experiment) is not None:
         # A rollback must find all that follows a saved step, and before the first that is everything.
         oldest_saved = min((step for step, _ in experiment.saved), default=0)
-        horizon = min(horizon, needed_from(ledger) if oldest_saved and not experiment.undoing else 0)
-    candidates = takewhile(lambda one: one.id < horizon and not _time_left(ledger, one), _unneeded(ledger))
+        first = min(first, needed_from(ledger) if oldest_saved and not experiment.undoing else 0)
+    return first
+
+
+def apply_retention(ledger: Ledger) -> bool:
+    """Returns whether anything was deleted, in which case more may be due."""
+    readers = ledger.readers()
+    kept = horizon(ledger, readers)
+    candidates = takewhile(lambda one: one.id < kept and not _time_left(ledger, one), _unneeded(ledger))
     # A few steps' worth may be passed over, such as stale groups of which a batch still holds a part.
     for _ in range(4):
         if not (some := list(islice(candidates, -(-STEP // ledger.buffer.group_items)))):

@@ -154,6 +154,13 @@ class Schedule(Struct, omit_defaults=True):
         return had
 
 
+class Stretch(Struct, array_like=True, frozen=True):
+    """An archive has the groups up to `after`, and is writing those up to `until`."""
+
+    after: int
+    until: int
+
+
 class Notes(Struct, omit_defaults=True):
     """What timeouts and the reasons for a stall go by."""
 
@@ -165,6 +172,8 @@ class Notes(Struct, omit_defaults=True):
     """When each source's explorers were last seen waiting for a slot."""
     parked: bool = False
     """Whether a write has ever been kept for want of room."""
+    archived: Stretch | None = None
+    """If this reader is an archive's. It then has no copies of groups, and retention goes by this."""
 
 
 class Ranks(NamedTuple):

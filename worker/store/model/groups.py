@@ -100,7 +100,9 @@ class Member(Struct, array_like=True, omit_defaults=True, gc=False):
     drawn_for: int = 0
     """These two belong to the weighted policy."""
     trained: int = 0
-    """In an experiment, how many of its tokens are in the loss."""
+    turns: int = 1
+    truncated: bool = False
+    """These three are told only in an experiment. `trained` counts its tokens in the loss."""
 
     @property
     def state(self) -> State:

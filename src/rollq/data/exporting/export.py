@@ -5,17 +5,20 @@ import gzip
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, Unpack, cast
+from typing import IO, Any, Literal, Unpack, cast
 
 from rollq.admin.admin import Admin
+from rollq.admin.episodes import Episodes
 from rollq.admin.reports import ItemInfo
+from rollq.core.checks import brief
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput
 from rollq.core.filters import ClientFilters, FilterOptions
 from rollq.core.limits import MAX_PAGE_ITEMS, MIB
 from rollq.data.common import log, need, progress_bar
+from rollq.data.exporting import conversations
 from rollq.data.exporting.rows import COLUMNS, experience_to_row, task_to_row
 from rollq.data.exporting.tagged import dumps
 from rollq.items.codec import from_document
@@ -40,6 +43,7 @@ def export(
     buffer: str,
     path: str | os.PathLike[str],
     *,
+    format: Literal["sft"] | None = None,  # noqa: A002
     progress: bool = True,
     timeout: float | None = DEFAULT_TIMEOUT,
     **options: Unpack[_Options],
@@ -48,14 +52,23 @@ def export(
 
     Takes the filters of `Admin.query` and the connection options. Discarded and rejected items need
     `state="dropped"`. Consumes nothing. The file appears, or replaces an older one, only when it is complete.
+
+    With `format="sft"` a row is an episode's conversation, and the filters go by its last step.
     """
     path = Path(path).expanduser()
     name = path.name.lower()
     if not name.endswith((".jsonl", ".jsonl.gz", ".parquet")):
         raise InvalidInput(f"the name {str(path)!r} must end in .jsonl, .jsonl.gz or .parquet")
+    if format not in (None, "sft"):
+        raise InvalidInput(f"format must be 'sft' or None, not {brief(format)}")
+    if format and name.endswith(".parquet"):
+        raise InvalidInput("conversations differ too much in shape for Parquet; use a .jsonl or .jsonl.gz")
     write = _write_parquet if name.endswith(".parquet") else _write_lines
     connection: Any = {key: value for key, value in options.items() if key in ConnectionSettings.model_fields}
     filters = ClientFilters(**{key: value for key, value in options.items() if key not in connection})
+    if format:
+        with Episodes(buffer, timeout=timeout, **connection) as episodes:
+            return _export_conversations(episodes, path, filters, progress)
     with contextlib.ExitStack() as stack:
         admin = stack.enter_context(Admin(timeout=timeout, **connection))
         kind = admin.stats(buffer).config.kind
@@ -75,6 +88,28 @@ def export(
         return count
 
 
+def _export_conversations(buffer: Episodes, path: Path, filters: ClientFilters, progress: bool) -> int:
+    having: set[int] | None = None
+    count = 0
+    if filters.contains is not None:
+        # The text may be in any step, while the other filters are of the last.
+        search: Any = filters.model_dump(include={"contains", "tokenizer", "source", "task_id", "group"})
+        having = {one.position for one in buffer.list_items(buffer.name, limit=None, **search)}
+        filters = filters.model_copy(update={"contains": None, "tokenizer": None})
+    with tempfile.TemporaryFile() as scratch, progress_bar("Exporting", shown=progress) as report:
+        listings = _Selection(buffer, buffer.name, filters, scratch).listings()
+
+        def pages() -> Iterator[Page]:
+            nonlocal count
+            for row in conversations.conversations(buffer, listings, having):
+                yield [row]
+                report(count := count + 1, None)
+
+        with _atomically(path) as file, _compressing(file, path) as target:
+            _write_lines(pages(), target, conversations.COLUMNS)
+    return count
+
+
 class _Selection:
     """The matching items among those that were there when the export began."""
 
@@ -90,7 +125,7 @@ class _Selection:
         self._ends = scratch
         self.total = self._survey()
 
-    def _listings(self) -> Iterator[list[ItemInfo]]:
+    def listings(self) -> Iterator[list[ItemInfo]]:
         filters = self._filters
         left_out = () if filters.get("state") == "dropped" else ("discarded", "rejected")
         while listed := self._admin.list_items(self._buffer, limit=MAX_PAGE_ITEMS, **filters):
@@ -101,7 +136,7 @@ class _Selection:
     def _survey(self) -> int:
         """Count the items and note where groups end, which lets a load keep them whole in one pass."""
         total = 0
-        for listed in self._listings():
+        for listed in self.listings():
             total += len(listed)
             for group, end in {item.group: item.position for item in listed}.items():
                 if end != group:
@@ -110,7 +145,7 @@ class _Selection:
         return total
 
     def pages(self, kind: Kind) -> Iterator[Page]:
-        for listed in self._listings():
+        for listed in self.listings():
             page, size = [], 0
             for item in listed:
                 page.append(item)
@@ -160,7 +195,7 @@ def _compressing(file: IO[bytes], path: Path) -> contextlib.AbstractContextManag
     return contextlib.nullcontext(file)
 
 
-def _write_lines(pages: Iterable[Page], file: IO[bytes], columns: Mapping[str, Any]) -> None:
+def _write_lines(pages: Iterable[Page], file: IO[bytes], columns: Collection[str]) -> None:
     untyped = set(columns)
     last_typed = written = 0
     for page in pages:
@@ -180,12 +215,17 @@ def _shows_type(value: Any) -> bool:
     return any(element is not None for element in value) if type(value) is list else value is not None
 
 
-def _write_parquet(pages: Iterable[Page], file: IO[bytes], columns: Mapping[str, Any]) -> None:
-    arrow, parquet = need("pyarrow", "Parquet"), need("pyarrow.parquet", "Parquet")
-    schema = arrow.schema(
+def arrow_schema(columns: Mapping[str, Any]) -> Any:
+    arrow = need("pyarrow", "Parquet")
+    return arrow.schema(
         (column, arrow.list_(arrow.type_for_alias(of[0])) if type(of) is list else arrow.type_for_alias(of))
         for column, of in columns.items()
     )
+
+
+def _write_parquet(pages: Iterable[Page], file: IO[bytes], columns: Mapping[str, Any]) -> None:
+    arrow, parquet = need("pyarrow", "Parquet"), need("pyarrow.parquet", "Parquet")
+    schema = arrow_schema(columns)
     with parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         for page in filter(None, pages):
             writer.write_table(arrow.Table.from_pylist(page, schema))
