@@ -86,6 +86,8 @@ class BeginCall(Key):
     call: _Ticket
     body: _Digest
     retry: bool = False
+    new: bool = False
+    """Its id was drawn at random for this request, so it cannot have been answered."""
 
 
 class Stash(OfEpisode):

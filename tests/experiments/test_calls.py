@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from rollq import InvalidInput
+from rollq.worker.store.line import Line
+from rollq.worker.store.model.tracking import Tracked
 from tests.experiments.support import answer
 
 
@@ -50,6 +52,45 @@ def test_the_first_stored_reply_answers_a_call_and_its_retries(lab):
     assert experiment.begin_call(key, b"other", idempotency_key="k").reply is None
     assert episode.finish(1.0)
     assert [one.tokens.tolist() for one in trainer.read()] == [[1, 10], [1, 11], [2, 13]]
+
+
+def test_only_the_note_of_a_new_call_goes_without_a_sync(lab_clocked, monkeypatch):
+    experiment, _ = lab_clocked.started()
+    key, unsynced, conclude = experiment.deal().key, [], Line._conclude
+
+    def noting(line, turn, **options):
+        if not turn.synced:
+            unsynced.extend(outcome["status"] for outcome in turn.outcomes.values())
+        conclude(line, turn, **options)
+
+    monkeypatch.setattr(Line, "_conclude", noting)
+    for matching in ({"retry": True}, {"retry": True}, {"idempotency_key": "k"}, {"idempotency_key": "k"}):
+        ask(experiment, key, [1], [2], b"reply", **matching)
+    assert not unsynced
+    # One that happens to share a commit with the worker's upkeep is synced with that.
+    for prompt in range(3):
+        ask(experiment, key, [prompt], [2], b"reply")
+    assert set(unsynced) == {"open"}
+
+
+def test_a_call_outlasts_a_power_cut_that_takes_back_its_note(lab_clocked, monkeypatch):
+    experiment, trainer = lab_clocked.started(group_size=1, groups_per_step=1)
+    episode = experiment.deal()
+    ask(experiment, episode.key, [1], [2], b"first")
+
+    def begun_and_lost(prompt):
+        with monkeypatch.context() as patch:
+            patch.setattr(Tracked, "add", lambda *_: None)
+            return experiment.begin_call(episode.key, repr(prompt).encode())
+
+    alone = begun_and_lost([1, 2]).store([1, 2], [3], [-1.0], reply=b"second")
+    assert (alone.reply, alone.duplicate, alone.branch) == (b"second", False, None)
+    given_up = begun_and_lost([1, 2, 3])
+    ask(experiment, episode.key, [1, 2, 3], [4], b"seen", retry=True)
+    overtaken = given_up.store([1, 2, 3], [9], [-1.0], reply=b"unseen")
+    assert (overtaken.reply, overtaken.duplicate) == (b"seen", True)
+    assert episode.finish(1.0)
+    assert [one.tokens.tolist() for one in trainer.read()] == [[1, 2, 3, 4]]
 
 
 def test_a_key_is_good_only_for_its_open_attempt(lab):

@@ -96,6 +96,17 @@ async def fail(call: Call) -> Reply:
     return {"count": await call.once(request, work)}
 
 
+async def begin_call(call: Call) -> Reply:
+    """The note of a new call needs no sync of its own, since its `save` is refused if the note is lost.
+
+    Any other call may be told a stored reply, which must be safe before an agent sees it.
+    """
+    request = messages.BeginCall.parse(call.body)
+    return await call.change(
+        partial(journal.begin_call, request=request), synced=request.retry or not request.new
+    )
+
+
 async def check_key(call: Call) -> Reply:
     request = messages.Key.parse(call.body)
     return {"open": await call.look(lambda ledger: journal.with_key(ledger, request) is not None)}
@@ -121,7 +132,7 @@ VERBS = {
     ),
     "fail": fail,
     "finish": finish,
-    "begin_call": _changing(messages.BeginCall, journal.begin_call),
+    "begin_call": begin_call,
     "check_key": check_key,
     "stash": _changing(messages.Stash, journal.stash),
     "save": _changing(messages.Save, journal.save),

@@ -42,6 +42,8 @@ class Job:
     """Of writes, in place of an operation."""
     on_arrival: Operation | None = None
     """What its first attempt does instead, if that is more."""
+    synced: bool = True
+    """Whether its result must wait for the disk."""
     queue: Hashable = None
     """The same for jobs of which the second need not be tried while the first has to wait."""
     awaits: Awaited = Awaited.NOTHING
@@ -90,6 +92,7 @@ class _Turn:
         self._name, self.jobs = name, jobs
         self._standing = {key: (list(queue.jobs), queue.due) for key, queue in queues.items()}
         self.waiters = {job for waiting, _ in self._standing.values() for job in waiting}
+        self.synced = any(job.synced for job in (*jobs, *self.waiters))
 
     def run(self, transaction: Transaction) -> None:
         self.outcomes: dict[Job, Any] = {}
@@ -249,7 +252,10 @@ class Line:
             large = self._blocking and sum([job.size for job in self._jobs]) >= _WORTH_A_COMMIT
             if len(self._blocking) >= (self._database.writers if large else 1):
                 return
-            self._start(self._take(), with_queues=self._lent is None)
+            jobs = self._take()
+            # With the queues, a turn would have to be synced for their sake.
+            wanted = any(job.synced for job in jobs) or any(queue.due for queue in self._queues.values())
+            self._start(jobs, with_queues=wanted and self._lent is None)
 
     def _take(self) -> list[Job]:
         size = rows = count = 0
@@ -284,7 +290,7 @@ class Line:
 
     async def _run(self, turn: _Turn, signals: int, *, with_queues: bool) -> None:
         try:
-            await self._database.write(turn.run)
+            await self._database.write(turn.run, synced=turn.synced)
         except Exception as error:
             self._take_back(turn)
             await self._recover(turn, error)

@@ -35,10 +35,20 @@ class Begun:
     temperature: float
     reply: bytes | None
     told: dict[str, Any]
+    again: dict[str, Any]
+    """The request that begins a retry of it."""
 
 
 async def _reply_of(link: Link, episode: str, told: dict[str, Any]) -> bytes:
     return (await journal.fetch(link, episode, "extra", [(told["upload"], told["extra_size"])]))[0]
+
+
+async def _note(link: Link, request: dict[str, Any], again: dict[str, Any]) -> Begun:
+    episode, told = request["episode"], await link.call("begin_call", request)
+    if told["status"] == "lost":
+        raise Lost
+    reply = await _reply_of(link, episode, told) if told["status"] == "answered" else None
+    return Begun(link, episode, (await link.open()).temperature, reply, told, again)
 
 
 async def begin(
@@ -46,21 +56,19 @@ async def begin(
 ) -> Begun | None:
     if (opened := open_key(key)) is None:
         return None
-    (episode, secret), digest, call = opened, xxh3_128_digest(body), new_id()
-    if idempotency_key is not None:
+    (episode, secret), digest = opened, xxh3_128_digest(body)
+    request = {"episode": episode, "key": secret, "body": digest}
+    if idempotency_key is None:
+        request["call"] = new_id()
+        first, again = request | {"retry": retry, "new": not retry}, request | {"retry": True}
+    else:
         # With the body, so that a key which is used again for another request does not get the old reply.
         named = f"{episode} {idempotency_key}".encode(errors="backslashreplace")
-        call, retry = hashlib.blake2b(named, key=digest, digest_size=12).hexdigest(), False
-    told = await link.call(
-        "begin_call", {"episode": episode, "key": secret, "call": call, "body": digest, "retry": retry}
-    )
-    if told["status"] == "lost":
-        return None
+        first = again = request | {"call": hashlib.blake2b(named, key=digest, digest_size=12).hexdigest()}
     try:
-        reply = await _reply_of(link, episode, told) if told["status"] == "answered" else None
+        return await _note(link, first, again)
     except Lost:
         return None
-    return Begun(link, episode, (await link.open()).temperature, reply, told)
 
 
 class _ModelCall:
@@ -81,20 +89,24 @@ class _ModelCall:
         return self._store(sample, journal.check_extra(reply, "the reply"), ids_of(version))
 
     async def _store(self, sample: Sample, reply: bytes, versions: list[str | None]) -> StoredTurn | None:
-        if self.reply is not None:
-            return StoredTurn(self.reply, True, None)
-        link, told, turns = self._begun.link, self._begun.told, Unstored()
-        delta, marks = journal.outline_of(told["marks"]).delta(
-            sample, await link.oldest(versions, told["step"])
-        )
-        turns.add(delta, marks, versions)
+        begun, link = self._begun, self._begun.link
         try:
-            answer = await journal.store(link, self.episode_id, turns, reply, told["call"])
-            if answer["status"] == "answered":
-                return StoredTurn(await _reply_of(link, self.episode_id, answer), True, None)
+            while begun.reply is None:
+                told, turns = begun.told, Unstored()
+                delta, marks = journal.outline_of(told["marks"]).delta(
+                    sample, await link.oldest(versions, told["step"])
+                )
+                turns.add(delta, marks, versions)
+                answer = await journal.store(link, self.episode_id, turns, reply, told["call"])
+                if answer["status"] == "stored":
+                    return StoredTurn(reply, False, delta.cause)
+                if answer["status"] == "answered":
+                    return StoredTurn(await _reply_of(link, self.episode_id, answer), True, None)
+                # A power cut or a failover took back the call's note. The agent may have retried since.
+                begun = await _note(link, begun.again, begun.again)
         except Lost:
             return None
-        return StoredTurn(reply, False, delta.cause)
+        return StoredTurn(begun.reply, True, None)
 
 
 class ModelCall(_ModelCall):

@@ -66,6 +66,13 @@ def test_commits_are_synced(direct):
         assert direct.transact(ask("SHOW synchronous_commit")) == "on"
 
 
+def test_a_commit_that_is_not_synced_leaves_the_next_one_synced(direct):
+    sqlite = isinstance(direct.database, SQLite)
+    setting = ask("PRAGMA synchronous" if sqlite else "SHOW synchronous_commit")
+    found = [direct.run(direct.database.write(setting, synced=synced)) for synced in (False, True) * 2]
+    assert found == ([1, 2] if sqlite else ["off", "on"]) * 2
+
+
 async def test_a_lost_connection_is_retried_and_a_bug_is_not(postgres):
     url = postgres.create_database()
     database, attempts = database_for(url.replace("postgresql:", "postgres:") + "?sslmode=disable"), []

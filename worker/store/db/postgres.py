@@ -50,6 +50,7 @@ FROM current_setting('synchronous_commit') AS now;
 """
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
 _BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
+_UNSYNCED = "SET LOCAL synchronous_commit = off;"
 # A transaction that writes nothing waits for no standby, though it may answer a repeat from a commit
 # that the standby lacks. Locking a row is a write, and standbys receive writes in order.
 _COMMIT = f"SELECT FROM {VERSION_TABLE} WHERE pg_current_xact_id_if_assigned() IS NULL FOR KEY SHARE; COMMIT"
@@ -236,20 +237,20 @@ class Postgres(Database):
             self._command_timeout = _COMMAND_TIMEOUT
             await self.close()
 
-    async def _transact(self, work: Work[T], *, writing: bool) -> T:
+    async def _transact(self, work: Work[T], *, writing: bool, synced: bool) -> T:
         def in_transaction(connection: Connection, driver: Any) -> T:
             begin = _BEGIN_BEHIND_A_POOLER if is_pooled(driver) else _BEGIN
-            await_(driver.execute(begin))
+            await_(driver.execute(begin + _UNSYNCED * (writing and not synced)))
             try:
                 result = work(transaction := _Transaction(connection))
             except RollqError:
                 # A refusal is an answer too: to a repeated delete, "no such buffer" means that it is done.
-                if writing:
+                if synced:
                     await_(driver.execute(f"ROLLBACK; {begin}"))
                     await_(self._commit(driver))
                 raise
             transaction.send_changes()
-            await_(self._commit(driver) if writing else driver.execute("COMMIT"))
+            await_(self._commit(driver) if synced else driver.execute("COMMIT"))
             return result
 
         def run(connection: Connection) -> T:

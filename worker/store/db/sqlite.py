@@ -167,6 +167,8 @@ class SQLite(Database):
         self._spare = _Threads(engine, 1)
         self._checkpointer: Checkpointer | None = None
         self._claim: int | None = None
+        self._syncing: bool | None = None
+        """What the writing connection is set to, if that is known."""
 
     async def open(self) -> None:
         if self._claim is None:
@@ -192,7 +194,7 @@ class SQLite(Database):
                 ) from None
             raise Unavailable(f"cannot open {self.label}: {error.strerror}") from None
 
-    async def _transact(self, work: Work[T], *, writing: bool) -> T:
+    async def _transact(self, work: Work[T], *, writing: bool, synced: bool) -> T:
         def run(connection: Connection) -> T:
             transaction = _Transaction(connection)
             if not writing:
@@ -200,6 +202,9 @@ class SQLite(Database):
             if self._checkpointer is None:
                 spare = _Transaction(self._spare.connection()).driver
                 self._checkpointer = Checkpointer(self._path, spare, self._writer.executor)
+            if synced != self._syncing:
+                transaction.driver.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+                self._syncing = synced
             transaction.driver.execute("BEGIN IMMEDIATE")
             try:
                 result = work(transaction)
@@ -239,6 +244,7 @@ class SQLite(Database):
             await asyncio.to_thread(checkpointer.stop)
         for threads in (self._spare, self._readers, self._writer):
             await asyncio.to_thread(threads.close)
+        self._syncing = None
         if checkpointer is not None:
             checkpointer.close()
         if self._claim is not None:

@@ -97,7 +97,9 @@ def save(ledger: Ledger, request: messages.Save) -> Reply:
         journal_rows.drop(ledger, job.number, run, request.upload)
         return _answered(entry)
     if request.call and entry is None:
-        raise InvalidInput(f"the episode {attempt.id} has no call {request.call}")
+        # The database has lost the call's note, and perhaps turns whose marks this one relies on.
+        journal_rows.drop(ledger, job.number, run, request.upload)
+        return {"status": "unknown"}
     if (newest := versions.newest_step(ledger, episode, request) if request.count else 0) is None:
         jobs.cancel(ledger, [attempt], REVOKED)
         return _LOST
