@@ -1,5 +1,5 @@
 # mypy: allow-subclassing-any
-"""TRL's `GRPOTrainer`, on rollouts from a buffer. docs/trl.md has the lines to add."""
+"""TRL's `GRPOTrainer`, on rollouts from an experiment or a buffer. docs/trl.md has the lines to add."""
 
 import logging
 from collections.abc import Iterator
@@ -10,8 +10,10 @@ import trl
 from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 
-from rollq import Batch, Consumer, EndOfStream, InvalidInput, RollqError, new_launch
+from rollq import Batch, Consumer, EndOfStream, Experiment, InvalidInput, RollqError, Trainer, new_launch
 from rollq.integrations.seams import require
+from rollq.integrations.trl_experiment import SaveWeights, Steps, check_experiment
+from rollq.integrations.trl_passes import Pass
 from rollq.integrations.trl_rollouts import check_fresh, columns
 from rollq.integrations.trl_start import Start
 
@@ -21,6 +23,9 @@ require(
     {
         "trl:GRPOTrainer.__init__": "self model reward_funcs args train_dataset eval_dataset",
         "trl:GRPOTrainer.get_batch_samples": "self epoch_iterator num_batches device",
+        "trl:GRPOTrainer.training_step": "self model inputs num_items_in_batch",
+        "trl:GRPOTrainer._compute_loss": "self model inputs",
+        "trl:GRPOTrainer._get_per_token_logps_and_entropies": "self model input_ids attention_mask",
         "trl:GRPOTrainer._prepare_inputs": "self generation_batch",
         "trl:GRPOTrainer._generate_and_score_completions": "self inputs",
         "trl:GRPOTrainer._calculate_rewards": "self inputs prompts completions completion_ids_list",
@@ -46,7 +51,10 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
     not needed.
 
     Args:
-        consumer: A named consumer of the rollouts. The trainer gives it its rank, size and launch.
+        experiment: Each of its batches makes one update, whose weights are published.
+        save_weights: With an experiment. Every process calls it with this trainer and the step, at the start
+            and after each update. What the main process returns becomes the version's `weights`.
+        consumer: In place of an experiment, a named consumer. The trainer gives it its rank, size and launch.
     """
 
     # These are TRL's.
@@ -66,10 +74,18 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
         train_dataset: Any = None,
         eval_dataset: Any = None,
         *arguments: Any,
-        consumer: Consumer,
+        experiment: Experiment | None = None,
+        save_weights: SaveWeights | None = None,
+        consumer: Consumer | None = None,
         **options: Any,
     ) -> None:
-        _check_arguments(consumer, args, options)
+        _check_arguments(args, options)
+        if experiment is not None and consumer is None:
+            check_experiment(experiment, save_weights, args)
+        elif consumer is not None and experiment is None and save_weights is None:
+            _check_consumer(consumer, args)
+        else:
+            raise InvalidInput("give either an experiment with save_weights, or a consumer")
         _check_settings(args, evaluates=eval_dataset is not None)
         if eval_dataset is not None and not reward_funcs:
             raise InvalidInput(
@@ -90,11 +106,25 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
             self.reward_func_names.append(stored.__name__)
             self.reward_processing_classes = [*self.reward_processing_classes, None]
             self.reward_weights = torch.cat([self.reward_weights, torch.ones(1)])
-        self._template = consumer
-        self._consumer = consumer
+        self._template, self._steps = consumer, None
+        if experiment is not None and save_weights is not None:
+            self._steps = Steps(self, experiment, save_weights)
+            # First, so that other callbacks find the step's version published.
+            self.callback_handler.callbacks.insert(0, self._steps)
+
+    @property
+    def experiment_trainer(self) -> Trainer:
+        """The experiment's `Trainer`, for callbacks that `evaluate` with it."""
+        if self._steps is None:
+            raise AttributeError("this trainer has a consumer, and no experiment")
+        return self._steps.trainer
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         """Train until `max_steps` or the end of the buffer. Resuming a checkpoint resumes its batches."""
+        if self._steps:
+            with self._steps.running:
+                return super().train(*arguments, **options)
+        assert self._template is not None
         self._consumer = self._template.with_options(
             launch=new_launch(),
             tensors="torch",
@@ -117,20 +147,40 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """Read all that the next update needs before it begins, so that the stream cannot end inside it."""
-        if not self._placed:
-            self._go_to_saved_place()
-        starts = range(self._beginning(self._step), self._step + num_batches, self._steps_per_batch)
-        self._batches = {start: batch for start, batch in self._batches.items() if start in starts}
         try:
-            for start in starts[len(self._batches) :]:
-                version = start // self.args.gradient_accumulation_steps
-                self._batches[start] = self._consumer.read(groups=self._groups, model_version=version)
+            if self._steps:
+                return self._steps.read(num_batches), None
+            self._read_batches(num_batches)
         except EndOfStream as end:
             log.warning("training stops after step %d: %s", self.state.global_step, end)
             self.control.should_training_stop = True
             self.control.should_save = self.args.save_strategy != "no"
             return [], None
         return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """With an experiment, a micro-step has as many passes as its sequences need."""
+        if not self._steps:
+            return super().training_step(model, inputs, num_items_in_batch)
+        loss, syncs = torch.zeros((), device=self.args.device), self.accelerator.sync_gradients
+        for one in inputs:
+            # DeepSpeed updates the weights in any backward pass for which this is set.
+            self.accelerator.sync_gradients = syncs and one is inputs[-1]
+            # TRL's own would count each pass as a micro-step.
+            loss += super(trl.GRPOTrainer, self).training_step(model, one, num_items_in_batch)
+        return loss
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
+        return super()._compute_loss(model, inputs) * inputs.get("weight", 1)
+
+    def _read_batches(self, micro_steps: int) -> None:
+        if not self._placed:
+            self._go_to_saved_place()
+        starts = range(self._beginning(self._step), self._step + micro_steps, self._steps_per_batch)
+        self._batches = {start: batch for start, batch in self._batches.items() if start in starts}
+        for start in starts[len(self._batches) :]:
+            version = start // self.args.gradient_accumulation_steps
+            self._batches[start] = self._consumer.read(groups=self._groups, model_version=version)
 
     def _go_to_saved_place(self) -> None:
         place = self.state.stateful_callbacks.get(_STATE_KEY)
@@ -159,6 +209,10 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
             raise found
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._steps:
+            super()._save_checkpoint(model, trial)
+            self._steps.mark_saved()
+            return
         # A preempted run saves within an update, so the place goes by the optimizer's steps alone.
         trained = self.state.global_step * self.args.gradient_accumulation_steps
         unfinished = self._batches.get(self._beginning(trained))
@@ -169,6 +223,8 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
             self._start.settle()
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
+        if isinstance(generation_batch, Pass):
+            return generation_batch.inputs(self)
         if not self.model.training:
             return super()._prepare_inputs(generation_batch)
         # TRL shuffles a batch into micro-batches. A resume in the middle of one must shuffle it the same way.
@@ -222,9 +278,7 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
         return self.accelerator.gather(rewards.to(self.accelerator.device))
 
 
-def _check_arguments(consumer: Consumer, args: Any, options: dict[str, Any]) -> None:
-    if not isinstance(consumer, Consumer):
-        raise InvalidInput("consumer must be a Consumer, such as Consumer('rollouts', name='trainer')")
+def _check_arguments(args: Any, options: dict[str, Any]) -> None:
     if args is None or args.max_steps <= 0:
         raise InvalidInput(
             "a buffer has no length to count epochs by, so args needs GRPOConfig(max_steps=...)"
@@ -232,6 +286,11 @@ def _check_arguments(consumer: Consumer, args: Any, options: dict[str, Any]) -> 
     for name in ("rollout_func", "tools", "environment_factory"):
         if options.get(name):
             raise InvalidInput(f"{name} belongs in the explorers, since this trainer makes no rollouts")
+
+
+def _check_consumer(consumer: Consumer, args: Any) -> None:
+    if not isinstance(consumer, Consumer):
+        raise InvalidInput("consumer must be a Consumer, such as Consumer('rollouts', name='trainer')")
     share = args.generation_batch_size // args.world_size
     if share % args.num_generations:
         raise InvalidInput(

@@ -18,31 +18,38 @@ _ROUNDING, _OTHER_POLICY = 1e-3, 0.3
 def columns(batch: Batch, num_generations: int) -> dict[str, list[Any]]:
     """A batch as a `rollout_func` returns it, group after group."""
     positions = dict(zip(map(id, batch), batch.positions, strict=True))
-    rows = []
-    for group in batch.groups:
-        for one in group:
-            if flaw := _flaw(one, group, num_generations):
-                raise InvalidInput(f"the rollout at position {positions[id(one)]} ({one.eid.uid}) {flaw}")
-            rows.append(
-                {
-                    "prompt_ids": one.tokens[: one.prompt_length].tolist(),
-                    "completion_ids": one.tokens[one.prompt_length :].tolist(),
-                    # A tool's tokens may have NaN here, which a mask of 0 would not cancel.
-                    "logprobs": one.logprobs.where(one.action_mask.bool(), 0).tolist(),
-                    "env_mask": one.action_mask.long().tolist(),
-                    "reward": one.reward,
-                    "truncated": one.truncate_status == "response_truncated",
-                }
-            )
+    rows = [
+        checked_row(one, positions[id(one)], _flaw_in_group(one, group, num_generations))
+        for group in batch.groups
+        for one in group
+    ]
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def _flaw(one: Experience, group: list[Experience], num_generations: int) -> str | None:
-    response = len(one.tokens) - one.prompt_length
+def checked_row(one: Any, position: int, flaw: str | None = None) -> dict[str, Any]:
+    if flaw := flaw or _flaw(one):
+        raise InvalidInput(f"the rollout at position {position} ({one.eid.uid}) {flaw}")
+    return {
+        "prompt_ids": one.tokens[: one.prompt_length].tolist(),
+        "completion_ids": one.tokens[one.prompt_length :].tolist(),
+        # A tool's tokens may have NaN here, which a mask of 0 would not cancel.
+        "logprobs": one.logprobs.where(one.action_mask.bool(), 0).tolist(),
+        "env_mask": one.action_mask.long().tolist(),
+        "reward": one.reward,
+        "truncated": one.truncate_status == "response_truncated",
+    }
+
+
+def _flaw_in_group(one: Experience, group: list[Experience], num_generations: int) -> str | None:
     if any(other.eid.run == one.eid.run and other.eid.step != one.eid.step for other in group):
         return "is one of several steps of its run, which TRL would compare as if each were a rollout"
     if len(group) != num_generations:
         return f"is in a group of {len(group)}, but num_generations is {num_generations}"
+    return None
+
+
+def _flaw(one: Experience) -> str | None:
+    response = len(one.tokens) - one.prompt_length
     if one.prompt_length < 1 or response < 1:
         return "has an empty prompt or response"
     if one.reward is None:
@@ -74,7 +81,8 @@ def check_fresh(trainer: Any, batch: Batch) -> bool:
         summed = accelerator.reduce(torch.as_tensor(values, device=accelerator.device), "sum")
         return list(summed.tolist())
 
-    chosen = sorted(batch, key=is_fresh, reverse=True)[:_ROLLOUTS]
+    fewest = int(accelerator.gather(torch.tensor([len(batch)], device=accelerator.device)).min())
+    chosen = sorted(batch, key=is_fresh, reverse=True)[: min(fewest, _ROLLOUTS)]
     fresh = [one for one in chosen if is_fresh(one)]
     tokens = sum(int(one.action_mask[:_TOKENS].count_nonzero()) for one in fresh)
     tokens, unversioned = total([tokens, sum("model_version" not in one.info for one in fresh)])
