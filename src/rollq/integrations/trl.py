@@ -106,7 +106,8 @@ class RollqGRPOTrainer(trl.GRPOTrainer):
             self.reward_func_names.append(stored.__name__)
             self.reward_processing_classes = [*self.reward_processing_classes, None]
             self.reward_weights = torch.cat([self.reward_weights, torch.ones(1)])
-        self._template, self._steps = consumer, None
+        self._template = consumer
+        self._steps: Steps | None = None
         if experiment is not None and save_weights is not None:
             self._steps = Steps(self, experiment, save_weights)
             # First, so that other callbacks find the step's version published.

@@ -46,7 +46,7 @@ class Pass:
         def padded(lists: list[list[Any]], side: str, value: int = 0) -> Any:
             return pad([torch.tensor(one) for one in lists], value, side, args.pad_to_multiple_of).to(device)
 
-        inputs = {
+        inputs: dict[str, Any] = {
             "advantages": torch.tensor([row["advantage"] for row in self.rows], device=device),
             "tool_mask": padded([row["env_mask"] for row in self.rows], "right"),
             "old_per_token_logps": padded([row["logprobs"] for row in self.rows], "right"),
