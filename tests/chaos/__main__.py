@@ -10,18 +10,19 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tests.chaos import gateway
+from tests.chaos import experiment, gateway
 from tests.chaos.deployment import LAYOUTS
 from tests.chaos.report import run_and_count, say, table
 
 
 def main():
+    everything = [*LAYOUTS, "gateways", "experiment"]
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=108, help="on each layout (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--layout", choices=[*LAYOUTS, "gateways"], help="default: all, two at a time")
+    parser.add_argument("--layout", choices=everything, help="default: all, two at a time")
     options = parser.parse_args()
-    layouts = [options.layout] if options.layout else [*LAYOUTS, "gateways"]
+    layouts = [options.layout] if options.layout else everything
     folder, start = Path(tempfile.mkdtemp(prefix="rollq-chaos-")), time.monotonic()
 
     say(f"journals and logs are in {folder}, and stay there if the run fails")
@@ -32,6 +33,9 @@ def main():
         if "gateways" in layouts:
             agents = processes.submit(gateway.run_and_count, options.faults // 3, options.seed, folder)
             tables.append({"SQLite, 2 gateways, 2 engines": agents})
+        if "experiment" in layouts:
+            whole = processes.submit(experiment.run_and_count, options.faults // 3, options.seed, folder)
+            tables.append({"An experiment on PostgreSQL, 2 workers": whole})
         tables = [{heading: run.result() for heading, run in columns.items()} for columns in tables]
     print(
         *map(table, tables),

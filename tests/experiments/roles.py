@@ -27,7 +27,7 @@ def reward_of(task, run):
 def play(episode, say):
     task, weights = episode.task.raw_task["n"], int(episode.version.weights)
     name = episode.id.rpartition(".")[0]
-    say("dealt", name=name, turns=len(episode.turns), state=episode.state)
+    say("dealt", name=name, attempt=episode.id, turns=len(episode.turns), state=episode.state)
     turns = random.Random(task).randint(3, 12) if episode.source == "agent" else 1
     for turn in range(len(episode.turns), turns):
         context = [*episode.turns[-1].prompt_ids, *episode.turns[-1].response_ids, 0] if turn else [task]
