@@ -57,7 +57,7 @@ class _Collated:
         """What `DataLoader(pin_memory=True)` calls."""
         return self._map(Tensor.pin_memory)
 
-    def _map(self, change: _Change, per_experience: _Change | None = None) -> Self:
+    def _map(self, change: _Change, per_experience: _Change | None = None, **given: Any) -> Self:
         changed: dict[str, Any] = {}
         for name, value in vars(self).items():
             apply = per_experience if per_experience and name in _PER_EXPERIENCE else change
@@ -65,7 +65,7 @@ class _Collated:
                 changed[name] = apply(value)
             elif isinstance(value, dict):
                 changed[name] = {key: apply(one) for key, one in value.items()}
-        return dataclasses.replace(self, **changed)
+        return type(self)(**vars(self) | changed | given)
 
     def _check_text_only(self) -> None:
         if self._multi_modal:

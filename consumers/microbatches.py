@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any
 
 from rollq.consumers.collation import PackedBatch, any_routing, check_names, collate, pack_rows
@@ -43,8 +44,8 @@ def microbatches(
         raise InvalidInput("lengths lacks this rank's share, so the ranks would not get equally many batches")
     # The share is collated once, in the order of the bins, and each batch is a view of that.
     whole = pack_rows(share, items, [[index] for bin_ in bins for index in bin_], per_token)
-    edges = [0, *accumulate(map(len, bins))]
-    cut = [_part(whole, first, end) for first, end in pairwise(edges)]
+    edges, offsets = [0, *accumulate(map(len, bins))], whole.cu_seqlens.tolist()
+    cut = [_part(whole, first, offsets[first : end + 1]) for first, end in pairwise(edges)]
     return cut + [_idle(whole) for _ in range(count - len(cut))]
 
 
@@ -64,12 +65,15 @@ def _bins(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
     return bins
 
 
-def _part(whole: PackedBatch, first: int, end: int) -> PackedBatch:
-    """Its sequences from `first` up to `end`."""
-    edges = whole.cu_seqlens[first : end + 1]
-    start, stop = int(edges[0]), int(edges[-1])
-    part = whole._map(lambda values: values[start:stop], lambda values: values[first:end])
-    return dataclasses.replace(part, cu_seqlens=edges - start, max_seqlen=int(edges.diff().max()))
+def _part(whole: PackedBatch, first: int, offsets: list[int]) -> PackedBatch:
+    """Its sequences from `first` on, which lie between these offsets."""
+    tokens, sequences = slice(offsets[0], offsets[-1]), slice(first, first + len(offsets) - 1)
+    return whole._map(
+        itemgetter(tokens),
+        itemgetter(sequences),
+        cu_seqlens=whole.cu_seqlens.new_tensor([offset - offsets[0] for offset in offsets]),
+        max_seqlen=max(end - start for start, end in pairwise(offsets)),
+    )
 
 
 def _idle(like: PackedBatch) -> PackedBatch:
