@@ -4,6 +4,7 @@ import pytest
 
 import rollq
 from tests.cli.invoke import invoke
+from tests.data.templates import SOURCES, byte_tokenizer
 from tests.history.conftest import TOOLS
 from tests.support.service import experience
 
@@ -22,10 +23,8 @@ def test_each_good_episode_is_one_conversation(run, tmp_path):
     assert all(json.loads(row["tools"]) == TOOLS for row in written)
 
 
-def test_trl_reads_it(rq_sqlite, tmp_path):
+def test_the_loader_and_trl_read_it(rq_sqlite, tmp_path):
     import datasets
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
     from trl.data_utils import apply_chat_template
 
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
@@ -50,18 +49,12 @@ def test_trl_reads_it(rq_sqlite, tmp_path):
     with pytest.raises(rollq.InvalidInput, match="position 5 cannot be written as a conversation"):
         rollq.export(name, path, format="sft", **rq_sqlite.options)
 
-    words = ["?", "user", "assistant", "tool", "end", "sum", "two", "three", "1"]
-    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="end")
-    tokenizer.chat_template = (
-        "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
-        "{% for m in messages %}{{ m.role }} {{ m.content }}"
-        "{% for c in m.tool_calls or [] %}{{ c.function.name }} {{ c.function.arguments.a }}{% endfor %} end "
-        "{% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
-    )
-    data = datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path / "cache"))
-    assert [apply_chat_template({"messages": row["messages"]}, tokenizer)["text"] for row in data] == [
-        "user sum end assistant add 1 end tool two end assistant two end ",
-        "user sum end assistant three end ",
+    tokenizer, template, sft = byte_tokenizer(), SOURCES["qwen2_5"], rq_sqlite.buffer()
+    rollq.load(sft, path, kind="sft", tokenizer=tokenizer, chat_template=template, **rq_sqlite.options)
+    loaded = [tokenizer.decode(one.tokens.tolist()) for one in rq_sqlite.admin.query(sft)]
+    rendered = [
+        apply_chat_template(row, tokenizer, json.loads(row["tools"] or "[]"), chat_template=template)["text"]
+        for row in datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path / "cache"))
     ]
+    assert [text.strip() for text in loaded] == [text.strip() for text in rendered]
+    assert '{"name": "add", "arguments": {"a": 1}}' in loaded[0]
