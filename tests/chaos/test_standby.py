@@ -56,6 +56,8 @@ def write(rq, buffer):
 
 
 def reserve_objects(rq, buffer):
+    # A client that no worker has ever answered gives up soon.
+    rq.wire(buffer, "describe")
     return lambda: rq.wire(buffer, "write", reserve=1)
 
 

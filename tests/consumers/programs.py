@@ -9,7 +9,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from rollq import EID, Consumer, ConsumerDataset, Experience, Producer, collate
+from rollq import EID, Consumer, ConsumerDataset, Experience, Producer, collate, new_launch
 
 VOCABULARY = 32
 CHECKPOINT_STEP = 10
@@ -65,7 +65,8 @@ def read_in_groups(buffer, rank, rendezvous, **options):
     """As one of four processes in two model-parallel pairs, return the positions of the first batch."""
     join_ranks(rendezvous, rank, 4)
     groups = [distributed.new_group(ranks) for ranks in ([0, 2], [1, 3])]
-    with ConsumerDataset(buffer, name="trainer", process_group=groups[rank % 2], **options) as dataset:
+    options |= {"name": "trainer", "launch": new_launch(), "process_group": groups[rank % 2]}
+    with ConsumerDataset(buffer, **options) as dataset:
         dataset.state_dict()
         distributed.barrier()
         positions = next(iter(dataset)).positions

@@ -22,7 +22,7 @@ from rollq.data.exporting.rows import (
     task_from_row,
     task_to_row,
 )
-from tests.support.service import eventually, experience, unique
+from tests.support.service import eventually, experience
 
 FORMATS = ["out.jsonl", "out.jsonl.gz", "out.parquet"]
 NAN, INF = float("nan"), float("inf")
@@ -100,7 +100,8 @@ def source(loads):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_buffer_moves_from_sqlite_to_postgres_bit_for_bit(loads, rq_postgres, name):
-    written, old, new = assorted(), loads.rq.buffer(), unique()
+    written = assorted()
+    old, new = (rq.buffer(check_lengths=False) for rq in (loads.rq, rq_postgres))
     loads.rq.producer(old).write(written)
     path = loads.export(old, name)
     for expected in ((4, 0), (0, 4)):

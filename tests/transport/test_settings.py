@@ -8,7 +8,7 @@ import pytest
 import rollq
 from rollq import BufferConfig, Consumer, InvalidInput, Producer, Unavailable
 from rollq.cli.options import read_settings_file
-from rollq.core.filters import FilterOptions, Filters
+from rollq.core.filters import ClientFilters, FilterOptions
 from rollq.transport.flow_control import Window
 from rollq.transport.settings import ConnectionOptions, ConnectionSettings, redact
 from rollq.worker.settings import WorkerSettings
@@ -101,7 +101,7 @@ def test_errors_cross_process_boundaries_whole():
 
 
 @pytest.mark.parametrize(
-    ("keywords", "model"), [(ConnectionOptions, ConnectionSettings), (FilterOptions, Filters)]
+    ("keywords", "model"), [(ConnectionOptions, ConnectionSettings), (FilterOptions, ClientFilters)]
 )
 def test_the_keywords_that_type_checkers_see_are_the_models_fields(keywords, model):
     assert keywords.__annotations__.keys() == model.model_fields.keys()

@@ -57,7 +57,7 @@ async def begin(
     if (opened := open_key(key)) is None:
         return None
     (episode, secret), digest = opened, xxh3_128_digest(body)
-    request = {"episode": episode, "key": secret, "body": digest}
+    request: dict[str, Any] = {"episode": episode, "key": secret, "body": digest}
     if idempotency_key is None:
         request["call"] = new_id()
         first, again = request | {"retry": retry, "new": not retry}, request | {"retry": True}

@@ -17,11 +17,15 @@ from rollq import AsyncProducer, CorruptItem, InvalidInput, RollqError, TooLarge
 from rollq.client.upload import split
 from rollq.items import codec
 from rollq.items.records import Encoded
+from rollq.transport.episodes import open_key
+from rollq.worker.api import exploring, training
 from rollq.worker.api.dispatch import VERBS
+from tests.experiments.support import Lab, speak, take, train
 from tests.support.fuzzing import mutations
 from tests.support.processes import Worker
 from tests.support.service import Service, eventually, experience, unique, versions
 
+EXPERIMENT_VERBS = exploring.VERBS.keys() | training.VERBS.keys()
 REFUSALS = (
     "invalid_input",
     "too_large",
@@ -36,6 +40,26 @@ REFUSALS = (
 def part(*encoded, **changes):
     [whole] = split({"write_id": unique(), "kind": "experience"}, encoded, 10**6)
     return msgpack.unpackb(b"".join(whole.message())) | changes
+
+
+def send_mutations(wire, buffer, valid, count, **elsewhere):
+    """Each must be served or refused. `elsewhere` names the buffer of a verb that goes to another."""
+    requests = [
+        st.tuples(st.just(verb), mutations(body)) for verb, bodies in valid.items() for body in bodies
+    ]
+
+    @settings(max_examples=count)
+    @given(st.one_of(requests))
+    def send(request):
+        verb, data = request
+        code = None
+        try:
+            wire(elsewhere.get(verb, buffer), verb, data.replace(b"fresh", unique("")[:5].encode()))
+        except RollqError as error:
+            code = error.code
+        assert code in (None, *REFUSALS)
+
+    send()
 
 
 def test_no_request_makes_a_worker_fail(rq, wire):
@@ -105,24 +129,58 @@ def test_no_request_makes_a_worker_fail(rq, wire):
         "drop": [once | me | {"positions": [99], "buffer_id": buffer_id}],
         "set": [part(late, positions=[2], setter={"consumer": me["consumer"], "buffer_id": buffer_id})],
     }
-    assert valid.keys() == VERBS.keys()
-    requests = [
-        st.tuples(st.just(verb), mutations(body)) for verb, bodies in valid.items() for body in bodies
-    ]
-
-    @settings(max_examples=600)
-    @given(st.one_of(requests))
-    def send(request):
-        verb, data = request
-        code = None
-        try:
-            wire("$all" if verb == "list" else buffer, verb, data.replace(b"fresh", unique("")[:5].encode()))
-        except RollqError as error:
-            code = error.code
-        assert code in (None, *REFUSALS)
-
-    send()
+    assert valid.keys() == VERBS.keys() - EXPERIMENT_VERBS
+    send_mutations(wire, buffer, valid, 600, list="$all")
     assert rq.counts(buffer)
+
+
+def test_no_request_of_an_experiment_makes_a_worker_fail(rq, wire):
+    lab = Lab(rq)
+    tasks = lab.tasks(40)
+    experiment, trainer = lab.started(tasks, groups_per_step=4, max_attempts=50)
+    train(experiment, trainer, 1)
+    playing, finishing, failing = (speak(one) for one in take(experiment, 3))
+    playing.save()
+    name, once, ticket, digest = experiment.name, {"request_id": "fresh"}, "a" * 24, b"d" * 16
+    resume = {"name": "trainer", "launch": "next", "step": 1, "lease": 60}
+    me = {
+        "consumer": wire(name, "resume", **resume)["consumer"],
+        "launch": "next",
+        "dp_rank": 0,
+        "dp_size": 1,
+    }
+    mine, origin = {"episode": playing.id}, {"versions": [playing.version.id], "unlabelled": False}
+    key, stash = mine | {"key": open_key(playing.key)[1]}, {"upload": ticket, "pieces": [["turns", 0, b"x"]]}
+    branch = codec.encode(experience(task="t", run=finishing.run))
+    valid = {
+        "deal": [{"ticket": ticket, "holder": "h", "keys": [digest] * 2, "whole": True, "sources": [tasks]}],
+        "task": [{"buffer_id": wire(tasks, "describe")["id"], "position": 1, "also": [2], "start": 0}],
+        "leases": [{"renew": [playing.id], "give_back": [ticket]}],
+        "fail": [once | {"episodes": [failing.id], "reason": "why"}],
+        "finish": [part(branch, episodes=[{"episode": finishing.id, "trained": [1], "turns": [1]} | origin])],
+        "begin_call": [key | {"call": ticket, "body": digest, "retry": True}],
+        "check_key": [key],
+        "stash": [mine | stash],
+        "save": [mine | stash | origin | {"call": ticket, "count": 1, "marks": b"m", "size": 1}],
+        "turns": [mine | {"seal": False}],
+        "turn_pieces": [mine | {"pieces": [[ticket, "turns", 0]]}],
+        "version": [{"id": playing.version.id}],
+        "reward_episode": [mine | {"reward": 1.0}],
+        "resume": [resume],
+        "announce": [once | me | {"step": 1, "weights": "1"}],
+        "saved": [me | {"step": 1}],
+        "evaluate": [me | {"tasks": tasks, "episodes": 2, "source": tasks, "version": playing.version.id}],
+        "figures": [me | {"number": 1, "start": 0}],
+        "history": [{"of": of, "after": 0} for of in ("versions", "evaluations", "batches", "open")],
+        "declare_experiment": [{"config": experiment.config().model_dump()}],
+        "update_experiment": [once | {"changes": {"max_staleness": 2, "mix": {tasks: 2}}}],
+        "rollback": [once | {"step": 1}],
+    }
+    assert valid.keys() == EXPERIMENT_VERBS
+    # A new trainer or a rollback would have all later requests refused at the door.
+    for verbs in (valid.keys() - {"resume", "rollback"}, {"resume", "rollback"}):
+        send_mutations(wire, name, {verb: valid[verb] for verb in sorted(verbs)}, 20 * len(verbs), task=tasks)
+    assert lab.stats(experiment)
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,15 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
         direct.change(buffer, lambda ledger: readers.declare(ledger, "judge", None))
         direct.tidy(buffer)
         direct.write(buffer, [{"reward": 1.0, "task": task} for task in "aba"])
+        direct.change(buffer, add_an_experiments_rows)
         return buffer
+
+    def add_an_experiments_rows(ledger):
+        for name in ("jobs", "turns", "turn_pieces", "versions", "evaluations", "failures", "rollbacks"):
+            table = getattr(schema, name)
+            row = {column.name: column.type.python_type() for column in table.c}
+            row["buffer_id"] = ledger.buffer.id
+            ledger.transaction.insert_many(table, tuple(row), [tuple(row.values())])
 
     fill(direct.buffer(require_reward=True))
     before = direct.rows()
