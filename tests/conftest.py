@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, settings
 
 from rollq import Unavailable
 from rollq.worker.local_nats import find_nats_server
-from tests.support import containers
+from tests.support import containers, forks
 from tests.support.clocked import Clocked
 from tests.support.pooler import PgBouncer
-from tests.support.processes import Nats, Postgres, Worker, find_postgres
+from tests.support.processes import Nats, Postgres, Process, Worker, find_postgres
 from tests.support.service import Service, unique
 from tests.support.wire import Wire
 
@@ -22,6 +22,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+Process.launch = staticmethod(forks.popen)
 
 
 @pytest.fixture(scope="session")

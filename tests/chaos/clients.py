@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import multiprocessing
 import os
 import random
 import signal
@@ -17,6 +16,7 @@ import rollq
 from tests.chaos import payloads
 from tests.chaos.checker import GROUP_SIZE, RANKS
 from tests.chaos.journal import Journal, Journals
+from tests.support.forks import CONTEXT
 
 BUFFERS = [
     rollq.BufferConfig(name="named"),
@@ -30,12 +30,6 @@ _PLACED_TOKENS = 40_000
 _REPEAT_EVERY = 5
 # How many writes a producer gets ahead of the consumers. Unchecked, publishers would swamp a slow machine.
 _LEAD = 9
-
-# Forking from a process that has imported torch saves seconds on each restart.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["pytest", "torch", "rollq.items.codec", "rollq.consumers.consumer", "rollq.producers.producer"]
-)
 
 
 def digest(experience, buffer):
@@ -219,7 +213,7 @@ class ClientProcess:
 
     def start(self):
         arguments = self._url, self.folder, self.life + 1
-        self._children.append(_CONTEXT.Process(target=self.client.run, args=arguments, daemon=True))
+        self._children.append(CONTEXT.Process(target=self.client.run, args=arguments, daemon=True))
         self._children[-1].start()
         return self
 

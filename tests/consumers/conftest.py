@@ -4,14 +4,10 @@ import pytest
 
 from tests.consumers.children import Child
 
-# Importing these takes seconds, so one server does it once and forks every child.
-PRELOAD = ["pytest", "torch._dynamo", "tests.consumers.programs"]
-
 
 @pytest.fixture
 def start():
     """Runs a function in a child process, which is killed at the end of the test."""
-    multiprocessing.set_forkserver_preload(PRELOAD)
     children = []
 
     def start(function, *arguments, method="forkserver", **options):

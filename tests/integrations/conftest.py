@@ -10,10 +10,12 @@ import psutil
 import pytest
 
 from benchmarks.peers.launch import SETTINGS
-from tests.support.processes import ROOT, Process
+from tests.support.processes import ROOT, Process, popen
 
 # These must be set before a framework is imported.
 os.environ |= SETTINGS | {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# A framework's jobs start as they do for its users.
+Process.launch = staticmethod(popen)
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 

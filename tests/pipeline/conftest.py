@@ -1,65 +1,36 @@
-import contextlib
 import json
-import os
-import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.processes import clean_environment
+from tests.support.processes import Process, rollq_command
 
 
-class Stages:
-    """Runs one stage at a time, through the launcher."""
+class Stage(Process):
+    """`rollq pipeline run`, once at a time. Its output is that of the last run."""
 
-    def __init__(self, launcher):
-        self._launcher, self._pid = launcher, None
+    def __init__(self):
+        super().__init__([])
 
     def start(self, rq, *arguments, kill_at=None):
-        request = {"arguments": list(map(str, arguments)), "env": rq.env, "kill_at": kill_at}
-        print(json.dumps(request), file=self._launcher.stdin, flush=True)
-        self.output = ""
-        self._pid = int(self.wait_for(r"^started (\d+)")[1])
-        return self
+        program = [sys.executable, Path(__file__).with_name("doomed_stage.py"), *kill_at] if kill_at else None
+        super().__init__([*(program or rollq_command()), "pipeline", "run", *arguments], env=rq.env)
+        return super().start()
 
     def wait_for(self, pattern):
-        for line in self._launcher.stdout:
-            self.output += line
-            if line.startswith("exited"):
-                self._pid = None
-            if match := re.search(pattern, line):
-                return match
-            if line.startswith("exited"):
-                break
-        raise AssertionError(f"the stage never printed {pattern!r}:\n{self.output}")
-
-    def wait(self):
-        return int(self.wait_for(r"^exited (-?\d+)")[1])
+        return super().wait_for(f"(?m){pattern}")
 
     def stop(self, number=signal.SIGKILL):
-        if self._pid is None:
-            return None
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pid, number)
-        return self.wait()
-
-
-@pytest.fixture(scope="session")
-def launcher():
-    command = [sys.executable, Path(__file__).with_name("stage_launcher.py")]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=clean_environment(), text=True, **pipes) as process:
-        yield process
+        self.stop_signal = number
+        return super().stop()
 
 
 @pytest.fixture
-def stage(launcher):
-    stages = Stages(launcher)
-    yield stages
-    stages.stop()
+def stage():
+    yield (stage := Stage())
+    stage.stop()
 
 
 @pytest.fixture

@@ -52,10 +52,16 @@ def gone(processes):
     return not any(map(alive, processes))
 
 
+def popen(command, **options):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, text=True, errors="replace", **pipes, **options)
+
+
 class Process:
     """A child whose output is collected, and which is ready once a line matches `ready`."""
 
     stop_signal = signal.SIGTERM
+    launch = staticmethod(popen)
 
     def __init__(self, command, ready=None, *, env=None, **popen):
         self.command = [str(part) for part in command]
@@ -79,15 +85,7 @@ class Process:
 
     def start(self, wait=True):
         self._since, self._finished = len(self.lines), False
-        self._child = subprocess.Popen(
-            self.command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            **self._popen,
-        )
+        self._child = self.launch(self.command, **self._popen)
         self._reader = threading.Thread(target=self._collect, args=(self._child,), daemon=True)
         self._reader.start()
         if wait and self.ready:
