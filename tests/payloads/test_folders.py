@@ -16,7 +16,7 @@ import pytest
 from rollq import BufferConfig, Unavailable
 from rollq.client import store_access
 from rollq.client.store_access import Access
-from rollq.transport import folder
+from rollq.transport import blocking, folder
 from rollq.worker.objects import folder as workers_folder
 from tests.deploy.support import code_block
 from tests.payloads.support import FolderStore, Inside, numbers, rollout, rollouts
@@ -57,7 +57,7 @@ def test_a_hung_mount_ends_calls_at_their_timeout_and_shows_in_the_gauge(placed,
     finally:
         back.set()
     monkeypatch.setattr(workers_folder, "_PROBE_SECONDS", 5)
-    eventually(lambda: "rollq-payloads" not in [one.name for one in threading.enumerate()])
+    eventually(lambda: all(future.done() for future, _ in blocking._stuck.values()))
     back.clear()
     try:
         with pytest.raises(Unavailable, match="does not answer"):

@@ -18,7 +18,7 @@ from rollq.worker.store.db.base import VERSION_TABLE
 from rollq.worker.store.db.statements import BUFFER, NOW, Lookup, Statement, Transaction
 from rollq.worker.store.model import cells, schema
 from rollq.worker.store.model.cells import Cell, Supply
-from rollq.worker.store.model.entities import Buffer, config_for_reader, parse_reader
+from rollq.worker.store.model.entities import Batch, Buffer, Consumer, Slot, config_for_reader, parse_reader
 from rollq.worker.store.model.groups import Floor
 from rollq.worker.store.model.tracking import BATCHES, CONSUMERS, LEDGERS, SLOTS, Shape, Tracked
 from rollq.worker.store.policies import Policy, policy_for
@@ -29,6 +29,8 @@ Entity = TypeVar("Entity", bound=Struct)
 
 # The most items that one step of a long job touches, so that nothing waits long for the lock.
 STEP = 2000
+# The `mark` of a ledger that has just been opened.
+UNTOUCHED: object = 0, 0, []
 
 _ledgers, _results = schema.ledgers.c, schema.results.c
 _SCHEMA_VERSION = select(table(VERSION_TABLE, column("version_num", Text))).scalar_subquery()
@@ -36,7 +38,6 @@ _BY_NAME = LEDGERS.rows.where(_ledgers.name == bindparam("name")).add_columns(NO
 _BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True, of=schema.ledgers)
 _READERS = LEDGERS.rows.where(_ledgers.parent == BUFFER, _ledgers.name.is_not(None))
 _RESULTS = Lookup(select(_results.id, _results.result).where(_results.buffer_id == BUFFER), _results.id)
-_UNKNOWN = object()
 
 
 class Awaited(enum.Flag):
@@ -99,15 +100,12 @@ class Ledger:
         self._main: Ledger | None = weakref.proxy(parent) if isinstance(parent, Ledger) else None
         self._rows = rows
         self.reader: ReaderConfig | None = self._main and parse_reader(buffer.config_json)
+        self.config = self._config()
         self.groups = WorkingSet(weakref.proxy(self))
         self._tracked: dict[Any, Tracked[Any]] = {schema.groups: self.groups}
-        self.consumers, self.batches, self.slots = (
-            self.track(CONSUMERS),
-            self.track(BATCHES),
-            self.track(SLOTS),
-        )
         self.woken = Awaited.NOTHING
         self._readers: list[Ledger] | None = None
+        self._looked_up: set[str] = set()
         self._recalled: dict[str, Any] = {}
         self._remembered: list[tuple[int, str, float | None, bytes]] = []
 
@@ -135,10 +133,26 @@ class Ledger:
         return self._main or self
 
     @property
-    def config(self) -> BufferConfig:
+    def consumers(self) -> Tracked[Consumer]:
+        return self.track(CONSUMERS)
+
+    @property
+    def batches(self) -> Tracked[Batch]:
+        return self.track(BATCHES)
+
+    @property
+    def slots(self) -> Tracked[Slot]:
+        return self.track(SLOTS)
+
+    def _config(self) -> BufferConfig:
         if self._main is None:
             return self.buffer.config
         return config_for_reader(self._main.buffer.config_json, self.buffer.config_json)
+
+    def configure(self, config_json: str) -> None:
+        self.buffer.config_json = config_json
+        for ledger in (self, *(self._readers or ())):
+            ledger.config = ledger._config()
 
     @property
     def policy(self) -> Policy:
@@ -218,11 +232,12 @@ class Ledger:
 
     def recall(self, keys: Iterable[str]) -> dict[str, Any]:
         """What is remembered under those of these `Memo` keys that are known."""
-        main, keys = self.main, list(keys)
-        if missing := [key for key in keys if key not in main._recalled]:
-            main._recalled |= dict.fromkeys(missing, _UNKNOWN)
-            main._recalled |= {key: unpack(result) for key, result in main.all(_RESULTS, keys=missing)}
-        return {key: result for key in keys if (result := main._recalled[key]) is not _UNKNOWN}
+        main, keys = self.main, set(keys)
+        if missing := keys - main._looked_up - main._recalled.keys():
+            main._looked_up |= missing
+            for key, result in self.transaction.all(_RESULTS, buffer=main.buffer.id, keys=missing):
+                main._recalled[key] = unpack(result)
+        return {key: main._recalled[key] for key in keys if key in main._recalled}
 
     def remember(self, results: Mapping[str, Any], *, for_good: bool = False) -> None:
         main, at = self.main, None if for_good else self.now
@@ -264,7 +279,8 @@ class Ledger:
     def save(self) -> None:
         """The last step before the commit."""
         columns = "buffer_id", "id", "created_at", "result"
-        self.transaction.insert_many(schema.results, columns, self._remembered, skip_existing=True)
+        if self._remembered:
+            self.transaction.insert_many(schema.results, columns, self._remembered, skip_existing=True)
         for tracked in self._all_tracked():
             tracked.flush()
         if self.transaction.changes or self._rows.changes():

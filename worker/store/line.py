@@ -10,6 +10,7 @@ import bisect
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -21,7 +22,7 @@ from rollq.worker.store.db.statements import Transaction
 from rollq.worker.store.experiments import course
 from rollq.worker.store.ingest import writes
 from rollq.worker.store.ingest.staging import Part
-from rollq.worker.store.ledger import Awaited, Ledger, Waiting, unknown_buffer
+from rollq.worker.store.ledger import UNTOUCHED, Awaited, Ledger, Waiting, unknown_buffer
 
 Operation = Callable[[Ledger], Any]
 
@@ -99,14 +100,16 @@ class _Turn:
         self.woken = Awaited.NOTHING
         self._queues = {key: list(waiting) for key, (waiting, _) in self._standing.items()}
         self._due = {key for key, (_, due) in self._standing.items() if due}
-        parts = [part for job in self.jobs for part in job.parts]
-        large = sum([part.size for part in parts]) >= _WORTH_A_COMMIT
-        ledger, screened = writes.open_with(transaction, self._name, parts, large=large)
-        before = ledger.buffer.written, ledger.buffer.bytes_written
-        if parts:
+        if parts := [part for job in self.jobs for part in job.parts]:
+            large = sum([part.size for part in parts]) >= _WORTH_A_COMMIT
+            ledger, screened = writes.open_with(transaction, self._name, parts, large=large)
+            items, size = ledger.buffer.written, ledger.buffer.bytes_written
             outcomes = iter(writes.commit(ledger, screened))
-            self.outcomes = {job: [next(outcomes) for _ in job.parts] for job in self.jobs if job.parts}
+            self.outcomes = {job: list(islice(outcomes, len(job.parts))) for job in self.jobs if job.parts}
             self._after_change(ledger)
+        else:
+            ledger = Ledger.open(transaction, self._name)
+            items, size = ledger.buffer.written, ledger.buffer.bytes_written
         for job in self.jobs:
             if job.operation is not None:
                 # Those who were there first get what a change has freed.
@@ -115,10 +118,10 @@ class _Turn:
                     bisect.insort(self._queues.setdefault(job.queue, []), job, key=attrgetter("since"))
         self._serve_queues(ledger)
         ledger.save()
-        self.written = ledger.buffer.written - before[0], ledger.buffer.bytes_written - before[1]
+        self.written = ledger.buffer.written - items, ledger.buffer.bytes_written - size
 
     def _serve_queues(self, ledger: Ledger) -> None:
-        while due := [key for key in self._due if self._queues[key]]:
+        while self._due and (due := [key for key in self._due if self._queues[key]]):
             key = min(due, key=lambda key: self._queues[key][0].since)
             waiting = self._queues[key]
             if self._attempt(ledger, waiting[0]):
@@ -131,7 +134,7 @@ class _Turn:
         operation = job.operation if job.arrived or job in self.outcomes else job.on_arrival or job.operation
         assert operation is not None
         ledger.forget_groups()
-        mark = ledger.mark()
+        mark = ledger.mark() if self.outcomes else UNTOUCHED
         try:
             if ledger.buffer.name is None:
                 raise unknown_buffer(self._name)
@@ -297,7 +300,8 @@ class Line:
         else:
             self._take_back(turn)
             self._conclude(turn, missed=signals != self._signals, with_queues=with_queues)
-            self._on_commit(turn.woken, *turn.written)
+            # The replies go first.
+            asyncio.get_running_loop().call_soon(self._on_commit, turn.woken, *turn.written)
 
     def _take_back(self, turn: _Turn) -> None:
         if self._lent is turn.waiters:

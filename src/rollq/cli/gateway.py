@@ -1,8 +1,9 @@
 """`rollq gateway`."""
 
-import asyncio
 import logging
+import signal
 import sys
+from concurrent.futures import Future
 from typing import Annotated
 
 from typer import Argument, Option
@@ -51,9 +52,8 @@ def gateway(
     """Serve OpenAI's and Anthropic's APIs, and store each call as a turn of an episode."""
     if sys.platform == "win32":
         raise InvalidInput("a gateway needs Linux or macOS; on Windows, run it under WSL")
-    import uvloop
-
     import rollq
+    from rollq.client.fronts import run_blocking
     from rollq.core.memory import tune_for_serving
     from rollq.gateway.server import run
 
@@ -74,5 +74,8 @@ def gateway(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rollq").setLevel(logging.INFO)
     tune_for_serving()
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(run(rollq.AsyncExperiment(experiment, timeout=timeout, **connection), settings))
+    stopped: Future[object] = Future()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopped.done() or stopped.set_result(None))
+    # On the clients' own thread, which spares each turn four crossings between threads.
+    run_blocking(run(rollq.AsyncExperiment(experiment, timeout=timeout, **connection), settings, stopped))

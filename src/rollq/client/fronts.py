@@ -8,7 +8,6 @@ a device's current stream belongs to a thread. So an engine's method that is giv
 function, which takes what it needs of them on the caller's thread and returns the coroutine.
 """
 
-import asyncio
 import functools
 import os
 import sys
@@ -19,6 +18,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 from rollq.client.loop_thread import LoopThread, inherited
 from rollq.client.pickling import PicklesAsSettings
+from rollq.core.cancellation import may_fail_unseen
 from rollq.core.errors import InvalidInput
 
 if sys.platform == "win32":
@@ -30,14 +30,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _background = LoopThread("rollq", _new_event_loop)
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, R]) -> R:
-    return _background.wait_for(coroutine)
-
-
-async def run_async(coroutine: Coroutine[Any, Any, R]) -> R:
-    return await asyncio.wrap_future(_background.submit(coroutine))
+run_blocking, run_async = _background.wait_for, _background.run
 
 
 class Engine(Protocol):
@@ -53,7 +46,7 @@ E = TypeVar("E", bound=Engine)
 
 def _abandon(engine: Engine, pid: int) -> None:
     if os.getpid() == pid:
-        _background.submit(engine.close(GeneratorExit()))
+        _background.start(engine.close(GeneratorExit()), may_fail_unseen)
 
 
 class Client(PicklesAsSettings, Generic[E]):

@@ -5,11 +5,14 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
-from concurrent.futures import CancelledError, Future
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from rollq.core.cancellation import may_fail_unseen
+from rollq.core.handoff import hand_back
 
 R = TypeVar("R")
 
@@ -37,43 +40,49 @@ class LoopThread:
                 threading.Thread(target=_serve, args=(self._loop,), name=self._name, daemon=True).start()
             return self._loop
 
-    def submit(self, awaitable: Awaitable[R]) -> Future[R]:
-        async def run() -> R:
-            # A call that fails just as its caller gives up has nobody to tell.
-            if task := asyncio.current_task():
-                may_fail_unseen(task)
-            return await awaitable
+    def start(
+        self, coroutine: Coroutine[Any, Any, R], on_done: Callable[["asyncio.Task[R]"], object]
+    ) -> Callable[[], object]:
+        """Run a coroutine there, from any thread. Returns a function that cancels it."""
+        loop, tasks = self._loop or self._running(), []
 
-        return asyncio.run_coroutine_threadsafe(run(), self._running())
-
-    def wait_for(self, awaitable: Awaitable[R]) -> R:
-        """A bare lock, since chained futures would be a tenth of what a small call costs."""
-        loop, done = self._running(), threading.Lock()
-        tasks: list[asyncio.Task[R]] = []
-
-        async def run() -> R:
-            return await awaitable
-
-        def start() -> None:
-            tasks.append(task := loop.create_task(run()))
-            task.add_done_callback(lambda _: done.release())
+        def begin() -> None:
+            tasks.append(task := loop.create_task(coroutine))
+            task.add_done_callback(on_done)
 
         def give_up() -> None:
             for task in tasks:
+                # A call that fails just as its caller gives up has nobody to tell.
                 may_fail_unseen(task)
                 task.cancel()
 
-        done.acquire()
+        loop.call_soon_threadsafe(begin)
+        return partial(loop.call_soon_threadsafe, give_up)
+
+    async def run(self, coroutine: Coroutine[Any, Any, R]) -> R:
+        if (here := asyncio.get_running_loop()) is self._loop:
+            return await coroutine
+        done: asyncio.Future[asyncio.Task[R]] = here.create_future()
+        cancel = self.start(coroutine, partial(hand_back, done))
         try:
-            loop.call_soon_threadsafe(start)
-            done.acquire()
+            task = await done
+        except BaseException:
+            cancel()
+            raise
+        return task.result()
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, R]) -> R:
+        done: SimpleQueue[asyncio.Task[R]] = SimpleQueue()
+        cancel = self.start(coroutine, done.put)
+        try:
+            task = done.get()
         except BaseException:
             # After Ctrl-C the call must not go on in the background.
-            loop.call_soon_threadsafe(give_up)
+            cancel()
             raise
-        if tasks[0].cancelled():
+        if task.cancelled():
             raise CancelledError
-        return tasks.pop().result()
+        return task.result()
 
     def stop(self) -> None:
         """Cancel what still runs on the loop, and let the thread end."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import secrets
+import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from rollq.client.store_access import Detour
 from rollq.core.checks import check_name
 from rollq.core.config import BufferConfig, compare
 from rollq.core.errors import Unavailable, UnknownBuffer
+from rollq.core.handoff import done_within
 from rollq.core.packing import Chunks, pack
 from rollq.transport import protocol
 from rollq.transport.connection import Connection
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Parse = Callable[[bytearray], Any]
+_TimeLeft = Callable[[], float]
 
 # A client that has never had an answer is more likely misconfigured than caught in an outage.
 _FIRST_CONTACT = 4.0
@@ -57,7 +59,7 @@ def name_of(buffer: str | BufferConfig) -> str:
 
 
 def new_id() -> str:
-    return secrets.token_hex(12)
+    return os.urandom(12).hex()
 
 
 class Session:
@@ -106,7 +108,7 @@ class Session:
 
         headers: dict[str, str] | None = None
 
-        async def attempt(time_left: Callable[[], float]) -> Any:
+        async def attempt(time_left: _TimeLeft) -> Any:
             nonlocal headers
             await self.connection.ensure()
             # A poll has had its wait to answer in, so silence after that is a surer sign of loss.
@@ -119,8 +121,7 @@ class Session:
                     # Between NATS accounts each copy gets a new reply subject, so copies name the call too.
                     headers = {protocol.CALL_HEADER: reply}
                     patience = wait + min(max(time_left() - wait, _LEAST_PATIENCE), resend_after)
-                    await asyncio.wait((future,), timeout=patience)
-                    if future.done():
+                    if await done_within(future, patience):
                         break
                     self.window.shrink()
                     if not time_left():
@@ -133,7 +134,7 @@ class Session:
 
     async def _persist(
         self,
-        attempt: Callable[[Callable[[], float]], Awaitable[T]],
+        attempt: Callable[[_TimeLeft], Awaitable[T]],
         what: str,
         deadline: Deadline,
         hopeless: type[Transient] | None,

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import os
 import resource
-import signal
 from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import Future
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -112,17 +112,13 @@ async def serving(experiment: rollq.AsyncExperiment, settings: Settings) -> Asyn
         yield urls
 
 
-async def run(experiment: rollq.AsyncExperiment, settings: Settings) -> None:
-    """Serve until SIGINT or SIGTERM."""
+async def run(experiment: rollq.AsyncExperiment, settings: Settings, stopped: Future[object]) -> None:
     # A call holds two sockets, and the usual soft limit is 1,024. macOS refuses its own hard limit.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     async with experiment, serving(experiment, settings) as (url, *monitoring):
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
         for other in monitoring:
             log.info("metrics at %s/metrics", other)
         log.info("gateway ready at %s", url)
-        await stop.wait()
+        await asyncio.wrap_future(stopped)

@@ -1,6 +1,6 @@
 """Subjects and the reply envelope of wire protocol version 1. docs/protocol.md is the specification."""
 
-import secrets
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
@@ -79,7 +79,7 @@ def subject(prefix: str, buffer: str, verb: str) -> str:
 
 def new_upload_id() -> str:
     # The time in front keeps the index of stored pieces growing at one end.
-    return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(8)}"
+    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(8).hex()}"
 
 
 def pack_result(result: dict[str, Any]) -> Chunks:
@@ -118,11 +118,19 @@ def reply_unpacker(schema: Any) -> Callable[[Bytes], Any]:
     """A function that returns a reply's result, which must fit `schema`, or raises its error."""
     unpack = unpacker(_Reply[schema], "reply")
 
+    def read(data: Bytes) -> Any:
+        try:
+            reply = unpack(data)
+        except InvalidInput:
+            # Another release's result need not fit the schema.
+            _check_release(_unpack_unread(data))
+            raise
+        _check_release(reply)
+        return reply
+
     def unpack_reply(data: Bytes) -> Any:
         try:
-            # The release is looked at first, since another one's result need not fit the schema.
-            _check_release(_unpack_unread(data))
-            reply = unpack(data)
+            reply = read(data)
             if reply.result is not UNSET:
                 return reply.result
             error = reply.error

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import sqlite3
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -21,12 +20,10 @@ def log(tmp_path):
     path = tmp_path / "test.db"
     writer, spare = (sqlite3.connect(path, isolation_level=None, check_same_thread=False) for _ in range(2))
     writer.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; CREATE TABLE t (data)")
-    with ThreadPoolExecutor(1) as executor:
-        checkpointer = sqlite_wal.Checkpointer(path, spare, executor)
-        yield writer, spare, checkpointer
-        checkpointer.stop()
+    checkpointer = sqlite_wal.Checkpointer(path, spare)
+    yield writer, spare, checkpointer
+    checkpointer.stop()
     writer.close()
-    spare.close()
     checkpointer.close()
 
 

@@ -92,9 +92,10 @@ def evict(ledger: Ledger, most: int = STEP) -> bool:
 
     It stops after about `most` items, and returns whether it has left the rest to upkeep.
     """
-    capacity, queue = ledger.config.capacity, Queue(ledger, _floor(ledger))
+    capacity = ledger.config.capacity
     if capacity is None or ledger.config.when_full != "evict" or (left := taken_up(ledger)) <= capacity:
         return False
+    queue = Queue(ledger, _floor(ledger))
     if (spare := _spare(ledger, queue)) is not None and not spare:
         return False
     goal = max(capacity, left - most)

@@ -41,14 +41,15 @@ def find(ledger: Ledger, ids: Iterable[str]) -> list[Slot]:
 
 def _remove(ledger: Ledger, found: Sequence[Slot], *, failed: bool = False) -> None:
     """If the holder has `failed`, the group that it began is left for another explorer to take over."""
+    if not found:
+        return
     for slot in found:
         if slot.group_id is not None and (failed or slot.taken_over):
             ledger.buffer.schedule.abandoned[slot.group_id] = slot.source
     ledger.slots.remove(found)
     ledger.buffer.slots -= len(found)
-    if found:
-        review_abandoned(ledger)
-        ledger.wake()
+    review_abandoned(ledger)
+    ledger.wake()
 
 
 def review_abandoned(ledger: Ledger) -> None:

@@ -4,21 +4,20 @@ import asyncio
 import contextlib
 import errno
 import functools
-import json
 import os
 import sqlite3
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, event
+import msgspec
+from sqlalchemy import Connection, NullPool, Table, create_engine
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from rollq.core.errors import Unavailable
 from rollq.core.limits import MIB
+from rollq.core.threads import Threads
 from rollq.transport.protocol import Transient
 from rollq.worker import disks
 from rollq.worker.store.db.base import Database, T, Work
@@ -40,8 +39,7 @@ _SETUP = (
     "cache_size = -16384",
     "journal_size_limit = 268435456",
 )
-# An old SQLite misreads an emoji that is escaped as a surrogate pair.
-_as_json = json.JSONEncoder(ensure_ascii=False).encode
+_as_json = msgspec.json.Encoder().encode
 
 
 @compiles(Now, "sqlite")
@@ -77,6 +75,12 @@ def _assign(columns: tuple[str, ...], separator: str) -> str:
     return separator.join(f'"{column}" = ?' for column in columns)
 
 
+@functools.cache
+def _insert(table: Table, columns: tuple[str, ...], conflict: str) -> str:
+    names, marks = '", "'.join(columns), ", ".join("?" * len(columns))
+    return f'INSERT INTO {table.name} ("{names}") VALUES ({marks}) {conflict}'
+
+
 class _Transaction(Transaction):
     exclusive = True
 
@@ -86,25 +90,20 @@ class _Transaction(Transaction):
         return lookup.query.where(Among(lookup.column, "keys"))
 
     def fetch(self, sql: str, values: list[Any]) -> Rows:
-        bound = [_as_json(value) if type(value) is list else value for value in values]
+        bound = [_as_json(value).decode() if type(value) is list else value for value in values]
         rows: Rows = self.driver.execute(sql, bound).fetchall()
         return rows
 
     def insert_many(
         self, table: Table, columns: tuple[str, ...], rows: Rows, *, skip_existing: bool = False
     ) -> None:
-        names, marks = '", "'.join(columns), ", ".join("?" * len(columns))
-        conflict = " ON CONFLICT DO NOTHING" if skip_existing else ""
-        self._many(f'INSERT INTO {table.name} ("{names}") VALUES ({marks}){conflict}', rows)
+        self._many(_insert(table, columns, "ON CONFLICT DO NOTHING" * skip_existing), rows)
 
     def update_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
         self._many(f"UPDATE {table.name} SET {_assign(columns, ', ')} WHERE {_assign(keys, ' AND ')}", rows)
 
     def add_many(self, table: Table, keys: tuple[str, ...], columns: tuple[str, ...], rows: Rows) -> None:
-        names, marks = '", "'.join(columns + keys), ", ".join("?" * len(columns + keys))
-        self._many(
-            f'INSERT INTO {table.name} ("{names}") VALUES ({marks}) {or_add(table, keys, columns)}', rows
-        )
+        self._many(_insert(table, columns + keys, or_add(table, keys, columns)), rows)
 
     def delete_many(self, table: Table, keys: tuple[str, ...], rows: Rows) -> None:
         self._many(f"DELETE FROM {table.name} WHERE {_assign(keys, ' AND ')}", rows)
@@ -115,34 +114,6 @@ class _Transaction(Transaction):
             self.driver.executemany(sql, rows)
 
 
-class _Threads:
-    """Threads that each own a connection, and run a whole transaction at a time.
-
-    An async driver would cross between threads several times for each statement, holding the write lock.
-    """
-
-    def __init__(self, engine: Engine, threads: int) -> None:
-        self._engine = engine
-        self.executor = ThreadPoolExecutor(threads, "sqlite")
-        self._local = threading.local()
-        self._connections: list[Connection] = []
-
-    def connection(self) -> Connection:
-        if not hasattr(self._local, "connection"):
-            self._local.connection = self._engine.connect()
-            self._connections.append(self._local.connection)
-        connection: Connection = self._local.connection
-        return connection
-
-    async def run(self, job: Callable[[Connection], T]) -> T:
-        return await asyncio.wrap_future(self.executor.submit(lambda: job(self.connection())))
-
-    def close(self) -> None:
-        self.executor.shutdown(cancel_futures=True)
-        while self._connections:
-            self._connections.pop().close()
-
-
 class SQLite(Database):
     writers = 1
     commit_bytes = 16 * MIB
@@ -150,25 +121,27 @@ class SQLite(Database):
     def __init__(self, path: Path, retries: int, retry_interval: float) -> None:
         super().__init__(f"the SQLite file {path}", retries, retry_interval)
         self._path = path
-        engine = create_engine(
-            URL.create("sqlite", database=str(path)),
-            poolclass=NullPool,
-            hide_parameters=True,
-            connect_args={"timeout": 1, "isolation_level": None, "check_same_thread": False},
+        self._engine = create_engine(
+            "sqlite://", creator=self._connect, poolclass=NullPool, hide_parameters=True
         )
-
-        @event.listens_for(engine, "connect")
-        def set_up(connection: Any, _: object) -> None:
-            for pragma in _SETUP:
-                connection.execute(f"PRAGMA {pragma}")
-
-        self._writer = _Threads(engine, 1)
-        self._readers = _Threads(engine, 4)
-        self._spare = _Threads(engine, 1)
+        # A thread runs a whole transaction, on a connection of its own. An async driver would cross between
+        # threads several times for each statement, holding the write lock.
+        self._writer, self._readers = Threads("sqlite", 1), Threads("sqlite", 4)
+        self._by_thread: dict[int, _Transaction] = {}
         self._checkpointer: Checkpointer | None = None
         self._claim: int | None = None
         self._syncing: bool | None = None
         """What the writing connection is set to, if that is known."""
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self._path, timeout=1, isolation_level=None, check_same_thread=False)
+        try:
+            for pragma in _SETUP:
+                connection.execute(f"PRAGMA {pragma}")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     async def open(self) -> None:
         if self._claim is None:
@@ -195,27 +168,33 @@ class SQLite(Database):
             raise Unavailable(f"cannot open {self.label}: {error.strerror}") from None
 
     async def _transact(self, work: Work[T], *, writing: bool, synced: bool) -> T:
-        def run(connection: Connection) -> T:
-            transaction = _Transaction(connection)
-            if not writing:
-                return work(transaction)
-            if self._checkpointer is None:
-                spare = _Transaction(self._spare.connection()).driver
-                self._checkpointer = Checkpointer(self._path, spare, self._writer.executor)
-            if synced != self._syncing:
-                transaction.driver.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
-                self._syncing = synced
-            transaction.driver.execute("BEGIN IMMEDIATE")
+        if writing:
+            return await self._writer.run(lambda: self._commit(work, synced=synced))
+        return await self._readers.run(lambda: work(self._transaction()))
+
+    def _transaction(self) -> _Transaction:
+        if (thread := threading.get_ident()) not in self._by_thread:
+            self._by_thread[thread] = _Transaction(self._engine.connect())
+        self._by_thread[thread].changes = 0
+        return self._by_thread[thread]
+
+    def _commit(self, work: Work[T], *, synced: bool) -> T:
+        driver = (transaction := self._transaction()).driver
+        if self._checkpointer is None:
+            self._checkpointer = Checkpointer(self._path, self._connect())
+        if synced != self._syncing:
+            driver.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+            self._syncing = synced
+        with self._checkpointer.committing:
+            driver.execute("BEGIN IMMEDIATE")
             try:
                 result = work(transaction)
-                transaction.driver.commit()
+                driver.commit()
             except BaseException:
-                transaction.driver.rollback()
+                driver.rollback()
                 raise
-            self._checkpointer.note_commit()
-            return result
-
-        return await (self._writer if writing else self._readers).run(run)
+        self._checkpointer.note_commit()
+        return result
 
     def _diagnose(self, error: Exception) -> Unavailable | None:
         cause = getattr(error, "orig", error)
@@ -242,8 +221,10 @@ class SQLite(Database):
         checkpointer, self._checkpointer = self._checkpointer, None
         if checkpointer is not None:
             await asyncio.to_thread(checkpointer.stop)
-        for threads in (self._spare, self._readers, self._writer):
+        for threads in (self._readers, self._writer):
             await asyncio.to_thread(threads.close)
+        while self._by_thread:
+            await asyncio.to_thread(self._by_thread.popitem()[1].connection.close)
         self._syncing = None
         if checkpointer is not None:
             checkpointer.close()

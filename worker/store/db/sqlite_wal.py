@@ -9,7 +9,6 @@ import logging
 import os
 import sqlite3
 import threading
-from concurrent.futures import Executor
 from pathlib import Path
 
 from rollq.core.complaints import Complaints
@@ -23,10 +22,11 @@ LONGEST_LOG = 128 * MIB
 
 
 class Checkpointer:
-    def __init__(self, path: Path, connection: sqlite3.Connection, writer: Executor) -> None:
-        """`connection` is for this alone, and `writer` runs the commits one at a time."""
+    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+        """`connection` is for this alone."""
         self._connection = connection
-        self._writer = writer
+        self.committing = threading.Lock()
+        """Whoever commits holds this."""
         self._file = os.open(path, os.O_RDWR)
         self._page_bytes = self._ask("page_size")[0]
         # Changes with each commit of another connection that wrote something.
@@ -64,7 +64,8 @@ class Checkpointer:
         # SQLite syncs the file only when it has caught up, which would leave all of it for commits to await.
         os.fsync(self._file)
         if logged * self._page_bytes > LONGEST_LOG:
-            _, _, copied = self._writer.submit(self._ask, "wal_checkpoint(PASSIVE)").result()
+            with self.committing:
+                _, _, copied = self._ask("wal_checkpoint(PASSIVE)")
         self._version = self._ask("data_version")
         return copied * self._page_bytes
 
@@ -75,4 +76,5 @@ class Checkpointer:
 
     def close(self) -> None:
         """Call this last: closing any descriptor of a file drops the process's locks on it."""
+        self._connection.close()
         os.close(self._file)

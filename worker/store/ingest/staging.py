@@ -1,7 +1,8 @@
 """The parts that have arrived of writes that are not complete."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal, Protocol
 
 from sqlalchemy import BigInteger, bindparam, cast, delete, func, select
@@ -46,6 +47,7 @@ _ATTEMPTS = (
 )
 _BYTES = select(cast(func.sum(_parts.bytes), BigInteger)).where(_parts.buffer_id == BUFFER)
 _PARTS_PER_STEP = 64
+_group_of = attrgetter("source", "batch", "task")
 
 
 class Episodes(Protocol):
@@ -86,19 +88,17 @@ class Part:
     """Its records are in the payload store."""
     fault: RollqError | None = None
     """What is wrong with its objects. That is of no account if the write has been stored before."""
+    whole: bool = field(init=False)
+    request_id: str = field(init=False)
 
-    @property
-    def whole(self) -> bool:
-        return self.last and self.number == 0
-
-    @property
-    def request_id(self) -> str:
-        return (Memo.SET if self.kind == "fields" else Memo.WRITE).of(self.write_id)
+    def __post_init__(self) -> None:
+        self.whole = self.last and self.number == 0
+        self.request_id = (Memo.SET if self.kind == "fields" else Memo.WRITE).of(self.write_id)
 
 
 def check_layout(rows: Sequence[Arrival], count: int, size: int) -> None:
     """Refuse a write whose rows do not describe its bytes."""
-    stored = [row.stored for row in rows if row.place is None]
+    stored = [row.stored for row in rows if row.stored and row.place is None]
     if not rows or sum(map(piece_count, stored)) != count or sum(stored) != size:
         raise InvalidInput("the write's rows disagree with its pieces")
     for index, row in enumerate(rows):
@@ -107,15 +107,10 @@ def check_layout(rows: Sequence[Arrival], count: int, size: int) -> None:
                 raise InvalidInput("a row must have a record, or share one")
             continue
         opener = rows[row.opener] if row.opener < index else row
-        if (
-            row.stored
-            or row.place
-            or opener.opener is not None
-            or not row.task
-            or row.group_key != opener.group_key
-        ):
+        shares = opener.opener is None and row.task and _group_of(row) == _group_of(opener)
+        if row.stored or row.place or not shares:
             raise InvalidInput("a row may share only the record of an earlier row of its group")
-    if (total := sum(row.size for row in rows)) > MAX_WRITE_BYTES:
+    if (total := sum([row.size for row in rows])) > MAX_WRITE_BYTES:
         raise TooLarge(f"a write holds at most {MAX_WRITE_BYTES} bytes", size=total, limit=MAX_WRITE_BYTES)
 
 

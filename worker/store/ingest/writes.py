@@ -172,12 +172,13 @@ def _check_lengths(ledger: Ledger, part: Part, rows: Sequence[Arrival]) -> None:
         return
     piece = 0
     for row in rows:
-        count = piece_count(row.stored)
-        if row.fields is None and row.opener is None:
-            row.fields, row.flaw = pieces.inspect(ledger, (part.upload, piece, count), row.size)
+        if row.opener is None:
+            span = part.upload, piece, piece_count(row.stored)
+            piece += span[2]
+            if row.fields is None:
+                row.fields, row.flaw = pieces.inspect(ledger, span, row.size)
         if row.flaw:
             raise InvalidInput(f"experience {row.uid!r}: {row.flaw}, and the buffer has check_lengths=True")
-        piece += count
 
 
 def refusal(ledger: Ledger, rows: Sequence[Arrival]) -> BufferFull | None:

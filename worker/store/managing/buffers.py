@@ -87,7 +87,8 @@ def update(ledger: Ledger, changes: dict[str, Any]) -> None:
             ledger.refuse_in_experiment(f"its {others[0]} must stay {getattr(whole, others[0])!r}")
     # Keys that only a later release knows are kept for it.
     stored = json.loads(ledger.buffer.config_json) | config.model_dump(mode="json", include=set(changes))
-    ledger.buffer.config_json, ledger.buffer.retains = json.dumps(stored), config.has_retention
+    ledger.configure(json.dumps(stored))
+    ledger.buffer.retains = config.has_retention
     if config.mix != earlier.mix:
         schedule = ledger.buffer.schedule
         slots.review_abandoned(ledger)

@@ -4,6 +4,7 @@ Those stored as arrays may only gain fields at their end, with defaults.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -18,25 +19,15 @@ class Packed(Generic[T]):
     """A type as msgpack."""
 
     def __init__(self, kind: Any) -> None:
-        self._decoder = msgspec.msgpack.Decoder(kind)
-
-    def read(self, data: bytes) -> T:
-        value: T = self._decoder.decode(data)
-        return value
-
-    def write(self, value: T) -> bytes:
-        return pack(value)
+        self.read: Callable[[bytes], T] = msgspec.msgpack.Decoder(kind).decode
+        self.write: Callable[[T], bytes] = pack
 
 
 class Json(Generic[T]):
     """A type as JSON."""
 
     def __init__(self, kind: Any) -> None:
-        self._decoder = msgspec.json.Decoder(kind)
-
-    def read(self, text: str) -> T:
-        value: T = self._decoder.decode(text)
-        return value
+        self.read: Callable[[str], T] = msgspec.json.Decoder(kind).decode
 
     def write(self, value: T) -> str:
         return msgspec.json.encode(value).decode()

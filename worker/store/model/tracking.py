@@ -1,7 +1,9 @@
 """Rows as plain objects. A transaction loads each once, changes it at will, and what changed is saved."""
 
-from collections.abc import Iterable, Sequence
-from operator import itemgetter
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from operator import itemgetter, ne
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -29,6 +31,7 @@ class Shape(Generic[T]):
         self.key = tuple(name for name in primary if name != "buffer_id")
         self.scoped_key = self.key + ("buffer_id",) * ("buffer_id" in primary)
         self.owners = tuple(name for name in ("buffer_id", "scope") if name in table.c)
+        self.columns = self.fields + self.owners
         self.key_of = itemgetter(*range(len(self.key)))
         self.rows = select(*(table.c[name] for name in self.fields))
         self.own = self.rows.where(table.c.buffer_id == BUFFER) if self.owners else self.rows
@@ -41,6 +44,11 @@ class Shape(Generic[T]):
         self.by_key = Lookup(
             by_key.where(*(table.c[name] == bindparam(name) for name in within)), table.c[last]
         )
+
+    @functools.cache  # noqa: B019
+    def picker(self, names: tuple[str, ...]) -> Callable[[Row], Row]:
+        """Takes these of the `columns`, and then the primary key."""
+        return itemgetter(*map(self.columns.index, names + self.scoped_key))
 
     def read(self, row: Row) -> T:
         values = list(row)
@@ -81,23 +89,23 @@ class Tracked(Generic[T]):
         known = self._known
         wanted = {key: (*within.values(), key) if within else key for key in keys}
         missing = [key for key, whole in wanted.items() if whole not in known]
-        for row in self._transaction.all(self.shape.by_key, buffer=self._owner, keys=missing, **within):
-            self.adopt(row)
+        if missing:
+            for row in self._transaction.all(self.shape.by_key, buffer=self._owner, keys=missing, **within):
+                self.adopt(row)
         return {key: known[whole][0] for key, whole in wanted.items() if whole in known}
 
     def get(self, key: Any, **within: Any) -> T | None:
-        return self.some([key], **within).get(key)
+        known = self._known.get((*within.values(), key) if within else key)
+        return known[0] if known else self.some([key], **within).get(key)
 
     def add(self, entity: T) -> None:
         self._known[self.shape.key_of(astuple(entity))] = entity, None
 
     def remove(self, entities: Iterable[T]) -> None:
         rows = [self._known.pop(self.shape.key_of(astuple(entity)))[1] for entity in entities]
-        keys = [self._key(row) for row in rows if row is not None]
-        self._transaction.delete_many(self.shape.table, self.shape.scoped_key, keys)
-
-    def _key(self, row: Row) -> tuple[Any, ...]:
-        return (*row[: len(self.shape.key)], self._owner)[: len(self.shape.scoped_key)]
+        own, scoped = self.shape.key, self.shape.scoped_key
+        keys = [(*row[: len(own)], self._owner)[: len(scoped)] for row in rows if row is not None]
+        self._transaction.delete_many(self.shape.table, scoped, keys)
 
     def changes(self) -> list[tuple[T, tuple[Any, ...] | None, tuple[Any, ...]]]:
         """Each object that is not as stored, with its row as it is and as it should be."""
@@ -114,16 +122,20 @@ class Tracked(Generic[T]):
 
     def _save(self, changes: Sequence[tuple[T, tuple[Any, ...] | None, tuple[Any, ...]]]) -> None:
         shape, owners = self.shape, (self._owner,) * len(self.shape.owners)
-        for entity, _, row in changes:
+        new, changed, differences = [], [], []
+        for entity, stored, row in changes:
             self._known[shape.key_of(row)] = entity, row
-        new = [row + owners for _, stored, row in changes if stored is None]
-        self._transaction.insert_many(shape.table, shape.fields + shape.owners, new)
-        if changed := [(stored, row) for _, stored, row in changes if stored is not None]:
+            if stored is None:
+                new.append(row + owners)
+            else:
+                changed.append(row + owners)
+                differences.append(map(ne, stored, row))
+        if new:
+            self._transaction.insert_many(shape.table, shape.columns, new)
+        if changed:
             # A column that is left out spares its indexes.
-            before, after = (list(zip(*rows, strict=True)) for rows in zip(*changed, strict=True))
-            columns = [index for index, values in enumerate(after) if values != before[index]]
-            rows = [(*[row[index] for index in columns], *self._key(row)) for _, row in changed]
-            names = tuple(shape.fields[index] for index in columns)
+            names = tuple(compress(shape.fields, map(any, zip(*differences, strict=True))))
+            rows = list(map(shape.picker(names), changed))
             self._transaction.update_many(shape.table, shape.scoped_key, names, rows)
 
 

@@ -6,6 +6,7 @@ their first blocks. The head says all this, with each block's checksum, and serv
 """
 
 import struct
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Annotated
 
@@ -14,13 +15,14 @@ from msgspec import Meta, Struct
 from xxhash import xxh3_64_intdigest
 
 from rollq.core.errors import InvalidInput
-from rollq.core.limits import MAX_DIMENSIONS, MAX_WRITE_BYTES
+from rollq.core.limits import KIB, MAX_DIMENSIONS, MAX_WRITE_BYTES
 from rollq.core.packing import Bytes, pack, unpacker
 from rollq.items.arrays import DTYPES, Array, join_bits, split_bits
 
 VERSION = 2
 MAX_MEMBERS = 1024
 MAX_BLOCKS = 16_384
+_BYTES_A_PASS = 128 * KIB
 # The version, the checksum of the index, and the index's length.
 _HEADER = struct.Struct("<BQI")
 
@@ -103,33 +105,49 @@ def _every(buffer: Bytes | Array, stride: int) -> Array:
     return np.ndarray(len(buffer) // stride, "V16", buffer, 0, (stride,))
 
 
+def _runs(sizes: list[int]) -> Iterator[slice]:
+    """Blocks to take in one pass. Small ones save calls that way, and large ones would leave the cache."""
+    start = total = 0
+    for stop, size in enumerate(sizes, 1):
+        total += size
+        if total >= _BYTES_A_PASS or stop == len(sizes):
+            yield slice(start, stop)
+            start, total = stop, 0
+
+
 def narrow(blocks: list[Bytes], dtype: str) -> tuple[int, list[Bytes]] | None:
-    """Pack the integers of these blocks in one pass, unless one needs more than 24 bits.
+    """Pack the integers of these blocks, unless one needs more than 24 bits.
 
     Eight of them become their low 16 bits and a byte for each of the `high_bits`, so a block stays one range.
     """
-    eight, padded = 8 * DTYPES[dtype].itemsize, list[Bytes]()
-    for block in blocks:
-        padded += block, bytes(-len(block) % eight)
-    if (parts := split_bits(np.frombuffer(b"".join(padded), DTYPES[dtype]))) is None:
-        return None
-    low, bitmaps = parts
-    stride = 16 + len(bitmaps)
-    packed = np.empty(low.size // 8 * stride, "u1")
-    _every(packed, stride)[:] = low.view("V16")
-    for bit in range(len(bitmaps)):
-        packed[16 + bit :: stride] = bitmaps[bit]
-    view, stop = packed.data, 0
-    return len(bitmaps), [view[stop : (stop := stop - -len(one) // eight * stride)] for one in blocks]
+    eight, split = 8 * DTYPES[dtype].itemsize, []
+    for run in _runs(list(map(len, blocks))):
+        padded = [part for block in blocks[run] for part in (block, bytes(-len(block) % eight))]
+        if (parts := split_bits(np.frombuffer(b"".join(padded), DTYPES[dtype]))) is None:
+            return None
+        split.append((blocks[run], *parts))
+    high_bits, narrowed = max([len(bitmaps) for _, _, bitmaps in split]), list[Bytes]()
+    stride = 16 + high_bits
+    for some, low, bitmaps in split:
+        packed = np.empty(low.size // 8 * stride, "u1")
+        _every(packed, stride)[:] = low.view("V16")
+        for bit in range(high_bits):
+            packed[16 + bit :: stride] = bitmaps[bit] if bit < len(bitmaps) else 0
+        view, stop = packed.data, 0
+        narrowed += [view[stop : (stop := stop - -len(one) // eight * stride)] for one in some]
+    return high_bits, narrowed
 
 
 def widen(blocks: list[memoryview], sizes: list[int], dtype: str, high_bits: int) -> list[memoryview]:
     """The inverse of `narrow`, for any of its blocks."""
-    eight, stride, packed = 8 * DTYPES[dtype].itemsize, 16 + high_bits, b"".join(blocks)
-    starts = list(accumulate([-(-size // eight) * eight for size in sizes], initial=0))
-    if starts[-1] // eight * stride != len(packed):
-        raise ValueError
-    low = _every(packed, stride).copy().view("<u2")
-    bitmaps = np.ndarray((high_bits, low.size // 8), "u1", packed, 16, (1, stride)).copy()
-    view = join_bits(low, bitmaps, DTYPES[dtype]).view("u1").data
-    return [view[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+    eight, stride, widened = 8 * DTYPES[dtype].itemsize, 16 + high_bits, list[memoryview]()
+    for run in _runs(sizes):
+        packed = blocks[run.start] if run.stop == run.start + 1 else b"".join(blocks[run])
+        starts = list(accumulate([-(-size // eight) * eight for size in sizes[run]], initial=0))
+        if starts[-1] // eight * stride != len(packed):
+            raise ValueError
+        low = _every(packed, stride).copy().view("<u2")
+        bitmaps = np.ndarray((high_bits, low.size // 8), "u1", packed, 16, (1, stride)).copy()
+        view = join_bits(low, bitmaps, DTYPES[dtype]).view("u1").data
+        widened += [view[start : start + size] for start, size in zip(starts, sizes[run], strict=False)]
+    return widened
