@@ -76,6 +76,6 @@ def gateway(
     tune_for_serving()
     stopped: Future[object] = Future()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopped.done() or stopped.set_result(None))
+        signal.signal(number, lambda *_: None if stopped.done() else stopped.set_result(None))
     # On the clients' own thread, which spares each turn four crossings between threads.
     run_blocking(run(rollq.AsyncExperiment(experiment, timeout=timeout, **connection), settings, stopped))
