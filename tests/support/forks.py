@@ -7,6 +7,7 @@ import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import threading
 
 from tests.support import processes
@@ -36,6 +37,8 @@ def _run(arguments, env, cwd, output):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    # The server has remembered its own TMPDIR.
+    tempfile.tempdir = None
     if arguments[0] == "-m":
         sys.argv, sys.path[:0] = arguments[1:], [cwd]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
