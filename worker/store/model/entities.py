@@ -142,7 +142,7 @@ class Consumer(Struct):
     drops: dict[str, int] = field(default_factory=dict)
     """The reader's drops by reason when the wait began."""
 
-    # `delivery/epochs.py` explains these.
+    # `store/epochs.py` explains these.
     launch: str | None = None
     epoch: int = 0
     started: int = 0
