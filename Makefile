@@ -7,7 +7,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 # The tests start hundreds of processes, and each would compile rollq again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup dev demo demo-agent test lint
+.PHONY: setup dev demo demo-agent test test-whole lint
 
 # What it takes to run rollq: the virtual environment and nats-server.
 setup: $(VENV)/.setup
@@ -39,8 +39,16 @@ demo-agent: setup
 	$(PIP) openai
 	$(BIN)/python examples/agent/run.py
 
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
+# Each of these starts a whole system or a browser. Together they take a third of the suite's time.
+WHOLE := $(wildcard tests/chaos tests/deploy tests/*/test_whole_runs.py tests/ui/test_browser*.py \
+	tests/docs/test_demo.py tests/upgrade/test_examples.py)
+
 test: dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(WHOLE)) $(ARGS)
+
+test-whole: dev
+	$(PYTEST) $(WHOLE) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 
 import pytest
@@ -23,6 +24,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 Process.launch = staticmethod(forks.popen)
+# Idle threads of torch and numpy spin, and take cores from the servers.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise go through torch and every test again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,7 @@ jobs:
           .venv/bin/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
       - run: make lint
       - run: make test
+      - run: make test-whole
       - run: sudo apt-get update && make check-deploy
 
   systems:
