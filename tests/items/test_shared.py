@@ -14,6 +14,7 @@ from rollq import EID, Experience, InvalidInput, TooLarge
 from rollq.core.limits import MIB
 from rollq.items import codec, layout
 from rollq.items.shared import format as shared_format
+from rollq.items.shared.prefixes import Prefixes
 from rollq.items.shared.reading import SharedRecord
 from rollq.producers.encoding import Contents, Encoding
 from tests.items.overlapping import FIELD_CHOICES, episodes, noise, writes
@@ -227,3 +228,21 @@ def test_a_members_own_record_has_a_layout_of_its_own():
 )
 def test_a_row_has_the_version_of_its_newest_token(versions, newest):
     assert codec.encode(Experience(tokens=[1], fields={"versions": versions})).row.newest_version == newest
+
+
+def test_a_value_may_begin_with_a_later_members_value_of_another_field():
+    text = noise(0, 500).tobytes().hex()
+    for first, second in (("prompt_text", "response_text"), ("response_text", "prompt_text")):
+        values = [{first: "", second: text + "x" * 50}, {first: text, second: ""}]
+        items = [Experience(eid=EID(task="t", run=run), tokens=[1], **one) for run, one in enumerate(values)]
+        [(row, record, sizes)] = records_of(items)
+        got, _ = read(row, record, [0, 1], sum(sizes.values()))
+        assert [{name: getattr(one, name) for name in (first, second)} for one in got] == values
+
+
+def test_a_member_that_is_turned_away_takes_no_block_that_another_needs():
+    prefixes, raw = Prefixes(), noise(0, 100).tobytes()
+    for owner in (5, 2):
+        prefixes.add([raw], owner)
+        prefixes.add_whole(raw, owner)
+    assert [block.owner for block in prefixes.blocks] == [2, 2]

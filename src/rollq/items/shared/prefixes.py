@@ -16,7 +16,7 @@ class Block(Struct, eq=False, gc=False):
     data: Bytes
     parent: "Block | None"
     owner: int
-    """Who brought these bytes."""
+    """The first member that has these bytes. Fields are added in turn, so another may have brought them."""
     start: int
     """How many bytes come before them."""
     number: int = 0
@@ -59,6 +59,7 @@ class Prefixes:
                 rest = raw[start : start + len(known)]
                 if len(rest) < len(known) or not known.startswith(rest):
                     block = branches[key] = self._split(block, _common(known, rest))
+                block.owner = min(block.owner, owner)
                 last, start = block, start + len(block.data)
             assert last is not None
             ends.append(last)
@@ -82,4 +83,5 @@ class Prefixes:
             block = self._branches[key] = Block(bytes(raw), None, owner, 0)
             self.size += len(raw)
             self.blocks.append(block)
+        block.owner = min(block.owner, owner)
         return block
