@@ -21,7 +21,7 @@ def test_ids_of_every_length_are_read_exactly(style):
 
 @pytest.mark.parametrize(
     "text",
-    ["null", "[]", "[ ]", "7", '"[1]"', "[[1]]", "[1,-2]", "[1.5]", "[1e3]", "[1,null]"],
+    ["null", "[]", "[ ]", "7", '"[1]"', "[[1]]", "[1,-2]", "[1.5]", "[1e3]", "[1,null]", "[1,100000000]"],
 )
 def test_what_is_not_a_list_of_ids_is_refused(text):
     with pytest.raises(Unsuitable):

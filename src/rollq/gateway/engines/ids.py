@@ -11,6 +11,7 @@ Ids = NDArray[np.int64]
 NO_IDS = msgspec.Raw(b"null")
 _IGNORED = "it ignores return_token_ids, so it is too old, or a proxy drops the field"
 _BETWEEN_BRACKETS = b"0123456789, \r\n\t"
+_MOST_DIGITS = 8
 
 
 def require_ids(ids: list[int] | None) -> list[int]:
@@ -27,4 +28,8 @@ def parse_ids(raw: msgspec.Raw) -> Ids:
         raise Unsuitable(_IGNORED)
     if text.translate(None, _BETWEEN_BRACKETS) != b"[]" or not (inner := text[1:-1].strip()):
         raise Unsuitable("the ids of its prompt are not a list of integers")
-    return np.fromstring(inner, np.int64, sep=",")
+    ids = np.fromstring(inner, np.int64, sep=",")
+    # NumPy reads a number beyond 64 bits as the largest that fits, without a word.
+    if ids.max() >= 10**_MOST_DIGITS:
+        raise Unsuitable(f"an id of its prompt has more than {_MOST_DIGITS} digits")
+    return ids
