@@ -90,6 +90,15 @@ class BeginCall(Key):
     """Its id was drawn at random for this request, so it cannot have been answered."""
 
 
+class Begun(Request):
+    """A model call, as `begin_call` has answered it."""
+
+    id: _Ticket
+    body: _Digest
+    after: Annotated[tuple[_Ticket, _Ticket], Strict(False)] | None = None
+    """The id and upload of the last entry whose marks it was told."""
+
+
 class Stash(OfEpisode):
     upload: _Ticket
     pieces: Annotated[list[_Piece], Field(default_factory=list, max_length=MAX_PAGE_ITEMS, fail_fast=True)]
@@ -104,7 +113,7 @@ class Origin(Request):
 
 
 class Save(Stash, Origin):
-    call: _Ticket | None = None
+    call: Begun | None = None
     """The model call that this answers. Without one, it is a point for the next attempt to go on from."""
     count: Annotated[int, Field(ge=0, le=MAX_TURNS)]
     marks: Annotated[bytes, Field(max_length=256 * MAX_TURNS)]

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from rollq import InvalidInput
+from rollq.worker.api import exploring
+from rollq.worker.store.experiments import jobs, journal, journal_rows
 from rollq.worker.store.line import Line
-from rollq.worker.store.model.tracking import Tracked
+from rollq.worker.store.model.experiment import Journal
+from rollq.worker.store.model.tracking import ENTRIES
 from tests.experiments.support import answer
 
 
@@ -54,43 +57,77 @@ def test_the_first_stored_reply_answers_a_call_and_its_retries(lab):
     assert [one.tokens.tolist() for one in trainer.read()] == [[1, 10], [1, 11], [2, 13]]
 
 
-def test_only_the_note_of_a_new_call_goes_without_a_sync(lab_clocked, monkeypatch):
+def test_a_new_call_waits_for_one_commit(lab_clocked, monkeypatch):
     experiment, _ = lab_clocked.started()
-    key, unsynced, conclude = experiment.deal().key, [], Line._conclude
+    key, commits, conclude = experiment.deal().key, [], Line._conclude
 
-    def noting(line, turn, **options):
-        if not turn.synced:
-            unsynced.extend(outcome["status"] for outcome in turn.outcomes.values())
+    def counting(line, turn, **options):
+        commits.append(any(isinstance(outcome, dict) for outcome in turn.outcomes.values()))
         conclude(line, turn, **options)
 
-    monkeypatch.setattr(Line, "_conclude", noting)
-    for matching in ({"retry": True}, {"retry": True}, {"idempotency_key": "k"}, {"idempotency_key": "k"}):
-        ask(experiment, key, [1], [2], b"reply", **matching)
-    assert not unsynced
-    # One that happens to share a commit with the worker's upkeep is synced with that.
+    monkeypatch.setattr(exploring, "_NOTE_WITHIN", 60)
+    monkeypatch.setattr(Line, "_conclude", counting)
     for prompt in range(3):
         ask(experiment, key, [prompt], [2], b"reply")
-    assert set(unsynced) == {"open"}
+    assert sum(commits) == 3
 
 
-def test_a_call_outlasts_a_power_cut_that_takes_back_its_note(lab_clocked, monkeypatch):
+@pytest.fixture
+def unnoted(monkeypatch):
+    """As if each new call began at a worker that died before its next commit."""
+    monkeypatch.setattr(Line, "defer", lambda *_: None)
+
+
+def test_a_call_whose_note_is_lost_still_meets_its_retry(lab_clocked, unnoted):
     experiment, trainer = lab_clocked.started(group_size=1, groups_per_step=1)
     episode = experiment.deal()
     ask(experiment, episode.key, [1], [2], b"first")
-
-    def begun_and_lost(prompt):
-        with monkeypatch.context() as patch:
-            patch.setattr(Tracked, "add", lambda *_: None)
-            return experiment.begin_call(episode.key, repr(prompt).encode())
-
-    alone = begun_and_lost([1, 2]).store([1, 2], [3], [-1.0], reply=b"second")
+    alone = ask(experiment, episode.key, [1, 2], [3], b"second")
     assert (alone.reply, alone.duplicate, alone.branch) == (b"second", False, None)
-    given_up = begun_and_lost([1, 2, 3])
+
+    given_up = experiment.begin_call(episode.key, b"[1, 2, 3]")
     ask(experiment, episode.key, [1, 2, 3], [4], b"seen", retry=True)
     overtaken = given_up.store([1, 2, 3], [9], [-1.0], reply=b"unseen")
     assert (overtaken.reply, overtaken.duplicate) == (b"seen", True)
+
+    slow, retry = (experiment.begin_call(episode.key, b"last", retry=one) for one in (False, True))
+    assert not slow.store([1, 2, 3, 4], [5], [-1.0], reply=b"early").duplicate
+    assert retry.store([1, 2, 3, 4], [9], [-1.0], reply=b"late").reply == b"early"
     assert episode.finish(1.0)
-    assert [one.tokens.tolist() for one in trainer.read()] == [[1, 2, 3, 4]]
+    assert [one.tokens.tolist() for one in trainer.read()] == [[1, 2, 3, 4, 5]]
+
+
+def test_calls_that_are_alike_and_unnoted_are_samples_of_their_own(lab_clocked, unnoted):
+    experiment, trainer = lab_clocked.started(group_size=1, groups_per_step=1)
+    episode = experiment.deal()
+    calls = [experiment.begin_call(episode.key, b"[1]") for _ in range(3)]
+    for token, call in enumerate(calls, 7):
+        assert not call.store([1], [token], [-1.0], reply=b"%d" % token).duplicate
+    # One that follows an answered call is noted at once, or its retry would get that answer.
+    experiment.begin_call(episode.key, b"[1]")
+    assert experiment.begin_call(episode.key, b"[1]", retry=True).reply is None
+    assert episode.finish(1.0)
+    assert [one.tokens.tolist() for one in trainer.read()] == [[1, 7], [1, 8], [1, 9]]
+
+
+def test_a_turn_is_stored_whole_if_the_one_that_it_builds_on_is_lost(lab_clocked, monkeypatch):
+    experiment, trainer = lab_clocked.started(group_size=1, groups_per_step=1)
+    episode = experiment.deal()
+    ask(experiment, episode.key, [1], [2], b"lost in a failover")
+    call, note = experiment.begin_call(episode.key, b"next"), journal.note
+
+    def after_a_failover(ledger, attempt_id, begun):
+        monkeypatch.setattr(journal, "note", note)
+        [attempt] = jobs.find(ledger, [attempt_id])
+        journal_rows.clear(ledger, attempt.job.number, attempt.run, attempt.episode)
+        attempt.episode.stored = Journal()
+        ledger.track(ENTRIES).flush()
+        return note(ledger, attempt_id, begun)
+
+    monkeypatch.setattr(journal, "note", after_a_failover)
+    assert call.store([1, 2], [3], [-1.0], reply=b"").branch == "first"
+    assert episode.finish(1.0)
+    assert [one.tokens.tolist() for one in trainer.read()] == [[1, 2, 3]]
 
 
 def test_a_key_is_good_only_for_its_open_attempt(lab):

@@ -60,8 +60,8 @@ class Call:
             raise InvalidInput("a request must be a msgpack map")
         return body
 
-    async def change(self, operation: Callable[[Ledger], T], *, synced: bool = True) -> T:
-        return await self.worker.store.change(self.buffer, operation, synced=synced)
+    async def change(self, operation: Callable[[Ledger], T]) -> T:
+        return await self.worker.store.change(self.buffer, operation)
 
     async def look(self, operation: Callable[[Ledger], T]) -> T:
         return await self.worker.store.look(self.buffer, operation)

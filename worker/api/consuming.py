@@ -24,6 +24,7 @@ T = TypeVar("T")
 # Past its wait, a read has this long for the steps that it takes, before its client would think it lost.
 _LONGEST_WORK = 1.0
 _CONFIRMED_BATCHES = 1024
+_SETTLE_WITHIN = 1.0
 
 
 def _of_reader(request: messages.Speaker, operation: Callable[[Ledger], T]) -> Callable[[Ledger], T]:
@@ -87,7 +88,7 @@ class _Poll:
             return {"owed": found[1], **serving.batch(call, ledger, found[0], request)}
 
         if (reply := await call.look(_of_reader(request, look))) and reply["owed"]:
-            call.line.defer(_of_reader(request, partial(consumers.settle, request=request)))
+            call.line.defer(_of_reader(request, partial(consumers.settle, request=request)), _SETTLE_WITHIN)
         return reply
 
     def _attempt(

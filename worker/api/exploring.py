@@ -23,6 +23,8 @@ R = TypeVar("R", bound=Request)
 
 # The most that a reply takes for a task, beside its record.
 _TASK_BYTES = 320
+# Well before any SDK sends a retry, which may reach another worker.
+_NOTE_WITHIN = 0.05
 
 
 class _Finish(Struct):
@@ -97,19 +99,21 @@ async def fail(call: Call) -> Reply:
 
 
 async def begin_call(call: Call) -> Reply:
-    """The note of a new call needs no sync of its own, since its `save` is refused if the note is lost.
-
-    Any other call may be told a stored reply, which must be safe before an agent sees it.
-    """
+    """Most calls are new, and wait for no commit: their notes share the next, or come with `save`."""
     request = messages.BeginCall.parse(call.body)
-    return await call.change(
-        partial(journal.begin_call, request=request), synced=request.retry or not request.new
-    )
+    glance = partial(journal.begin_first_call, name=call.buffer, request=request)
+    reply = await call.worker.store.database.read(glance) if request.new else None
+    if reply is None:
+        return await call.change(partial(journal.begin_call, request=request))
+    if reply["status"] == "open":
+        begun = messages.Begun(id=request.call, body=request.body, after=reply["after"])
+        call.line.defer(partial(journal.note, episode=request.episode, call=begun), _NOTE_WITHIN)
+    return reply
 
 
 async def check_key(call: Call) -> Reply:
-    request = messages.Key.parse(call.body)
-    return {"open": await call.look(lambda ledger: journal.with_key(ledger, request) is not None)}
+    check = partial(journal.check_key, name=call.buffer, request=messages.Key.parse(call.body))
+    return {"open": await call.worker.store.database.read(check)}
 
 
 async def turn_pieces(call: Call) -> Reply:

@@ -38,9 +38,9 @@ class Store:
                 self._lines[buffer].close()
         return self._lines[buffer]
 
-    async def change(self, buffer: str, operation: Callable[[Ledger], T], *, synced: bool = True) -> T:
-        """Run an operation under the buffer's lock, and return once it is committed: if `synced`, to disk."""
-        result: T = await self.line(buffer).submit(Job(operation, synced=synced))
+    async def change(self, buffer: str, operation: Callable[[Ledger], T]) -> T:
+        """Run an operation under the buffer's lock, and return once it is on disk."""
+        result: T = await self.line(buffer).submit(Job(operation))
         return result
 
     async def store_parts(self, buffer: str, parts: Sequence[Part]) -> list[writes.Outcome]:

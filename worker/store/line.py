@@ -33,7 +33,6 @@ _WORTH_A_COMMIT = MIB // 4
 _OVERTAKE_AFTER = 2.0
 # Word of another worker's change can get lost. So a queue that is in use looks for itself this often.
 _LOOK_AGAIN_AFTER = 3.0
-_DEFER_FOR = 1.0
 
 
 @dataclass(eq=False)
@@ -43,8 +42,6 @@ class Job:
     """Of writes, in place of an operation."""
     on_arrival: Operation | None = None
     """What its first attempt does instead, if that is more."""
-    synced: bool = True
-    """Whether its result must wait for the disk."""
     queue: Hashable = None
     """The same for jobs of which the second need not be tried while the first has to wait."""
     awaits: Awaited = Awaited.NOTHING
@@ -93,7 +90,6 @@ class _Turn:
         self._name, self.jobs = name, jobs
         self._standing = {key: (list(queue.jobs), queue.due) for key, queue in queues.items()}
         self.waiters = {job for waiting, _ in self._standing.values() for job in waiting}
-        self.synced = any(job.synced for job in (*jobs, *self.waiters))
 
     def run(self, transaction: Transaction) -> None:
         self.outcomes: dict[Job, Any] = {}
@@ -197,12 +193,16 @@ class Line:
                 timer.cancel()
                 self._leave(job)
 
-    def defer(self, operation: Operation) -> None:
-        """Have a change that nobody waits for join the next commit, or make one soon."""
-        if not self._deferred:
-            self._later(_DEFER_FOR, self._advance, True)
+    def defer(self, operation: Operation, within: float) -> None:
+        """Have a change that nobody waits for join the next commit, or make one `within` so many seconds."""
         self._deferred.append(job := Job(operation))
         job.future.cancel()
+        self._later(within, self._hurry, job)
+
+    def _hurry(self, job: Job) -> None:
+        if job in self._deferred:
+            self._jobs, self._deferred = self._deferred + self._jobs, []
+            self._advance()
 
     def signal(self, woken: Awaited) -> None:
         """Something has changed in a transaction that did not have the queues with it."""
@@ -246,19 +246,13 @@ class Line:
             if not queue.jobs:
                 del self._queues[job.queue]
 
-    def _advance(self, with_deferred: bool = False) -> None:
-        if with_deferred:
-            self._jobs += self._deferred
-            self._deferred = []
+    def _advance(self) -> None:
         while self._jobs or (self._lent is None and any(queue.due for queue in self._queues.values())):
             # Small writes gain most from sharing a commit, and large ones from not waiting for it.
             large = self._blocking and sum([job.size for job in self._jobs]) >= _WORTH_A_COMMIT
             if len(self._blocking) >= (self._database.writers if large else 1):
                 return
-            jobs = self._take()
-            # With the queues, a turn would have to be synced for their sake.
-            wanted = any(job.synced for job in jobs) or any(queue.due for queue in self._queues.values())
-            self._start(jobs, with_queues=wanted and self._lent is None)
+            self._start(self._take(), with_queues=self._lent is None)
 
     def _take(self) -> list[Job]:
         size = rows = count = 0
@@ -293,7 +287,7 @@ class Line:
 
     async def _run(self, turn: _Turn, signals: int, *, with_queues: bool) -> None:
         try:
-            await self._database.write(turn.run, synced=turn.synced)
+            await self._database.write(turn.run)
         except Exception as error:
             self._take_back(turn)
             await self._recover(turn, error)

@@ -127,6 +127,7 @@ class WorkingSet(Tracked[Group]):
         """Every flush looks at all that is loaded, so operations that share a ledger do not share this."""
         self.flush()
         self._known.clear()
+        self._asked.clear()
 
     def flush(self) -> None:
         if not (self._locked and self._known):

@@ -97,12 +97,13 @@ class _ModelCall:
                     sample, await link.oldest(versions, told["step"])
                 )
                 turns.add(delta, marks, versions)
-                answer = await journal.store(link, self.episode_id, turns, reply, told["call"])
+                call = {"id": told["call"], "body": begun.again["body"], "after": told["after"]}
+                answer = await journal.store(link, self.episode_id, turns, reply, call)
                 if answer["status"] == "stored":
                     return StoredTurn(reply, False, delta.cause)
                 if answer["status"] == "answered":
                     return StoredTurn(await _reply_of(link, self.episode_id, answer), True, None)
-                # A power cut or a failover took back the call's note. The agent may have retried since.
+                # A failover took back turns that this one builds on. The agent may have retried since.
                 begun = await _note(link, begun.again, begun.again)
         except Lost:
             return None

@@ -64,7 +64,7 @@ def _runs(pieces: Sequence[_Piece], count: int) -> Iterator[list[_Piece]]:
 
 
 async def store(
-    link: Link, episode: str, turns: Unstored, extra: bytes, call: str | None = None
+    link: Link, episode: str, turns: Unstored, extra: bytes, call: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     record, marks = seal(turns.deltas) if turns.deltas else b"", pack(turns.marks)
     parts = ("turns", record), ("extra", extra)

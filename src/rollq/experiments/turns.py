@@ -68,13 +68,10 @@ def check_turn(
     prompt, response = _ids(prompt_ids, "prompt_ids"), _ids(response_ids, "response_ids")
     if not len(prompt):
         raise InvalidInput("prompt_ids is empty, so nothing predicts the first token of the response")
-    joined = np.concatenate((prompt, response), dtype=np.int64, casting="unsafe")
-    # As unsigned, a negative id is a huge one, so one pass finds both.
-    if joined.view(np.uint64).max() >= 2**31:
-        raise InvalidInput(f"token ids must be from 0 to {2**31 - 1}")
+    joined = np.concatenate((prompt, response), dtype=TOKEN, casting="unsafe")
     mask = _mask(trainable, len(response))
     return Sample(
-        joined.astype(TOKEN),
+        joined,
         _logprobs(logprobs, mask),
         mask,
         None if routed_experts is None else _routing(routed_experts, len(joined)),
@@ -99,6 +96,9 @@ def _ids(value: Any, name: str) -> Array:
     ids = _array(value, name)
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
         raise InvalidInput(f"{name} must be one row of integers, not {ids.dtype} of shape {list(ids.shape)}")
+    # In this, a negative id sets the highest bit, so one pass finds it too.
+    if len(ids) and not 0 <= int(np.bitwise_or.reduce(ids)) < 2**31:
+        raise InvalidInput(f"token ids must be from 0 to {2**31 - 1}")
     return ids
 
 

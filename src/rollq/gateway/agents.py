@@ -40,6 +40,12 @@ def _key(request: web.Request) -> str:
     raise bad_key()
 
 
+async def _understand(api: type[Exchange], body: bytes) -> Exchange:
+    """This is done while a worker checks the key. That request goes out at the loop's next round."""
+    await asyncio.sleep(0)
+    return api(body)
+
+
 class Agents:
     def __init__(
         self, experiment: rollq.AsyncExperiment, engines: Pool, metrics: Metrics, keep_alive: float
@@ -66,13 +72,13 @@ class Agents:
         try:
             with self._metrics.open_calls.track_inprogress():
                 key, body = _key(request), await read_body(request)
-                exchange = api(body)
-                call = await self._experiment.begin_call(
+                beginning = self._experiment.begin_call(
                     key,
                     body,
                     idempotency_key=request.headers.get("Idempotency-Key") or None,
                     retry=request.headers.get("x-stainless-retry-count", "0") not in ("", "0"),
                 )
+                call, exchange = await asyncio.gather(beginning, _understand(api, body))
                 if call is None:
                     raise bad_key()
                 if exchange.stream:

@@ -151,6 +151,7 @@ def test_no_request_of_an_experiment_makes_a_worker_fail(rq, wire):
     }
     mine, origin = {"episode": playing.id}, {"versions": [playing.version.id], "unlabelled": False}
     key, stash = mine | {"key": open_key(playing.key)[1]}, {"upload": ticket, "pieces": [["turns", 0, b"x"]]}
+    begun = {"id": ticket, "body": digest, "after": [ticket, ticket]}
     branch = codec.encode(experience(task="t", run=finishing.run))
     valid = {
         "deal": [{"ticket": ticket, "holder": "h", "keys": [digest] * 2, "whole": True, "sources": [tasks]}],
@@ -161,7 +162,7 @@ def test_no_request_of_an_experiment_makes_a_worker_fail(rq, wire):
         "begin_call": [key | {"call": ticket, "body": digest, "retry": True}],
         "check_key": [key],
         "stash": [mine | stash],
-        "save": [mine | stash | origin | {"call": ticket, "count": 1, "marks": b"m", "size": 1}],
+        "save": [mine | stash | origin | {"call": begun, "count": 1, "marks": b"m", "size": 1}],
         "turns": [mine | {"seal": False}],
         "turn_pieces": [mine | {"pieces": [[ticket, "turns", 0]]}],
         "version": [{"id": playing.version.id}],

@@ -66,13 +66,6 @@ def test_commits_are_synced(direct):
         assert direct.transact(ask("SHOW synchronous_commit")) == "on"
 
 
-def test_a_commit_that_is_not_synced_leaves_the_next_one_synced(direct):
-    sqlite = isinstance(direct.database, SQLite)
-    setting = ask("PRAGMA synchronous" if sqlite else "SHOW synchronous_commit")
-    found = [direct.run(direct.database.write(setting, synced=synced)) for synced in (False, True) * 2]
-    assert found == ([1, 2] if sqlite else ["off", "on"]) * 2
-
-
 async def test_a_lost_connection_is_retried_and_a_bug_is_not(postgres):
     url = postgres.create_database()
     database, attempts = database_for(url.replace("postgresql:", "postgres:") + "?sslmode=disable"), []
@@ -158,8 +151,6 @@ async def test_a_transaction_that_begins_while_the_pool_is_being_emptied_gets_a_
         await asyncio.gather(*(database.write(ask("SELECT pg_sleep(0.05)")) for _ in range(2)))
         # This is what follows the loss of a connection.
         emptying = asyncio.create_task(database.close())
-        while database._engine.pool.checkedin() and not emptying.done():  # noqa: ASYNC110
-            await asyncio.sleep(0)
         answers = asyncio.gather(*(database.read(ask("SELECT pg_backend_pid()")) for _ in range(6)))
         assert len(await asyncio.wait_for(answers, 60)) == 6
         await emptying

@@ -27,7 +27,7 @@ def commits(monkeypatch):
     monkeypatch.setattr(Line, "_conclude", counting)
     # On a slow machine these timers would add commits of their own.
     monkeypatch.setattr("rollq.worker.store.line._LOOK_AGAIN_AFTER", 600)
-    monkeypatch.setattr("rollq.worker.store.line._DEFER_FOR", 600)
+    monkeypatch.setattr("rollq.worker.api.consuming._SETTLE_WITHIN", 600)
     return counts
 
 

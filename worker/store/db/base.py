@@ -47,17 +47,14 @@ class Database(abc.ABC):
         """Connect, and bring the schema up to date."""
         await self.write(self._migrate)
 
-    async def write(self, work: Work[T], *, synced: bool = True) -> T:
-        """Run `work` in a transaction that is synced to disk when this returns. It may run more than once.
-
-        Unless `synced`, all see it at once, but a power cut or a failover before the next sync takes it back.
-        """
-        return await self._retrying(work, writing=True, synced=synced)
+    async def write(self, work: Work[T]) -> T:
+        """Run `work` in a transaction that is synced to disk when this returns. It may run more than once."""
+        return await self._retrying(work, writing=True)
 
     async def read(self, work: Work[T]) -> T:
-        return await self._retrying(work, writing=False, synced=False)
+        return await self._retrying(work, writing=False)
 
-    async def _retrying(self, work: Work[T], *, writing: bool, synced: bool) -> T:
+    async def _retrying(self, work: Work[T], *, writing: bool) -> T:
         def on_time(transaction: Transaction) -> T:
             transaction.skew = self.clock.skew
             return work(transaction)
@@ -66,7 +63,7 @@ class Database(abc.ABC):
         failures = 0
         while True:
             try:
-                return await self._transact(on_time, writing=writing, synced=synced)
+                return await self._transact(on_time, writing=writing)
             except Conflict:
                 continue
             except RollqError:
@@ -99,7 +96,7 @@ class Database(abc.ABC):
         command.upgrade(config, "head")
 
     @abc.abstractmethod
-    async def _transact(self, work: Work[T], *, writing: bool, synced: bool) -> T: ...
+    async def _transact(self, work: Work[T], *, writing: bool) -> T: ...
 
     @abc.abstractmethod
     def _diagnose(self, error: Exception) -> Unavailable | None:

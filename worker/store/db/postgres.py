@@ -1,14 +1,13 @@
 """PostgreSQL: any number of workers, kept apart by the lock on each buffer's row."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import asyncpg
-from sqlalchemy import Column, Connection, Table, bindparam, func, literal_column, select, true
+from sqlalchemy import Column, Connection, NullPool, Table, bindparam, func, literal_column, select, true
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -16,6 +15,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.types import NullType
 from sqlalchemy.util import await_only as await_
+from sqlalchemy.util import greenlet_spawn
 
 from rollq.core.errors import RollqError, Unavailable
 from rollq.core.limits import MIB
@@ -50,7 +50,6 @@ FROM current_setting('synchronous_commit') AS now;
 """
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
 _BEGIN_BEHIND_A_POOLER = _BEGIN + _SETTINGS.format(scope="LOCAL")
-_UNSYNCED = "SET LOCAL synchronous_commit = off;"
 # A transaction that writes nothing waits for no standby, though it may answer a repeat from a commit
 # that the standby lacks. Locking a row is a write, and standbys receive writes in order.
 _COMMIT = f"SELECT FROM {VERSION_TABLE} WHERE pg_current_xact_id_if_assigned() IS NULL FOR KEY SHARE; COMMIT"
@@ -194,6 +193,11 @@ class _Transaction(Transaction):
             self._changes, self._values = [], []
             await_(self.driver.execute(sql, *values))
 
+    def hang_up(self) -> None:
+        # asyncpg's `close` waits for its goodbye to be answered, which a dead connection never does.
+        self.driver.terminate()
+        self.connection.invalidate()
+
 
 class Postgres(Database):
     writers = 4
@@ -204,17 +208,16 @@ class Postgres(Database):
         super().__init__(self._login.label, retries, retry_interval)
         self._command_timeout: float | None = _COMMAND_TIMEOUT
         self._has_tables = False
-        # The limit is ours, not the pool's: a pool that is emptied never wakes those who wait for it.
         self._connections = asyncio.Semaphore(connections)
+        # Taking a connection from SQLAlchemy's pool and giving it back would cost as much as two queries.
+        self._idle: list[_Transaction] = []
         self._engine = create_async_engine(
             "postgresql+asyncpg://",
             async_creator=self._connect,
             isolation_level="AUTOCOMMIT",
-            pool_size=connections,
-            max_overflow=-1,
-            pool_use_lifo=True,
+            poolclass=NullPool,
             hide_parameters=True,
-        )
+        ).sync_engine
 
     async def _connect(self) -> Any:
         driver = await self._login.connect(self._command_timeout)
@@ -237,46 +240,48 @@ class Postgres(Database):
             self._command_timeout = _COMMAND_TIMEOUT
             await self.close()
 
-    async def _transact(self, work: Work[T], *, writing: bool, synced: bool) -> T:
-        def in_transaction(connection: Connection, driver: Any) -> T:
-            begin = _BEGIN_BEHIND_A_POOLER if is_pooled(driver) else _BEGIN
-            await_(driver.execute(begin + _UNSYNCED * (writing and not synced)))
-            try:
-                result = work(transaction := _Transaction(connection))
-            except RollqError:
-                # A refusal is an answer too: to a repeated delete, "no such buffer" means that it is done.
-                if synced:
-                    await_(driver.execute(f"ROLLBACK; {begin}"))
-                    await_(self._commit(driver))
-                raise
-            transaction.send_changes()
-            await_(self._commit(driver) if synced else driver.execute("COMMIT"))
-            return result
+    async def _transact(self, work: Work[T], *, writing: bool) -> T:
+        async with self._connections:
+            return await greenlet_spawn(self._on_a_connection, work, writing=writing)
 
-        def run(connection: Connection) -> T:
-            driver: Any = connection.connection.driver_connection
-            try:
-                if writing or is_pooled(driver):
-                    return in_transaction(connection, driver)
-                # Each statement sees what was committed before it, in a transaction or not.
-                return work(_Transaction(connection))
-            except BaseException as error:
-                if isinstance(error, Exception) and self._diagnose(error) is None:
-                    if driver.is_in_transaction():
-                        await_(driver.execute("ROLLBACK"))
-                else:
-                    driver.terminate()
-                    connection.invalidate()
-                raise
-
+    def _on_a_connection(self, work: Work[T], *, writing: bool) -> T:
+        idle, sound = self._idle, False
+        transaction = _Transaction(idle.pop().connection if idle else self._engine.connect())
         try:
-            async with self._connections, self._engine.connect() as connection:
-                return await connection.run_sync(run)
+            result, sound = self._run(transaction, work, writing=writing), True
+            return result
         except Exception as error:
             if self._diagnose(error) is not None:
                 # The idle connections went the same way, and each would cost an attempt.
-                await self.close()
+                self._hang_up_idle()
+                raise
+            if transaction.driver.is_in_transaction():
+                await_(transaction.driver.execute("ROLLBACK"))
+            sound = True
             raise
+        finally:
+            if sound and idle is self._idle:
+                idle.append(transaction)
+            else:
+                transaction.hang_up()
+
+    def _run(self, transaction: _Transaction, work: Work[T], *, writing: bool) -> T:
+        driver = transaction.driver
+        if not (writing or is_pooled(driver)):
+            # Each statement sees what was committed before it, in a transaction or not.
+            return work(transaction)
+        await_(driver.execute(begin := _BEGIN_BEHIND_A_POOLER if is_pooled(driver) else _BEGIN))
+        try:
+            result = work(transaction)
+        except RollqError:
+            # A refusal is an answer too: to a repeated delete, "no such buffer" means that it is done.
+            if writing:
+                await_(driver.execute(f"ROLLBACK; {begin}"))
+                await_(self._commit(driver))
+            raise
+        transaction.send_changes()
+        await_(self._commit(driver) if writing else driver.execute("COMMIT"))
+        return result
 
     async def _commit(self, driver: Any) -> None:
         """Return once all that the transaction has seen or done would survive a failover."""
@@ -318,8 +323,11 @@ class Postgres(Database):
         # A statement of its own, so that the next one sees what the lock's last holder committed.
         connection.execute(select(func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
 
+    def _hang_up_idle(self) -> None:
+        """Those that are in use follow when they come back."""
+        idle, self._idle = self._idle, []
+        for transaction in idle:
+            transaction.hang_up()
+
     async def close(self) -> None:
-        # asyncpg waits for each goodbye to be answered, which a dead connection never does.
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await self._engine.dispose()
+        self._hang_up_idle()

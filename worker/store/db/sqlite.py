@@ -130,8 +130,6 @@ class SQLite(Database):
         self._by_thread: dict[int, _Transaction] = {}
         self._checkpointer: Checkpointer | None = None
         self._claim: int | None = None
-        self._syncing: bool | None = None
-        """What the writing connection is set to, if that is known."""
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self._path, timeout=1, isolation_level=None, check_same_thread=False)
@@ -167,9 +165,9 @@ class SQLite(Database):
                 ) from None
             raise Unavailable(f"cannot open {self.label}: {error.strerror}") from None
 
-    async def _transact(self, work: Work[T], *, writing: bool, synced: bool) -> T:
+    async def _transact(self, work: Work[T], *, writing: bool) -> T:
         if writing:
-            return await self._writer.run(lambda: self._commit(work, synced=synced))
+            return await self._writer.run(lambda: self._commit(work))
         return await self._readers.run(lambda: work(self._transaction()))
 
     def _transaction(self) -> _Transaction:
@@ -178,13 +176,10 @@ class SQLite(Database):
         self._by_thread[thread].changes = 0
         return self._by_thread[thread]
 
-    def _commit(self, work: Work[T], *, synced: bool) -> T:
+    def _commit(self, work: Work[T]) -> T:
         driver = (transaction := self._transaction()).driver
         if self._checkpointer is None:
             self._checkpointer = Checkpointer(self._path, self._connect())
-        if synced != self._syncing:
-            driver.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
-            self._syncing = synced
         with self._checkpointer.committing:
             driver.execute("BEGIN IMMEDIATE")
             try:
@@ -225,7 +220,6 @@ class SQLite(Database):
             await asyncio.to_thread(threads.close)
         while self._by_thread:
             await asyncio.to_thread(self._by_thread.popitem()[1].connection.close)
-        self._syncing = None
         if checkpointer is not None:
             checkpointer.close()
         if self._claim is not None:

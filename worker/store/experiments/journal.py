@@ -6,6 +6,7 @@ The worker never opens them. Each entry has its turns, their marks, and somethin
 import hmac
 
 from sqlalchemy import bindparam
+from xxhash import xxh3_128_hexdigest
 
 from rollq.core.errors import InvalidInput, TooLarge
 from rollq.core.limits import MAX_CALLS, MAX_EPISODE_BYTES, MAX_TURNS, PIECE_BYTES
@@ -13,10 +14,11 @@ from rollq.items.records import piece_count
 from rollq.transport.episodes import AttemptId
 from rollq.worker import experiment_messages as messages
 from rollq.worker.experiment_messages import Reply
+from rollq.worker.store.db.statements import Transaction
 from rollq.worker.store.experiments import jobs, journal_rows, versions
 from rollq.worker.store.experiments.jobs import Attempt
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.model.experiment import Entry, Journal, Status
+from rollq.worker.store.model.experiment import Entry, Episode, Journal, Status
 from rollq.worker.store.model.schema import turns
 from rollq.worker.store.model.tracking import ENTRIES
 
@@ -25,14 +27,18 @@ _LOST: Reply = {"status": "lost"}
 _NUMBERED = ENTRIES.own.where(*(turns.c[name] == bindparam(name) for name in ("job", "run", "number")))
 
 
-def _taking_turns(ledger: Ledger, request: messages.OfEpisode) -> Attempt | None:
-    found = jobs.find(ledger, [request.episode])
+def _taking_turns(ledger: Ledger, episode: AttemptId) -> Attempt | None:
+    found = jobs.find(ledger, [episode])
     return found[0] if found and found[0].episode.status == Status.OPEN else None
 
 
-def with_key(ledger: Ledger, request: messages.Key) -> Attempt | None:
-    attempt = _taking_turns(ledger, request)
-    return attempt if attempt and hmac.compare_digest(attempt.episode.key, request.key) else None
+def _admits(episode: Episode, request: messages.Key) -> bool:
+    return episode.status == Status.OPEN and hmac.compare_digest(episode.key, request.key)
+
+
+def check_key(transaction: Transaction, name: str, request: messages.Key) -> bool:
+    episode, _ = journal_rows.glance(transaction, name, request.episode)
+    return episode is not None and _admits(episode, request)
 
 
 def _stored(entries: list[Entry]) -> list[Entry]:
@@ -43,33 +49,75 @@ def _answered(entry: Entry) -> Reply:
     return {"status": "answered", "upload": entry.upload, "extra_size": entry.extra_size}
 
 
-def begin_call(ledger: Ledger, request: messages.BeginCall) -> Reply:
-    """A call is noted before it has an answer, so that its retry is not taken for an earlier call's."""
-    if (attempt := with_key(ledger, request)) is None:
-        return _LOST
-    (job, run), episode = attempt, attempt.episode
-    entries = journal_rows.entries(ledger, job.number, run)
-    matching = [one for one in entries if one.id == request.call]
-    if request.retry and not matching:
-        matching = [one for one in entries if one.body == request.body]
-    entry = max(matching, key=lambda one: one.call or 0, default=None)
-    if entry is not None and entry.number is not None:
-        return _answered(entry)
-    if episode.stored.turns >= MAX_TURNS or (entry is None and episode.calls >= MAX_CALLS):
+def _open(episode: Episode, call: str, entries: list[Entry], *, noted: bool) -> Reply:
+    if episode.stored.turns >= MAX_TURNS or (episode.calls >= MAX_CALLS and not noted):
         raise TooLarge(
             f"an episode has at most {MAX_TURNS} turns, from at most {MAX_CALLS} calls",
             size=episode.stored.turns + 1,
             limit=MAX_TURNS,
         )
-    if entry is None:
-        episode.calls, episode.has_rows = episode.calls + 1, True
-        ledger.track(ENTRIES).add(entry := Entry(job.number, run, request.call, episode.calls, request.body))
+    stored = _stored(entries)
     return {
         "status": "open",
-        "call": entry.id,
+        "call": call,
         "step": episode.step,
-        "marks": [one.marks for one in _stored(entries)],
+        "marks": [one.marks for one in stored],
+        "after": (stored[-1].id, stored[-1].upload) if stored else None,
     }
+
+
+def _first_with(attempt: Attempt, body: bytes) -> str:
+    """The id for a retry that has overtaken its call's note, by which that call then finds it."""
+    return xxh3_128_hexdigest(attempt.episode.ticket.encode() + body)[:24]
+
+
+def _add(ledger: Ledger, attempt: Attempt, call: str, body: bytes) -> Entry:
+    episode = attempt.episode
+    episode.calls, episode.has_rows = episode.calls + 1, True
+    ledger.track(ENTRIES).add(entry := Entry(attempt.job.number, attempt.run, call, episode.calls, body))
+    return entry
+
+
+def begin_call(ledger: Ledger, request: messages.BeginCall) -> Reply:
+    """A call is noted before it has an answer, so that its retry is not taken for an earlier call's."""
+    if (attempt := _taking_turns(ledger, request.episode)) is None or not _admits(attempt.episode, request):
+        return _LOST
+    entries = journal_rows.entries(ledger, attempt.job.number, attempt.run)
+    matching = [one for one in entries if one.id == request.call]
+    if request.retry and not matching:
+        matching = [one for one in entries if one.body == request.body]
+    if entry := max(matching, key=lambda one: one.call or 0, default=None):
+        return (
+            _open(attempt.episode, entry.id, entries, noted=True)
+            if entry.number is None
+            else _answered(entry)
+        )
+    call = _first_with(attempt, request.body) if request.retry else request.call
+    reply = _open(attempt.episode, call, entries, noted=False)
+    _add(ledger, attempt, call, request.body)
+    return reply
+
+
+def begin_first_call(transaction: Transaction, name: str, request: messages.BeginCall) -> Reply | None:
+    """Without the lock, for a call that no other with its body comes before. Its `note` can follow."""
+    episode, entries = journal_rows.glance(transaction, name, request.episode)
+    if episode is None or not _admits(episode, request):
+        return _LOST
+    if any(one.body == request.body for one in entries):
+        return None
+    return _open(episode, request.call, entries, noted=False)
+
+
+def note(ledger: Ledger, episode: AttemptId, call: messages.Begun) -> Entry | None:
+    """A call's entry. None if its attempt has ended, or the database has lost turns that it builds on."""
+    if (attempt := _taking_turns(ledger, episode)) is None:
+        return None
+    own, retried = call.id, _first_with(attempt, call.body)
+    ids = [own, retried, call.after[0]] if call.after else [own, retried]
+    found = ledger.track(ENTRIES).some(ids, job=attempt.job.number, run=attempt.run)
+    if call.after and call.after not in [(one.id, one.upload) for one in found.values()]:
+        return None
+    return found.get(own) or found.get(retried) or _add(ledger, attempt, own, call.body)
 
 
 def _put(ledger: Ledger, attempt: Attempt, request: messages.Stash) -> None:
@@ -80,26 +128,26 @@ def _put(ledger: Ledger, attempt: Attempt, request: messages.Stash) -> None:
 
 def stash(ledger: Ledger, request: messages.Stash) -> Reply:
     """Take pieces that will not fit the message of their `save`."""
-    if (attempt := _taking_turns(ledger, request)) is None:
+    if (attempt := _taking_turns(ledger, request.episode)) is None:
         return _LOST
     _put(ledger, attempt, request)
     return {"status": "stored"}
 
 
 def save(ledger: Ledger, request: messages.Save) -> Reply:
-    if (attempt := _taking_turns(ledger, request)) is None:
+    if (attempt := _taking_turns(ledger, request.episode)) is None:
         return _LOST
     (job, run), episode, table = attempt, attempt.episode, ledger.track(ENTRIES)
-    entry: Entry | None = table.get(request.call or request.upload, job=job.number, run=run)
+    if request.call is None:
+        entry = table.get(request.upload, job=job.number, run=run)
+    elif (entry := note(ledger, request.episode, request.call)) is None:
+        journal_rows.drop(ledger, job.number, run, request.upload)
+        return {"status": "unknown"}
     if entry is not None and entry.number is not None:
         if entry.upload == request.upload:
             return {"status": "stored"}
         journal_rows.drop(ledger, job.number, run, request.upload)
         return _answered(entry)
-    if request.call and entry is None:
-        # The database has lost the call's note, and perhaps turns whose marks this one relies on.
-        journal_rows.drop(ledger, job.number, run, request.upload)
-        return {"status": "unknown"}
     if (newest := versions.newest_step(ledger, episode, request) if request.count else 0) is None:
         jobs.cancel(ledger, [attempt], REVOKED)
         return _LOST

@@ -71,6 +71,7 @@ class Tracked(Generic[T]):
         self._transaction, self._owner, self._locked = transaction, owner, locked
         # Each with its row as stored, or None if it is new.
         self._known: dict[Any, tuple[T, tuple[Any, ...] | None]] = {}
+        self._asked: set[Any] = set()
 
     def adopt(self, row: Row) -> T:
         """The object for a row that a query returned."""
@@ -88,15 +89,16 @@ class Tracked(Generic[T]):
         """Those that exist, by the last part of their key. `within` gives its other parts."""
         known = self._known
         wanted = {key: (*within.values(), key) if within else key for key in keys}
-        missing = [key for key, whole in wanted.items() if whole not in known]
-        if missing:
+        if missing := [
+            key for key, whole in wanted.items() if whole not in known and whole not in self._asked
+        ]:
+            self._asked.update(wanted.values())
             for row in self._transaction.all(self.shape.by_key, buffer=self._owner, keys=missing, **within):
                 self.adopt(row)
         return {key: known[whole][0] for key, whole in wanted.items() if whole in known}
 
     def get(self, key: Any, **within: Any) -> T | None:
-        known = self._known.get((*within.values(), key) if within else key)
-        return known[0] if known else self.some([key], **within).get(key)
+        return self.some([key], **within).get(key)
 
     def add(self, entity: T) -> None:
         self._known[self.shape.key_of(astuple(entity))] = entity, None
@@ -151,7 +153,8 @@ GROUPS = Shape(schema.groups, Group, records=Packed(list[Record]), members=Packe
 CONSUMERS = Shape(schema.consumers, Consumer, checkpoints=Json(list[int]), drops=_COUNTS)
 BATCHES = Shape(schema.batches, Batch, carry=Json(formats.Carry | None), sources=_COUNTS)
 SLOTS = Shape(schema.slots, Slot)
-JOBS = Shape(schema.jobs, experiment.Job, episodes=Packed(list[experiment.Episode]))
+EPISODES: Packed[list[experiment.Episode]] = Packed(list[experiment.Episode])
+JOBS = Shape(schema.jobs, experiment.Job, episodes=EPISODES)
 ENTRIES = Shape(schema.turns, experiment.Entry)
 VERSIONS = Shape(schema.versions, experiment.Version)
 EVALUATIONS = Shape(schema.evaluations, experiment.Evaluation, way=Json(experiment.Pass))

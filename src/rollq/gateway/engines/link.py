@@ -63,12 +63,22 @@ def engine_url(text: str) -> URL:
     raise rollq.InvalidInput(f"the engine {shown!r} is not like http://host:8000; a key goes in --engine-key")
 
 
+def understand(answer: bytes, kind: type[T], what: str = "answer") -> T:
+    try:
+        return msgspec.json.decode(answer, type=kind)
+    except ValueError as error:
+        raise Unsuitable(f"its {what} is not as expected: {error}") from None
+
+
 class Link:
     def __init__(self, session: aiohttp.ClientSession, url: URL) -> None:
         self._session = session
         self.url = url
 
     async def ask(self, path: str, body: Json | None, kind: type[T]) -> T:
+        return understand(await self.send(path, body), kind, f"answer to /{path}")
+
+    async def send(self, path: str, body: Json | None) -> bytes:
         """GET, or POST if there is a body. Raises `Refusal` where the engine blames the request."""
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:
@@ -81,10 +91,7 @@ class Link:
         except aiohttp.ClientError as error:
             raise Unreachable(str(error) or type(error).__name__) from None
         if status == 200:
-            try:
-                return msgspec.json.decode(answer, type=kind)
-            except ValueError as error:
-                raise Unsuitable(f"its answer to /{path} is not as expected: {error}") from None
+            return answer
         message = _explanation(answer)
         if status in (400, 413, 422):
             raise Refusal(

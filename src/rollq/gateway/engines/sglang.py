@@ -4,13 +4,13 @@ import base64
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json
 from rollq.gateway.engines.dialect import CHAT_ROUTE, Dialect, Logprobs, Message, Sample, Span, usable
-from rollq.gateway.engines.ids import NO_IDS, parse_ids, require_ids
-from rollq.gateway.engines.link import Unsuitable
+from rollq.gateway.engines.ids import Ids, TakenOut, require_ids, take_prompt_ids
+from rollq.gateway.engines.link import Unsuitable, understand
 
 
 class _Drawn(Struct, array_like=True):
@@ -26,9 +26,9 @@ class _MetaInfo(Struct):
 
 class _Choice(Struct):
     message: Message
+    prompt_token_ids: TakenOut
     finish_reason: str | None = None
     matched_stop: int | str | None = None
-    prompt_token_ids: Raw = NO_IDS
     response_token_ids: list[int] | None = None
     meta_info: _MetaInfo = field(default_factory=_MetaInfo)
     logprobs: Logprobs | None = None
@@ -68,10 +68,14 @@ class Sglang(Dialect):
         except ValueError:
             raise Unsuitable(f"its routed experts do not fit --experts-per-token {choices}") from None
 
+    async def _ask(self, request: Json) -> tuple[Ids, _Answer]:
+        prompt_ids, rest = take_prompt_ids(await self.link.send(CHAT_ROUTE, request))
+        return prompt_ids, understand(rest, _Answer)
+
     async def sample(self, chat: Chat, temperature: float) -> Sample:
-        answer = await self.link.ask(CHAT_ROUTE, self._request(chat, temperature), _Answer)
+        prompt_ids, answer = await self._ask(self._request(chat, temperature))
         choice = answer.choices[0]
-        prompt_ids, response_ids = parse_ids(choice.prompt_token_ids), require_ids(choice.response_token_ids)
+        response_ids = require_ids(choice.response_token_ids)
         reply = choice.message.reply(
             choice.finish_reason, choice.matched_stop, len(prompt_ids), len(response_ids)
         )
@@ -91,5 +95,5 @@ class Sglang(Dialect):
 
     async def likeliest(self, chat: Chat, temperature: float, count: int) -> list[float]:
         request = self._request(chat, temperature) | {"top_logprobs": count}
-        logprobs = (await self.link.ask(CHAT_ROUTE, request, _Answer)).choices[0].logprobs
+        logprobs = (await self._ask(request))[1].choices[0].logprobs
         return logprobs.likeliest() if logprobs else []

@@ -5,13 +5,13 @@ import io
 from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json
 from rollq.gateway.engines.dialect import CHAT_ROUTE, Dialect, Logprobs, Message, Sample, Span, usable
-from rollq.gateway.engines.ids import NO_IDS, parse_ids, require_ids
-from rollq.gateway.engines.link import Unsuitable
+from rollq.gateway.engines.ids import Ids, TakenOut, require_ids, take_prompt_ids
+from rollq.gateway.engines.link import Unsuitable, understand
 
 
 class _Choice(Struct):
@@ -26,7 +26,7 @@ class _Choice(Struct):
 
 class _Answer(Struct):
     choices: Annotated[list[_Choice], Meta(min_length=1, max_length=1)]
-    prompt_token_ids: Raw = NO_IDS
+    prompt_token_ids: TakenOut
 
 
 def _experts(encoded: str | None) -> NDArray[np.integer[Any]] | None:
@@ -45,10 +45,14 @@ class Vllm(Dialect):
         own = {"top_logprobs": 0, "return_weight_versions": True, "watermarking": False}
         return self.chat_request(chat, temperature) | own
 
+    async def _ask(self, request: Json) -> tuple[Ids, _Answer]:
+        prompt_ids, rest = take_prompt_ids(await self.link.send(CHAT_ROUTE, request))
+        return prompt_ids, understand(rest, _Answer)
+
     async def sample(self, chat: Chat, temperature: float) -> Sample:
-        answer = await self.link.ask(CHAT_ROUTE, self._request(chat, temperature), _Answer)
+        prompt_ids, answer = await self._ask(self._request(chat, temperature))
         choice = answer.choices[0]
-        prompt_ids, response_ids = parse_ids(answer.prompt_token_ids), require_ids(choice.token_ids)
+        response_ids = require_ids(choice.token_ids)
         logprobs = [one.logprob for one in (choice.logprobs and choice.logprobs.content) or ()]
         # The entries have no ids, so if one is missing there is no telling which.
         if len(logprobs) != len(response_ids):
@@ -69,5 +73,5 @@ class Vllm(Dialect):
 
     async def likeliest(self, chat: Chat, temperature: float, count: int) -> list[float]:
         request = self._request(chat, temperature) | {"top_logprobs": count}
-        logprobs = (await self.link.ask(CHAT_ROUTE, request, _Answer)).choices[0].logprobs
+        logprobs = (await self._ask(request))[1].choices[0].logprobs
         return logprobs.likeliest() if logprobs else []
