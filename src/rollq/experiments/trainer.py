@@ -104,7 +104,7 @@ class TrainerEngine(ConsumerEngine):
     async def _register(self, deadline: Deadline) -> Membership:
         await self._link.open(deadline)
         member = await super()._register(deadline)
-        self._go_to(
+        self._polls.go_to(
             Cursor(buffer=self._buffer, consumer=member.id, next=self._first_number, batches=self._first_step)
         )
         return member
@@ -119,8 +119,8 @@ class TrainerEngine(ConsumerEngine):
 
     def _step(self, member: Membership) -> int:
         """That of the last batch which the caller has taken."""
-        self._note_taken()
-        return self._cursor.batches - member.given_back
+        self._polls.note_taken()
+        return self._polls.cursor.batches - member.given_back
 
     async def next_step(self, timeout: Timeout) -> Step:
         deadline = self._session.deadline(timeout)
