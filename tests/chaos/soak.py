@@ -39,7 +39,9 @@ class Site:
 
     def sample(self):
         urllib.request.urlopen(f"http://127.0.0.1:{self._port}/metrics").read()
-        self.series[MEMORY].append(psutil.Process(self.worker.pid).memory_info().rss / 1e6)
+        # Pages of files come and go as the kernel likes, and no leak is in them.
+        memory = psutil.Process(self.worker.pid).memory_full_info()
+        self.series[MEMORY].append((memory.rss - memory.shared + memory.swap) / 1e6)
         rows = self._run(self._database.read(lambda tx: {name: tx.scalar(n) for name, n in _ROWS.items()}))
         for name, count in rows.items():
             self.series[f"rows in {name}"].append(count)
