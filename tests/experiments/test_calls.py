@@ -7,8 +7,7 @@ from rollq import InvalidInput
 from rollq.worker.api import exploring
 from rollq.worker.store.experiments import jobs, journal, journal_rows
 from rollq.worker.store.line import Line
-from rollq.worker.store.model.experiment import Journal
-from rollq.worker.store.model.tracking import ENTRIES
+from rollq.worker.store.model.experiment import Entry, Journal
 from tests.experiments.support import answer
 
 
@@ -121,7 +120,7 @@ def test_a_turn_is_stored_whole_if_the_one_that_it_builds_on_is_lost(lab_clocked
         [attempt] = jobs.find(ledger, [attempt_id])
         journal_rows.clear(ledger, attempt.job.number, attempt.run, attempt.episode)
         attempt.episode.stored = Journal()
-        ledger.track(ENTRIES).flush()
+        ledger.track(Entry).flush()
         return note(ledger, attempt_id, begun)
 
     monkeypatch.setattr(journal, "note", after_a_failover)

@@ -3,17 +3,17 @@
 from collections import Counter, defaultdict
 
 from rollq.worker.store.delivery import batches
-from rollq.worker.store.model.groups import Floor, Lane
-from rollq.worker.store.model.tracking import BATCHES, GROUPS, SLOTS
+from rollq.worker.store.model.entities import Batch, Slot
+from rollq.worker.store.model.groups import Floor, Group, Lane
 from tests.model.reference.rules import same
 
 
 def audit(main):
     """Returns the positions that each reader holds back."""
-    same(main.buffer.slots, len(main.slots.load(SLOTS.own)), "the count of slots is that of their rows")
+    same(main.buffer.slots, len(main.slots.load(Slot.own)), "the count of slots is that of their rows")
     held = {}
     for ledger in (main, *main.readers()):
-        groups = ledger.groups.load(GROUPS.own)
+        groups = ledger.groups.load(Group.own)
         members = [member for group in groups for member in group.members]
         _check_counts(ledger.buffer, members)
         _check_cells(ledger, groups)
@@ -63,7 +63,7 @@ def _figures(cells):
 
 def _check_batches(ledger, members):
     flights, pins = Counter(), Counter()
-    for batch in ledger.batches.load(BATCHES.own):
+    for batch in ledger.batches.load(Batch.own):
         for line in batches.lines_of(ledger, batch) if batch.is_live else ():
             flights[line.position] += batch.status == "open"
             pins[line.position] += batch.pinned

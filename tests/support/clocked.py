@@ -6,7 +6,7 @@ import threading
 
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
-from rollq.worker.store.model.tracking import CONSUMERS
+from rollq.worker.store.model.entities import Consumer
 from rollq.worker.upkeep import Upkeep
 from tests.support.service import Service, unique
 
@@ -40,7 +40,7 @@ class Clocked(Service):
         self._run(catch_up())
 
     def leases_end(self, buffer):
-        found = self._run(self.worker.store.look(buffer, lambda ledger: ledger.consumers.load(CONSUMERS.own)))
+        found = self._run(self.worker.store.look(buffer, lambda ledger: ledger.consumers.load(Consumer.own)))
         return max(consumer.lease_until for consumer in found)
 
     def __exit__(self, *_):

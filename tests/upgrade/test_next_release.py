@@ -10,7 +10,7 @@ from rollq.transport.protocol import Entry
 from rollq.worker.service import running_worker
 from rollq.worker.settings import WorkerSettings
 from rollq.worker.store.model import formats, groups
-from rollq.worker.store.model.schema import ledgers
+from rollq.worker.store.model.entities import Buffer
 from rollq.worker.upkeep import Upkeep
 from tests.support.service import unique
 
@@ -45,7 +45,7 @@ async def test_an_unknown_setting_is_kept_and_a_broken_buffer_stops_no_other(nat
             return await worker.store.database.write(lambda transaction: transaction.column(statement))
 
         async def store_config(name, text):
-            await run(update(ledgers).where(ledgers.c.name == name).values(config_json=text))
+            await run(update(Buffer.table).where(Buffer.c.name == name).values(config_json=text))
 
         for name in names:
             async with AsyncProducer(BufferConfig(name=name, kind="task"), **options) as producer:
@@ -63,5 +63,5 @@ async def test_an_unknown_setting_is_kept_and_a_broken_buffer_stops_no_other(nat
             pass
         assert [(await admin.stats(name)).deleted for name in names[1:]] == [1, 1]
         assert "upkeep of 'broken' failed" in caplog.text
-        [stored] = await run(select(ledgers.c.config_json).where(ledgers.c.name == "later"))
+        [stored] = await run(select(Buffer.c.config_json).where(Buffer.c.name == "later"))
         assert json.loads(stored)["novelty"] == 7

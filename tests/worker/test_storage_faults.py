@@ -13,7 +13,7 @@ import torch
 from rollq import Unavailable
 from rollq.worker import disks
 from rollq.worker.store.db.urls import database_for
-from rollq.worker.store.model import schema
+from rollq.worker.store.model.groups import Group
 from tests.support.processes import Worker
 from tests.support.service import Service, experience, unique, versions
 
@@ -84,7 +84,7 @@ def test_a_corrupt_file_is_named_and_left_as_it_is(sqlite_worker, nats):
     assert sqlite_worker.stop() == 0
     with contextlib.closing(sqlite3.connect(path)) as connection:
         [(root,)] = connection.execute(
-            "SELECT rootpage FROM sqlite_master WHERE name = ?", [schema.groups.name]
+            "SELECT rootpage FROM sqlite_master WHERE name = ?", [Group.table.name]
         )
         [(size,)] = connection.execute("PRAGMA page_size")
     sound = path.read_bytes()

@@ -28,7 +28,7 @@ def _entry(line: Line) -> Entry:
         members=line.members,
     )
     if line.late:
-        entry.late = [(one.name, one.stored, one.size) for one in formats.LATE_FIELDS.read(line.late)]
+        entry.late = [(one.name, one.stored, one.size) for one in formats.unpack_late(line.late)]
     return entry
 
 

@@ -7,14 +7,12 @@ from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
-from sqlalchemy import select
 
 from rollq.client.session import new_id
 from rollq.core.errors import RollqError, Unavailable, UnknownBuffer
 from rollq.transport.connection import Connection
 from rollq.worker.monitoring.metrics import Metrics
 from rollq.worker.store.db.base import Database
-from rollq.worker.store.db.statements import Now
 from rollq.worker.store.managing import buffers, duties
 
 _PROBE_TIMEOUT = 2.0
@@ -80,7 +78,7 @@ class Health:
         if self.serving:
             with contextlib.suppress(RollqError, TimeoutError):
                 async with asyncio.timeout(_PROBE_TIMEOUT):
-                    up["database"] = await self._database.read(lambda tx: bool(tx.scalar(select(Now()))))
+                    up["database"] = await self._database.read(lambda tx: bool(tx.now()))
         for dependency, state in up.items():
             self._series.dependency_up.labels(dependency).set(state)
         return up

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec import Struct
 from sqlalchemy import Text, bindparam, column, select, table
 from sqlalchemy.sql.util import find_tables
 
@@ -18,26 +17,32 @@ from rollq.worker.store.db.base import VERSION_TABLE
 from rollq.worker.store.db.statements import BUFFER, NOW, Lookup, Statement, Transaction
 from rollq.worker.store.model import cells, schema
 from rollq.worker.store.model.cells import Cell, Supply
-from rollq.worker.store.model.entities import Batch, Buffer, Consumer, Slot, config_for_reader, parse_reader
-from rollq.worker.store.model.groups import Floor
-from rollq.worker.store.model.tracking import BATCHES, CONSUMERS, LEDGERS, SLOTS, Shape, Tracked
+from rollq.worker.store.model.entities import (
+    Batch,
+    Buffer,
+    Consumer,
+    Result,
+    Slot,
+    config_for_reader,
+    parse_reader,
+)
+from rollq.worker.store.model.groups import Floor, Group
+from rollq.worker.store.model.rows import R
+from rollq.worker.store.model.tracking import Tracked
 from rollq.worker.store.policies import Policy, policy_for
 from rollq.worker.store.working_set import WorkingSet
 
 T = TypeVar("T")
-Entity = TypeVar("Entity", bound=Struct)
 
 # The most items that one step of a long job touches, so that nothing waits long for the lock.
 STEP = 2000
 # The `mark` of a ledger that has just been opened.
-UNTOUCHED: object = 0, 0, []
+UNTOUCHED: object = 0, []
 
-_ledgers, _results = schema.ledgers.c, schema.results.c
 _SCHEMA_VERSION = select(table(VERSION_TABLE, column("version_num", Text))).scalar_subquery()
-_BY_NAME = LEDGERS.rows.where(_ledgers.name == bindparam("name")).add_columns(NOW, _SCHEMA_VERSION)
-_BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True, of=schema.ledgers)
-_READERS = LEDGERS.rows.where(_ledgers.parent == BUFFER, _ledgers.name.is_not(None))
-_RESULTS = Lookup(select(_results.id, _results.result).where(_results.buffer_id == BUFFER), _results.id)
+_BY_NAME = Buffer.every.where(Buffer.c.name == bindparam("name")).add_columns(NOW, _SCHEMA_VERSION)
+_BY_NAME_LOCKED = _BY_NAME.with_for_update(key_share=True, of=Buffer.table)
+_READERS = Buffer.every.where(Buffer.c.parent == BUFFER, Buffer.c.name.is_not(None))
 
 
 class Awaited(enum.Flag):
@@ -102,31 +107,27 @@ class Ledger:
         self.reader: ReaderConfig | None = self._main and parse_reader(buffer.config_json)
         self.config = self._config()
         self.groups = WorkingSet(weakref.proxy(self))
-        self._tracked: dict[Any, Tracked[Any]] = {schema.groups: self.groups}
+        self._tracked: dict[Any, Tracked[Any]] = {Group.table: self.groups}
         self.woken = Awaited.NOTHING
         self._readers: list[Ledger] | None = None
-        self._looked_up: set[str] = set()
-        self._recalled: dict[str, Any] = {}
-        self._remembered: list[tuple[int, str, float | None, bytes]] = []
 
     @classmethod
     def open(cls, transaction: Transaction, name: str, *, lock: bool = True) -> "Ledger":
         """The main reader's ledger. Without the lock, it is for looking only."""
-        row = transaction.first(_BY_NAME_LOCKED if lock else _BY_NAME, name=name)
-        if row is None:
+        if not (found := transaction.all(_BY_NAME_LOCKED if lock else _BY_NAME, name=name)):
             raise unknown_buffer(name)
-        *values, now, version = row
+        *values, now, version = found[0]
         if version != schema.VERSION:
             # Its clients ask again, and reach a worker that knows the new schema.
             raise Transient(f"a newer worker has moved the database to schema {version}; stop this one")
-        rows = Tracked(LEDGERS, transaction, 0, locked=lock)
+        rows = Tracked(Buffer, transaction, 0, locked=lock)
         return cls(rows, rows.adopt(values), _Opening(transaction, now, lock))
 
-    def track(self, shape: Shape[Entity]) -> Tracked[Entity]:
+    def track(self, kind: type[R]) -> Tracked[R]:
         """This ledger's rows of a table. Changes to what is loaded through it are saved."""
-        if shape.table not in self._tracked:
-            self._tracked[shape.table] = Tracked(shape, self.transaction, self.buffer.id, locked=self.locked)
-        return self._tracked[shape.table]
+        if kind.table not in self._tracked:
+            self._tracked[kind.table] = Tracked(kind, self.transaction, self.buffer.id, locked=self.locked)
+        return self._tracked[kind.table]
 
     @property
     def main(self) -> "Ledger":
@@ -134,15 +135,15 @@ class Ledger:
 
     @property
     def consumers(self) -> Tracked[Consumer]:
-        return self.track(CONSUMERS)
+        return self.track(Consumer)
 
     @property
     def batches(self) -> Tracked[Batch]:
-        return self.track(BATCHES)
+        return self.track(Batch)
 
     @property
     def slots(self) -> Tracked[Slot]:
-        return self.track(SLOTS)
+        return self.track(Slot)
 
     def _config(self) -> BufferConfig:
         if self._main is None:
@@ -151,7 +152,7 @@ class Ledger:
 
     def configure(self, config_json: str) -> None:
         self.buffer.config_json = config_json
-        for ledger in (self, *(self._readers or ())):
+        for ledger in self._with_readers():
             ledger.config = ledger._config()
 
     @property
@@ -193,7 +194,7 @@ class Ledger:
         self.readers()
         assert self._readers is not None
         # A reader that was dropped in this transaction must give its name up first.
-        self._save_counts()
+        self.save()
         self._rows.add(row)
         self._readers.append(Ledger(self._rows, row, self))
         self.buffer.readers += 1
@@ -213,7 +214,7 @@ class Ledger:
     def all(self, statement: Statement, **parameters: Any) -> Sequence[Sequence[Any]]:
         """Query this reader's rows, as the changes so far have left them."""
         for source in _tables_in(statement):
-            if tracked := self._tracked.get(schema.groups if source is schema.cells else source):
+            if tracked := self._tracked.get(Group.table if source is schema.cells else source):
                 tracked.flush()
         return self.transaction.all(statement, buffer=self.buffer.id, **parameters)
 
@@ -232,17 +233,13 @@ class Ledger:
 
     def recall(self, keys: Iterable[str]) -> dict[str, Any]:
         """What is remembered under those of these `Memo` keys that are known."""
-        main, keys = self.main, set(keys)
-        if missing := keys - main._looked_up - main._recalled.keys():
-            main._looked_up |= missing
-            for key, result in self.transaction.all(_RESULTS, buffer=main.buffer.id, keys=missing):
-                main._recalled[key] = unpack(result)
-        return {key: main._recalled[key] for key in keys if key in main._recalled}
+        return {key: unpack(row.result) for key, row in self.main.track(Result).some(keys).items()}
 
     def remember(self, results: Mapping[str, Any], *, for_good: bool = False) -> None:
-        main, at = self.main, None if for_good else self.now
-        main._recalled |= results
-        main._remembered += [(main.buffer.id, key, at, pack(result)) for key, result in results.items()]
+        """What is known already stays."""
+        known = self.main.track(Result)
+        for key in results.keys() - known.some(results).keys():
+            known.add(Result(key, None if for_good else self.now, pack(results[key])))
 
     def has_applied(self, request_id: str | None) -> bool:
         return request_id is not None and bool(self.recall([Memo.CHANGE.of(request_id)]))
@@ -258,29 +255,24 @@ class Ledger:
             self.remember(known)
         return known[key]
 
+    def _with_readers(self) -> list["Ledger"]:
+        """This one, and those of its readers that have been opened."""
+        return [self, *(self._readers or ())]
+
     def _all_tracked(self) -> list[Tracked[Any]]:
-        return [one for ledger in (self, *(self._readers or ())) for one in ledger._tracked.values()]
+        return [one for ledger in self._with_readers() for one in ledger._tracked.values()]
 
     def forget_groups(self) -> None:
-        for ledger in (self, *(self._readers or ())):
+        for ledger in self._with_readers():
             ledger.groups.forget()
 
     def mark(self) -> object:
         """Equal to an earlier mark only if nothing has been changed in between."""
         rows = [row for tracked in (self._rows, *self._all_tracked()) for _, _, row in tracked.changes()]
-        return self.transaction.changes, len(self._remembered), rows
-
-    def _save_counts(self) -> None:
-        # The counts must add up whenever they are written.
-        for tracked in self._all_tracked():
-            tracked.flush()
-        self._rows.flush()
+        return self.transaction.changes, rows
 
     def save(self) -> None:
-        """The last step before the commit."""
-        columns = "buffer_id", "id", "created_at", "result"
-        if self._remembered:
-            self.transaction.insert_many(schema.results, columns, self._remembered, skip_existing=True)
+        """The last step before the commit. The counts go last, since they must add up when written."""
         for tracked in self._all_tracked():
             tracked.flush()
         if self.transaction.changes or self._rows.changes():

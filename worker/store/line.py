@@ -96,16 +96,14 @@ class _Turn:
         self.woken = Awaited.NOTHING
         self._queues = {key: list(waiting) for key, (waiting, _) in self._standing.items()}
         self._due = {key for key, (_, due) in self._standing.items() if due}
-        if parts := [part for job in self.jobs for part in job.parts]:
-            large = sum([part.size for part in parts]) >= _WORTH_A_COMMIT
-            ledger, screened = writes.open_with(transaction, self._name, parts, large=large)
-            items, size = ledger.buffer.written, ledger.buffer.bytes_written
+        parts = [part for job in self.jobs for part in job.parts]
+        large = sum([part.size for part in parts]) >= _WORTH_A_COMMIT
+        ledger, screened = writes.open_with(transaction, self._name, parts, large=large)
+        items, size = ledger.buffer.written, ledger.buffer.bytes_written
+        if parts:
             outcomes = iter(writes.commit(ledger, screened))
             self.outcomes = {job: list(islice(outcomes, len(job.parts))) for job in self.jobs if job.parts}
             self._after_change(ledger)
-        else:
-            ledger = Ledger.open(transaction, self._name)
-            items, size = ledger.buffer.written, ledger.buffer.bytes_written
         for job in self.jobs:
             if job.operation is not None:
                 # Those who were there first get what a change has freed.

@@ -18,13 +18,9 @@ from rollq.worker.store.db.statements import LIMIT
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model.entities import Buffer
 from rollq.worker.store.model.groups import AMENDABLE, DROPPED_FOR_ALL, FACTS, Group, Hold, Member
-from rollq.worker.store.model.schema import groups
-from rollq.worker.store.model.tracking import GROUPS
 
 _facts = attrgetter(*FACTS)
-_STORED = (
-    GROUPS.own.where(groups.c.id.between(bindparam("low"), bindparam("high"))).order_by("id").limit(LIMIT)
-)
+_STORED = Group.own.where(Group.c.id.between(bindparam("low"), bindparam("high"))).order_by("id").limit(LIMIT)
 
 
 def declare(main: Ledger, name: str, config: ReaderConfig | None) -> Ledger:
@@ -99,7 +95,7 @@ def catch_up(reader: Ledger) -> bool:
         limit = -(-STEP // main.buffer.group_items)
         rows = main.all(_STORED, low=buffer.copied + 1, high=buffer.copy_until, limit=limit)
         known = reader.groups.some(row[0] for row in rows)
-        found = (GROUPS.read(row) for row in rows if row[0] not in known)
+        found = (Group.read(row) for row in rows if row[0] not in known)
         _take_in(reader, (group for group in found if group.hold != Hold.ASSEMBLING))
         buffer.copied = rows[-1][0] if len(rows) == limit else buffer.copy_until
     return buffer.copied < buffer.copy_until

@@ -14,12 +14,12 @@ from rollq.worker.store.db.statements import BUFFER, EACH, LIMIT, Each, Lookup, 
 from rollq.worker.store.model import schema
 from rollq.worker.store.model.cells import Tally
 from rollq.worker.store.model.groups import AMENDABLE, DROPPED_FOR_ALL, Group, Hold, Item, Lane, derive
-from rollq.worker.store.model.tracking import GROUPS, Tracked
+from rollq.worker.store.model.tracking import Tracked
 
 if TYPE_CHECKING:
     from rollq.worker.store.ledger import Ledger
 
-_c, _strays = schema.groups.c, schema.strays.c
+_c, _strays = Group.c, schema.strays.c
 _AT_OR_BEFORE = select(_c.id).where(_c.buffer_id == BUFFER, _c.id <= EACH).order_by(_c.id.desc()).limit(1)
 _LEADING_TO = select(_AT_OR_BEFORE.scalar_subquery()).select_from(Each())
 _OF_STRAYS = select(_strays.group_id).where(_strays.buffer_id == BUFFER)
@@ -46,7 +46,7 @@ def _shared_facts(group: Group) -> list[Any]:
 
 class WorkingSet(Tracked[Group]):
     def __init__(self, ledger: "Ledger") -> None:
-        super().__init__(GROUPS, ledger.transaction, ledger.buffer.id, locked=ledger.locked)
+        super().__init__(Group, ledger.transaction, ledger.buffer.id, locked=ledger.locked)
         self._ledger = ledger
         self.arrived: dict[int, Group] = {}
         self.amended: dict[int, Group] = {}
@@ -76,7 +76,7 @@ class WorkingSet(Tracked[Group]):
         return found
 
     def scan(
-        self, low: int, high: int, among: Query = GROUPS.own, *, backwards: bool = False, **values: Any
+        self, low: int, high: int, among: Query = Group.own, *, backwards: bool = False, **values: Any
     ) -> Iterator[Item]:
         """Copies of the items at these positions, in order: all `among` some groups, and a few others.
 
@@ -92,11 +92,11 @@ class WorkingSet(Tracked[Group]):
             # Groups that began earlier may reach in here.
             earlier = self._rows(_LEADING_TO, keys=[first]) + self._rows(_STRAYS_WITHIN, low=first, high=last)
             rows += self._rows(
-                GROUPS.by_key, keys={row[0] for row in earlier} - {None, *(row[0] for row in rows)}
+                Group.by_key, keys={row[0] for row in earlier} - {None, *(row[0] for row in rows)}
             )
             items = {
                 member.position: Item(group, member)
-                for group in map(GROUPS.read, rows)
+                for group in map(Group.read, rows)
                 for member in group.members
                 if first <= member.position <= last
             }
@@ -118,9 +118,9 @@ class WorkingSet(Tracked[Group]):
         for group in doomed:
             buffer.deleted += len(group.members)
             group.members = [member for member in group.members if member.lane == Lane.QUEUE]
-            tally.count(group, -1)
             buffer.deleted_stale += len(group.members)
             buffer.wasted += sum(not member.uses for member in group.members)
+        tally.count(doomed, -1)
         tally.save(self._transaction)
 
     def forget(self) -> None:
@@ -138,23 +138,32 @@ class WorkingSet(Tracked[Group]):
             policy.rank(group, derive(group, most_uses, weighted=weighted, rewarded=rewarded))
         if not (changes := self.changes()):
             return
-        tally, strays, is_main = Tally(buffer, weighted=weighted), [], self._ledger.reader is None
-        for group, stored, _ in changes:
-            before = None if stored is None else GROUPS.read(stored)
-            tally.count(group, +1)
-            if before is not None:
-                tally.count(before, -1)
-            if group.lane == Lane.QUEUE and group.id < buffer.evict_from:
-                buffer.evict_from = group.id
-            known = before.members[-1].position if before else 0
-            last = group.members[-1].position
-            if is_main and last > known and last != group.id + len(group.members) - 1:
-                strays += [(self._owner, position, group.id) for position in group.strays if position > known]
-            if buffer.readers and group.hold != Hold.ASSEMBLING:
-                if before is None or before.hold == Hold.ASSEMBLING:
-                    self.arrived[group.id] = group
-                elif _shared_facts(before) != _shared_facts(group):
-                    self.amended[group.id] = group
+        before = {stored[0]: Group.read(stored) for _, stored, _ in changes if stored}
+        after, tally = [group for group, _, _ in changes], Tally(buffer, weighted=weighted)
+        tally.count(after, +1)
+        tally.count(before.values(), -1)
+        buffer.evict_from = min([buffer.evict_from, *[one.id for one in after if one.lane == Lane.QUEUE]])
         self._save(changes)
-        self._transaction.insert_many(schema.strays, ("buffer_id", "position", "group_id"), strays)
         tally.save(self._transaction)
+        if self._ledger.reader is None:
+            self._list_strays(after, before)
+        for group in after if buffer.readers else ():
+            self._note_for_readers(group, before.get(group.id))
+
+    def _list_strays(self, groups: Sequence[Group], before: dict[int, Group]) -> None:
+        rows = [
+            (self._owner, position, group.id)
+            for group in groups
+            if group.members[-1].position >= group.id + len(group.members)
+            for position in group.strays
+            if group.id not in before or position > before[group.id].members[-1].position
+        ]
+        self._transaction.insert_many(schema.strays, ("buffer_id", "position", "group_id"), rows)
+
+    def _note_for_readers(self, group: Group, before: Group | None) -> None:
+        if group.hold == Hold.ASSEMBLING:
+            return
+        if before is None or before.hold == Hold.ASSEMBLING:
+            self.arrived[group.id] = group
+        elif _shared_facts(before) != _shared_facts(group):
+            self.amended[group.id] = group

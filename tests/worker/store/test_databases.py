@@ -15,6 +15,7 @@ from rollq.worker.store.db.sqlite import SQLite
 from rollq.worker.store.db.statements import Among
 from rollq.worker.store.db.urls import database_for
 from rollq.worker.store.model import schema
+from rollq.worker.store.model.entities import Buffer, Result
 
 
 def ask(sql):
@@ -34,7 +35,7 @@ def test_a_schema_newer_than_the_code_is_refused_untouched(direct):
     direct.transact(lambda t: t.connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'")))
     with pytest.raises(Unavailable, match="schema version 9999, which is newer than this rollq"):
         direct.run(direct.database.open())
-    assert direct.transact(ask(f"SELECT name FROM {schema.ledgers.name}")) == buffer
+    assert direct.transact(ask(f"SELECT name FROM {Buffer.table.name}")) == buffer
 
 
 def test_a_failed_transaction_leaves_nothing(direct):
@@ -47,7 +48,7 @@ def test_a_failed_transaction_leaves_nothing(direct):
 
     with pytest.raises(ZeroDivisionError):
         direct.change(buffer, fail)
-    assert direct.transact(ask(f"SELECT count(*) FROM {schema.results.name}")) == 0
+    assert direct.transact(ask(f"SELECT count(*) FROM {Result.table.name}")) == 0
 
 
 def test_commits_are_synced(direct):

@@ -18,6 +18,7 @@ from rollq.worker.store.fields import rewards
 from rollq.worker.store.ingest import staging
 from rollq.worker.store.managing import amendments, buffers, chores, expiry
 from rollq.worker.store.model import schema
+from rollq.worker.store.model.entities import Batch
 from rollq.worker.upkeep import Upkeep
 from tests.support.service import unique
 
@@ -85,7 +86,7 @@ def test_write_ids_expire_only_where_items_do(direct):
 
 
 def numbers(direct):
-    return sorted(direct.transact(lambda t: t.column(select(schema.batches.c.number))))
+    return sorted(direct.transact(lambda t: t.column(select(Batch.c.number))))
 
 
 def test_old_batch_records_expire_unless_they_are_open_or_can_be_replayed(direct):
@@ -159,7 +160,7 @@ def test_a_deleted_buffer_leaves_no_row_and_takes_no_other(direct):
 
     def add_an_experiments_rows(ledger):
         for name in ("jobs", "turns", "turn_pieces", "versions", "evaluations", "failures", "rollbacks"):
-            table = getattr(schema, name)
+            table = schema.metadata.tables[f"rollq_{name}"]
             row = {column.name: column.type.python_type() for column in table.c}
             row["buffer_id"] = ledger.buffer.id
             ledger.transaction.insert_many(table, tuple(row), [tuple(row.values())])

@@ -7,15 +7,14 @@ from rollq.core.errors import BufferFull
 from rollq.core.limits import MIN_INT
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model import cells
-from rollq.worker.store.model.groups import Floor, Hold, Lane
+from rollq.worker.store.model.entities import Consumer
+from rollq.worker.store.model.groups import Floor, Group, Hold, Lane
 from rollq.worker.store.model.queue import Queue, in_lane
-from rollq.worker.store.model.schema import consumers, groups
-from rollq.worker.store.model.tracking import CONSUMERS, GROUPS
 from rollq.worker.store.policies.base import servable
 from rollq.worker.store.policies.selection import Selection
 
-_WAITING = CONSUMERS.own.where(consumers.c.waiting.is_not(None), consumers.c.unit.is_not(None))
-_GIVEN_UP = in_lane(Lane.HELD).where(groups.c.hold == Hold.ASSEMBLING, ~groups.c.planned)
+_WAITING = Consumer.own.where(Consumer.c.waiting.is_not(None), Consumer.c.unit.is_not(None))
+_GIVEN_UP = in_lane(Lane.HELD).where(Group.c.hold == Hold.ASSEMBLING, ~Group.c.planned)
 
 
 def waiting_reads(ledger: Ledger) -> list[Selection]:
@@ -60,7 +59,7 @@ def holds_too_many(ledger: Ledger, promised: int = 0) -> bool:
     over = ledger.buffer.waiting + promised - ledger.config.max_held
     if over >= 0 and ledger.config.group_size:
         # Nobody is going to complete these, so waiting for them would last until their timeout.
-        over -= sum(len(GROUPS.read(row).live) for row in ledger.all(_GIVEN_UP))
+        over -= sum(len(Group.read(row).live) for row in ledger.all(_GIVEN_UP))
     return over >= 0
 
 

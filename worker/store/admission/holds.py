@@ -8,12 +8,10 @@ from rollq.worker.store.db.statements import BUFFER, LIMIT, ZERO, Lookup
 from rollq.worker.store.ledger import STEP, Awaited, Ledger
 from rollq.worker.store.model.groups import Group, Hold, Lane, Member
 from rollq.worker.store.model.queue import in_lane
-from rollq.worker.store.model.schema import groups
-from rollq.worker.store.model.tracking import GROUPS
 from rollq.worker.store.payloads import pieces
 
-_c = groups.c
-_WITH_HANDLE = GROUPS.rows.where(_c.scope == BUFFER)
+_c = Group.c
+_WITH_HANDLE = Group.every.where(_c.scope == BUFFER)
 BY_HANDLE = Lookup(_WITH_HANDLE, _c.handle)
 # Adding zero keeps the planner from reaching these through all of the buffer's held groups.
 _OPEN = Lookup(_WITH_HANDLE.where(_c.lane + ZERO == Lane.HELD, _c.hold == Hold.ASSEMBLING), _c.handle)

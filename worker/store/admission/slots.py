@@ -12,18 +12,17 @@ from rollq.worker.store.admission import capacity
 from rollq.worker.store.ledger import Awaited, Ledger, Memo, Waiting
 from rollq.worker.store.model.entities import Slot
 from rollq.worker.store.model.groups import Group, Hold, Lane
-from rollq.worker.store.model.tracking import SLOTS
 from rollq.worker.store.policies import paced
 
 log = logging.getLogger(__name__)
 
 # How often a refusal is noted for the reasons that a stall gives, and for how long it then counts.
 _NOTE_EVERY, REFUSED_LATELY = 10.0, 45.0
-_SOURCES = SLOTS.own.with_only_columns(SLOTS.table.c.source).distinct()
+_SOURCES = Slot.own.with_only_columns(Slot.c.source).distinct()
 
 
 def every(ledger: Ledger) -> list[Slot]:
-    return ledger.slots.load(SLOTS.own) if ledger.buffer.slots else []
+    return ledger.slots.load(Slot.own) if ledger.buffer.slots else []
 
 
 def unfilled(ledger: Ledger) -> list[Slot]:

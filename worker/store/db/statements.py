@@ -19,6 +19,7 @@ from sqlalchemy import (
     Table,
     bindparam,
     literal_column,
+    select,
 )
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import NullType
@@ -45,6 +46,7 @@ class Now(FunctionElement[float]):
 
 NOW = Now() + bindparam("skew", type_=Double())
 """That clock, as far ahead as the worker's `Clock` has been moved."""
+_TIME = select(NOW)
 
 
 class Among(FunctionElement[bool]):
@@ -130,13 +132,11 @@ class Transaction(abc.ABC):
             sql, [parameters[name] if name in parameters else constants[name] for name in names]
         )
 
-    def first(self, statement: Statement, **parameters: Any) -> Sequence[Any] | None:
-        rows = self.all(statement, **parameters)
-        return rows[0] if rows else None
-
     def scalar(self, statement: Statement, **parameters: Any) -> Any:
-        row = self.first(statement, **parameters)
-        return None if row is None else row[0]
+        return next(iter(self.column(statement, **parameters)), None)
+
+    def now(self) -> float:
+        return float(self.scalar(_TIME))
 
     def column(self, statement: Statement, **parameters: Any) -> list[Any]:
         return [row[0] for row in self.all(statement, **parameters)]

@@ -6,25 +6,25 @@ from collections.abc import Iterable, Sequence
 from sqlalchemy import ColumnElement, bindparam, literal_column, select
 
 from rollq.core.limits import REQUEST_LIFETIME
+from rollq.core.packing import pack
 from rollq.worker.store.db.statements import BUFFER, ZERO
 from rollq.worker.store.ledger import Awaited, Ledger
 from rollq.worker.store.model import formats
 from rollq.worker.store.model.entities import Batch, Consumer
 from rollq.worker.store.model.formats import Line, Ranks
 from rollq.worker.store.model.groups import Item, Member
-from rollq.worker.store.model.schema import batches, manifests
-from rollq.worker.store.model.tracking import BATCHES
+from rollq.worker.store.model.schema import manifests
 from rollq.worker.store.policies.base import Unit
 
 _KEYS = "consumer_id", "number"
-_c = batches.c
+_c = Batch.c
 IS_OPEN = _c.status == literal_column("'open'")
 IS_ACKNOWLEDGED = _c.status == literal_column("'acknowledged'")
 # Written as the partial index has it, which SQLite needs to the letter.
 IS_PINNED: ColumnElement[bool] = literal_column("pinned")
 FROM_NUMBER = _c.number >= bindparam("number")
 # Adding zero keeps the planner from reaching a consumer's batches through all of the buffer's.
-OF_CONSUMER = BATCHES.rows.where(_c.consumer_id == bindparam("consumer"), _c.buffer_id + ZERO == BUFFER)
+OF_CONSUMER = Batch.every.where(_c.consumer_id == bindparam("consumer"), _c.buffer_id + ZERO == BUFFER)
 IN_ORDER = OF_CONSUMER.order_by(_c.number)
 _OPEN = IN_ORDER.where(IS_OPEN)
 _LATER = IN_ORDER.where(FROM_NUMBER)
@@ -42,7 +42,7 @@ def unacknowledged(ledger: Ledger, consumer: Consumer) -> list[Batch]:
 
 
 def lines_of(ledger: Ledger, batch: Batch) -> list[Line]:
-    return formats.LINES.read(
+    return formats.unpack_lines(
         ledger.transaction.scalar(_LINES, consumer=batch.consumer_id, number=batch.number)
     )
 
@@ -91,7 +91,7 @@ def fill(ledger: Ledger, batch: Batch, units: Sequence[Unit], chances: Sequence[
                     *(member.position, record.stored, member.size, member.take_use(), group.id),
                     member.reward if member.reward_was_late or of_experiment else None,
                     *(member.resets, member.tokens, member.version, group.source, member.priority),
-                    formats.LATE_FIELDS.write(member.late) if member.late else None,
+                    pack(member.late) if member.late else None,
                     chance,
                     *(record.first if record.members > 1 else 0, member.rank, record.members, member.run),
                     member.trained,
@@ -100,7 +100,7 @@ def fill(ledger: Ledger, batch: Batch, units: Sequence[Unit], chances: Sequence[
     batch.status, batch.pinned, batch.lapses_at = "open", True, None
     batch.oldest = min([line.position for line in lines])
     batch.units, batch.sources = len(units), dict(Counter([unit.group.source for unit in units]))
-    row = batch.consumer_id, batch.number, formats.LINES.write(lines)
+    row = batch.consumer_id, batch.number, pack(lines)
     ledger.transaction.insert_many(manifests, (*_KEYS, "lines"), [row])
     ledger.buffer.served += len(lines)
     _count_turns(ledger, batch, +1)
@@ -212,5 +212,5 @@ def pin_items(ledger: Ledger, lines: Sequence[Line], change: int) -> int:
 
 def cut_short(ledger: Ledger, batch: Batch, rest: Sequence[Line]) -> None:
     """Leave only these lines in the batch of a consumer that is being undone."""
-    row = formats.LINES.write(list(rest)), batch.consumer_id, batch.number
+    row = pack(list(rest)), batch.consumer_id, batch.number
     ledger.transaction.update_many(manifests, _KEYS, ("lines",), [row])

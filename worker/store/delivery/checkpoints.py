@@ -11,11 +11,10 @@ from rollq.worker.store.db.statements import LIMIT
 from rollq.worker.store.delivery import batches, consumers
 from rollq.worker.store.delivery.batches import FROM_NUMBER, IN_ORDER, IS_ACKNOWLEDGED
 from rollq.worker.store.ledger import STEP, Ledger
-from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Batch, Consumer
 
-_c = schema.batches.c
-_WITH_CHECKPOINTS = consumers.PRESENT.where(schema.consumers.c.checkpoints != "[]")
+_c = Batch.c
+_WITH_CHECKPOINTS = consumers.PRESENT.where(Consumer.c.checkpoints != "[]")
 _UNPINNED_FROM = IN_ORDER.where(IS_ACKNOWLEDGED, FROM_NUMBER, ~_c.pinned).limit(LIMIT)
 _PINNED_BELOW = IN_ORDER.where(IS_ACKNOWLEDGED, batches.IS_PINNED, ~FROM_NUMBER).limit(LIMIT)
 _FIRST_FROM = IN_ORDER.where(FROM_NUMBER, batches.IS_OPEN | IS_ACKNOWLEDGED).limit(1)

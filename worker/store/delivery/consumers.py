@@ -12,22 +12,19 @@ from rollq.worker.store import epochs
 from rollq.worker.store.db.statements import LIMIT
 from rollq.worker.store.delivery import batches
 from rollq.worker.store.ledger import STEP, Awaited, Ledger
-from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Batch, Consumer
-from rollq.worker.store.model.tracking import CONSUMERS
 
-_consumers, _batches = schema.consumers.c, schema.batches.c
-PRESENT = CONSUMERS.own.where(~_consumers.dropped)
-_NAMED = CONSUMERS.own.where(_consumers.name == bindparam("name"))
-_KNOWN_AS = PRESENT.where(or_(_consumers.name == bindparam("name"), _consumers.id == bindparam("name")))
-_DROPPED = CONSUMERS.own.where(_consumers.dropped).limit(1)
-_READING = CONSUMERS.own.with_only_columns(_consumers.floor, _consumers.unit, _consumers.version).where(
-    _consumers.active, _consumers.unit.is_not(None)
+PRESENT = Consumer.own.where(~Consumer.c.dropped)
+_NAMED = Consumer.own.where(Consumer.c.name == bindparam("name"))
+_KNOWN_AS = PRESENT.where(or_(Consumer.c.name == bindparam("name"), Consumer.c.id == bindparam("name")))
+_DROPPED = Consumer.own.where(Consumer.c.dropped).limit(1)
+_READING = Consumer.own.with_only_columns(Consumer.c.floor, Consumer.c.unit, Consumer.c.version).where(
+    Consumer.c.active, Consumer.c.unit.is_not(None)
 )
 _ENDS = batches.IN_ORDER.where(
-    batches.FROM_NUMBER, _batches.status == "end", _batches.taken_in == bindparam("epoch")
+    batches.FROM_NUMBER, Batch.c.status == "end", Batch.c.taken_in == bindparam("epoch")
 )
-_LAST_PINNED = batches.OF_CONSUMER.where(batches.IS_PINNED).order_by(_batches.number.desc()).limit(1)
+_LAST_PINNED = batches.OF_CONSUMER.where(batches.IS_PINNED).order_by(Batch.c.number.desc()).limit(1)
 _SOME_BATCHES = batches.IN_ORDER.limit(LIMIT)
 
 

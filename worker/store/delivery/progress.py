@@ -7,12 +7,10 @@ from rollq.core.limits import MAX_SHARE_ITEMS, MIN_INT
 from rollq.worker import messages
 from rollq.worker.store.delivery import consumers
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.model.entities import Consumer
-from rollq.worker.store.model.schema import batches
-from rollq.worker.store.model.tracking import BATCHES
+from rollq.worker.store.model.entities import Batch, Consumer
 from rollq.worker.store.policies import paced
 
-_FOR_VERSIONS_FROM = BATCHES.own.where(batches.c.version >= bindparam("version"))
+_FOR_VERSIONS_FROM = Batch.own.where(Batch.c.version >= bindparam("version"))
 
 
 def check(ledger: Ledger, request: messages.Read) -> None:

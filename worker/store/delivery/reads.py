@@ -9,23 +9,21 @@ from rollq.worker.store.db.statements import BUFFER
 from rollq.worker.store.delivery import batches, consumers, progress, recorded
 from rollq.worker.store.delivery.recorded import Served, Verdict
 from rollq.worker.store.ledger import Awaited, Ledger, Waiting
-from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Consumer
+from rollq.worker.store.model.entities import Batch, Consumer
 from rollq.worker.store.policies import paced
 from rollq.worker.store.policies.base import Want
 from rollq.worker.store.policies.selection import Choice, Selection
 
-_consumers, _batches = schema.consumers.c, schema.batches.c
 _LEASED = (
-    select(_batches.number)
-    .join(schema.consumers, _consumers.id == _batches.consumer_id)
-    .where(_consumers.buffer_id == BUFFER, _consumers.name.is_(None), _consumers.id != bindparam("consumer"))
+    select(Batch.c.number)
+    .join(Consumer.table, Consumer.c.id == Batch.c.consumer_id)
+    .where(Consumer.c.buffer_id == BUFFER, Consumer.c.name.is_(None), Consumer.c.id != bindparam("consumer"))
     .where(batches.IS_OPEN)
     .limit(1)
 )
-_LEASED_BY_THE_BUSY = _LEASED.where(or_(~_consumers.at_end, _consumers.dropped))
+_LEASED_BY_THE_BUSY = _LEASED.where(or_(~Consumer.c.at_end, Consumer.c.dropped))
 _A_READ_WAITS = (
-    select(_consumers.id).where(_consumers.buffer_id == BUFFER, _consumers.waiting.is_not(None)).limit(1)
+    select(Consumer.c.id).where(Consumer.c.buffer_id == BUFFER, Consumer.c.waiting.is_not(None)).limit(1)
 )
 
 Outcome = Served | Waiting | Verdict

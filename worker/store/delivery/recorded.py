@@ -14,7 +14,6 @@ from rollq.worker.store import epochs
 from rollq.worker.store.delivery import batches, consumers, progress
 from rollq.worker.store.delivery.shares import Shares
 from rollq.worker.store.ledger import Awaited, Ledger
-from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import SEVERAL, Batch, Consumer
 from rollq.worker.store.model.formats import Line
 from rollq.worker.store.model.groups import WITHDRAWN
@@ -22,7 +21,7 @@ from rollq.worker.store.model.groups import WITHDRAWN
 _TRAINED_FROM = batches.IN_ORDER.where(batches.FROM_NUMBER).limit(1)
 _NEXT_TO_REPLAY = {
     False: _TRAINED_FROM.where(batches.IS_ACKNOWLEDGED),
-    True: _TRAINED_FROM.where(batches.IS_ACKNOWLEDGED | (schema.batches.c.status == "undone")),
+    True: _TRAINED_FROM.where(batches.IS_ACKNOWLEDGED | (Batch.c.status == "undone")),
 }
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.model.experiment import Status
-from rollq.worker.store.model.tracking import JOBS, OPEN_JOBS
+from rollq.worker.store.model.experiment import OPEN_JOBS, Job, Status
 from rollq.worker.store.policies.selection import Selection
 
 
@@ -29,7 +28,7 @@ def explain(ledger: Ledger, selection: Selection) -> Iterator[str]:
         yield f"{state.failed_in_a_row} groups in a row have failed, so episodes are dealt one at a time"
     if state.last_failure and (state.outage or state.counts.waiting_jobs):
         yield f"the last attempt failed with {state.last_failure!r}"
-    jobs = ledger.track(JOBS).load(OPEN_JOBS) if state.counts.open_jobs else []
+    jobs = ledger.track(Job).load(OPEN_JOBS) if state.counts.open_jobs else []
     if waiting := sum(one.status == Status.WAITING for job in jobs for one in job.episodes):
         yield f"{waiting} episodes wait for an explorer"
     busy = {job.source for job in jobs if any(one.is_open for one in job.episodes)}

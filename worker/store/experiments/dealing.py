@@ -15,14 +15,12 @@ from rollq.worker.store.experiments import jobs, tasks, versions
 from rollq.worker.store.experiments.jobs import Attempt
 from rollq.worker.store.experiments.settings import config_of, state_of
 from rollq.worker.store.ledger import Ledger, Memo, Waiting
-from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Slot
 from rollq.worker.store.model.experiment import Episode, Job, Pass, Stage, Status, Version
-from rollq.worker.store.model.tracking import JOBS
 from rollq.worker.store.policies.paced import Plan
 
-_c = schema.jobs.c
-_WAITING = JOBS.own.where(
+_c = Job.c
+_WAITING = Job.own.where(
     literal_column("waiting"),
     # An evaluation that is of none of the sources is for any explorer.
     or_(Among(_c.source, "sources"), ~Among(_c.source, "known")),
@@ -31,7 +29,7 @@ _WAITING = JOBS.own.where(
 ).limit(1)
 _OLDEST_WAITING, _LONGEST_UNTRIED = _WAITING.order_by(_c.number), _WAITING.order_by(_c.since)
 _AGAIN = (
-    JOBS.own.where(_c.stage == literal_column(str(Stage.AGAIN)), _c.source == bindparam("source"))
+    Job.own.where(_c.stage == literal_column(str(Stage.AGAIN)), _c.source == bindparam("source"))
     .order_by(_c.since, _c.number)
     .limit(1)
 )
@@ -92,7 +90,7 @@ def _lease(ledger: Ledger, attempt: Attempt, request: messages.Deal, index: int)
 
 
 def _of_ticket(ledger: Ledger, number: int | None, ticket: str) -> list[Attempt]:
-    job: Job | None = None if number is None else ledger.track(JOBS).get(number)
+    job = None if number is None else ledger.track(Job).get(number)
     return [one for one in jobs.open_attempts(job) if one.episode.ticket == ticket] if job else []
 
 
@@ -130,7 +128,7 @@ class _Search:
     def _unfinished(self, *, oldest: bool) -> Job | None:
         if not self._state.counts.waiting_jobs:
             return None
-        found: list[Job] = self._ledger.track(JOBS).load(
+        found = self._ledger.track(Job).load(
             _OLDEST_WAITING if oldest else _LONGEST_UNTRIED,
             sources=list(self._sources),
             known=list(self._config.tasks),
@@ -196,7 +194,7 @@ class _Search:
 
     def _again(self, source: str) -> "_Task | None":
         way = self._state.ways[source]
-        for earlier in self._ledger.track(JOBS).load(_AGAIN, source=source) if way.again else ():
+        for earlier in self._ledger.track(Job).load(_AGAIN, source=source) if way.again else ():
             earlier.stage, way.again = Stage.CLOSED, way.again - 1
             return source, earlier.tasks, earlier.tasks_id, earlier.position, earlier.epoch
         return None
@@ -206,7 +204,7 @@ class _Search:
         counts.jobs += 1
         counts.open_jobs += 1
         job = Job(counts.jobs, *task, evaluation, step, ledger.now, [Episode() for _ in range(size)])
-        ledger.track(JOBS).add(job)
+        ledger.track(Job).add(job)
         if evaluation is None:
             ledger.slots.add(Slot(job.slot, job.source, step, self._holder, ledger.now, math.inf, math.inf))
             ledger.buffer.slots += 1

@@ -12,10 +12,8 @@ from rollq.worker.store.experiments.settings import config_of, state_of
 from rollq.worker.store.ledger import Awaited, Ledger
 from rollq.worker.store.model.experiment import Evaluation, Stage
 from rollq.worker.store.model.groups import WITHDRAWN, Group
-from rollq.worker.store.model.schema import evaluations
-from rollq.worker.store.model.tracking import EVALUATIONS
 
-OF_VERSIONS_FROM = EVALUATIONS.own.where(evaluations.c.version >= bindparam("version"))
+OF_VERSIONS_FROM = Evaluation.own.where(Evaluation.c.version >= bindparam("version"))
 
 
 def begin(ledger: Ledger, request: messages.Evaluate) -> None:
@@ -29,7 +27,7 @@ def begin(ledger: Ledger, request: messages.Evaluate) -> None:
         )
     if state.ended:
         return
-    earlier = ledger.track(EVALUATIONS).load(OF_VERSIONS_FROM, version=version.number)
+    earlier = ledger.track(Evaluation).load(OF_VERSIONS_FROM, version=version.number)
     if any((one.version, one.tasks) == (version.number, request.tasks) for one in earlier):
         return
     if not (way := tasks.begin(ledger.transaction, request.tasks, None)).size:
@@ -38,7 +36,7 @@ def begin(ledger: Ledger, request: messages.Evaluate) -> None:
     source = request.source or next(iter(fitting), request.tasks)
     state.counts.evaluations += 1
     number = state.counts.evaluations
-    ledger.track(EVALUATIONS).add(
+    ledger.track(Evaluation).add(
         Evaluation(number, version.number, request.tasks, source, request.episodes, way)
     )
     state.evaluating.append(number)

@@ -8,9 +8,17 @@ from rollq.worker.store.admission import holds, slots
 from rollq.worker.store.experiments import journal_rows
 from rollq.worker.store.experiments.settings import config_of, state_of
 from rollq.worker.store.ledger import Awaited, Ledger
-from rollq.worker.store.model.experiment import Episode, Evaluation, Failure, Job, Outage, Stage, Status
+from rollq.worker.store.model.experiment import (
+    OPEN_JOBS,
+    Episode,
+    Evaluation,
+    Failure,
+    Job,
+    Outage,
+    Stage,
+    Status,
+)
 from rollq.worker.store.model.groups import Group, Hold
-from rollq.worker.store.model.tracking import EVALUATIONS, FAILURES, JOBS, OPEN_JOBS
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
@@ -32,7 +40,7 @@ def find(ledger: Ledger, ids: Iterable[AttemptId]) -> list[Attempt]:
     """Those of these attempts that are open, or have finished and not been rolled back."""
     state_of(ledger)
     wanted = dict.fromkeys(ids)
-    found: dict[int, Job] = ledger.track(JOBS).some(one.group for one in wanted)
+    found = ledger.track(Job).some(one.group for one in wanted)
     return [
         Attempt(job, run)
         for number, run, ticket in wanted
@@ -46,7 +54,7 @@ def find_open(ledger: Ledger, ids: Iterable[AttemptId]) -> list[Attempt]:
 
 
 def every_open(ledger: Ledger) -> list[Job]:
-    return ledger.track(JOBS).load(OPEN_JOBS) if state_of(ledger).counts.open_jobs else []
+    return ledger.track(Job).load(OPEN_JOBS) if state_of(ledger).counts.open_jobs else []
 
 
 def open_attempts(job: Job) -> list[Attempt]:
@@ -54,7 +62,7 @@ def open_attempts(job: Job) -> list[Attempt]:
 
 
 def evaluation_of(ledger: Ledger, number: int) -> Evaluation:
-    evaluation: Evaluation | None = ledger.track(EVALUATIONS).get(number)
+    evaluation = ledger.track(Evaluation).get(number)
     assert evaluation is not None
     return evaluation
 
@@ -77,7 +85,7 @@ def _end(ledger: Ledger, attempt: Attempt, how: Literal["failed", "cancelled"], 
     counts.failed_attempts += how == "failed"
     counts.cancelled_attempts += how == "cancelled"
     number, task = counts.failed_attempts + counts.cancelled_attempts, task_id(job.tasks, job.position)
-    ledger.track(FAILURES).add(
+    ledger.track(Failure).add(
         Failure(number, attempt.id, job.source, task, episode.step, how, reason, episode.dealt_at)
     )
     if state.outage and state.outage.probe == attempt.id:

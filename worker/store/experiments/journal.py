@@ -19,12 +19,10 @@ from rollq.worker.store.experiments import jobs, journal_rows, versions
 from rollq.worker.store.experiments.jobs import Attempt
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model.experiment import Entry, Episode, Journal, Status
-from rollq.worker.store.model.schema import turns
-from rollq.worker.store.model.tracking import ENTRIES
 
 REVOKED = "it may have tokens of a version that has been revoked"
 _LOST: Reply = {"status": "lost"}
-_NUMBERED = ENTRIES.own.where(*(turns.c[name] == bindparam(name) for name in ("job", "run", "number")))
+_NUMBERED = Entry.own.where(*(Entry.c[name] == bindparam(name) for name in ("job", "run", "number")))
 
 
 def _taking_turns(ledger: Ledger, episode: AttemptId) -> Attempt | None:
@@ -74,7 +72,7 @@ def _first_with(attempt: Attempt, body: bytes) -> str:
 def _add(ledger: Ledger, attempt: Attempt, call: str, body: bytes) -> Entry:
     episode = attempt.episode
     episode.calls, episode.has_rows = episode.calls + 1, True
-    ledger.track(ENTRIES).add(entry := Entry(attempt.job.number, attempt.run, call, episode.calls, body))
+    ledger.track(Entry).add(entry := Entry(attempt.job.number, attempt.run, call, episode.calls, body))
     return entry
 
 
@@ -114,7 +112,7 @@ def note(ledger: Ledger, episode: AttemptId, call: messages.Begun) -> Entry | No
         return None
     own, retried = call.id, _first_with(attempt, call.body)
     ids = [own, retried, call.after[0]] if call.after else [own, retried]
-    found = ledger.track(ENTRIES).some(ids, job=attempt.job.number, run=attempt.run)
+    found = ledger.track(Entry).some(ids, job=attempt.job.number, run=attempt.run)
     if call.after and call.after not in [(one.id, one.upload) for one in found.values()]:
         return None
     return found.get(own) or found.get(retried) or _add(ledger, attempt, own, call.body)
@@ -137,7 +135,7 @@ def stash(ledger: Ledger, request: messages.Stash) -> Reply:
 def save(ledger: Ledger, request: messages.Save) -> Reply:
     if (attempt := _taking_turns(ledger, request.episode)) is None:
         return _LOST
-    (job, run), episode, table = attempt, attempt.episode, ledger.track(ENTRIES)
+    (job, run), episode, table = attempt, attempt.episode, ledger.track(Entry)
     if request.call is None:
         entry = table.get(request.upload, job=job.number, run=run)
     elif (entry := note(ledger, request.episode, request.call)) is None:
@@ -182,7 +180,7 @@ def _check(ledger: Ledger, attempt: Attempt, request: messages.Save, stored: Jou
 def _drop_earlier_state(ledger: Ledger, attempt: Attempt) -> None:
     (job, run), saved = attempt, attempt.episode.saved.entries
     for entry in (
-        ledger.track(ENTRIES).load(_NUMBERED, job=job.number, run=run, number=saved - 1) if saved else ()
+        ledger.track(Entry).load(_NUMBERED, job=job.number, run=run, number=saved - 1) if saved else ()
     ):
         if entry.extra_size:
             journal_rows.drop(ledger, job.number, run, f"{entry.upload}/extra")

@@ -1,6 +1,6 @@
 """An experiment's figures and history. Nothing here changes anything."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -19,49 +19,35 @@ from rollq.worker.store.experiments import evaluations, jobs, steps, versions
 from rollq.worker.store.experiments.settings import config_of, state_of
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing.history import BATCH_STATES
-from rollq.worker.store.model import schema
-from rollq.worker.store.model.experiment import Evaluation, Status
-from rollq.worker.store.model.groups import Lane
+from rollq.worker.store.model.entities import Batch
+from rollq.worker.store.model.experiment import OPEN_JOBS, Evaluation, Failure, Job, Rollback, Status, Version
+from rollq.worker.store.model.groups import Group, Lane
 from rollq.worker.store.model.queue import in_lane
-from rollq.worker.store.model.tracking import (
-    BATCHES,
-    EVALUATIONS,
-    FAILURES,
-    JOBS,
-    OPEN_JOBS,
-    ROLLBACKS,
-    VERSIONS,
-    Shape,
-)
+from rollq.worker.store.model.rows import R
 
 _PAGE = 500
-_HELD_EVALUATIONS = in_lane(Lane.HELD).where(schema.groups.c.evaluation.is_not(None))
+_HELD_EVALUATIONS = in_lane(Lane.HELD).where(Group.c.evaluation.is_not(None))
 _Rows = Iterator[tuple[int, list[Reply]]]
 """What to tell of each row, with its number."""
 
 
-def _paged(shape: Shape[Any], query: Query | None = None) -> Callable[..., list[Any]]:
-    number = shape.table.c.number
-    page = (
-        (shape.own if query is None else query)
-        .where(number > bindparam("after"))
-        .order_by(number)
-        .limit(LIMIT)
-    )
-    return lambda ledger, after, **more: ledger.track(shape).load(page, after=after, limit=_PAGE, **more)
+def _paged(kind: type[R], query: Query | None = None) -> Callable[..., list[R]]:
+    later = (kind.own if query is None else query).where(kind.c.number > bindparam("after"))
+    page = later.order_by(kind.c.number).limit(LIMIT)
+    return lambda ledger, after, **more: ledger.track(kind).load(page, after=after, limit=_PAGE, **more)
 
 
-_versions, _rollbacks, _failures = _paged(VERSIONS), _paged(ROLLBACKS), _paged(FAILURES)
-_evaluations, _open_jobs = _paged(EVALUATIONS), _paged(JOBS, OPEN_JOBS)
-_batches = _paged(BATCHES, batches.OF_CONSUMER)
+_versions, _rollbacks, _failures = _paged(Version), _paged(Rollback), _paged(Failure)
+_evaluations, _open_jobs = _paged(Evaluation), _paged(Job, OPEN_JOBS)
+_batches = _paged(Batch, batches.OF_CONSUMER)
 
 
-def _plain(rows: list[Struct]) -> _Rows:
+def _plain(rows: Sequence[Struct]) -> _Rows:
     return ((fields["number"], [fields]) for fields in map(asdict, rows))
 
 
 def _evaluation_rows(ledger: Ledger, after: int) -> _Rows:
-    found: dict[int, Evaluation] = {one.number: replace(one) for one in _evaluations(ledger, after)}
+    found = {one.number: replace(one) for one in _evaluations(ledger, after)}
     for group in ledger.groups.load(_HELD_EVALUATIONS) if found and ledger.buffer.waiting else ():
         if group.evaluation in found:
             evaluations.count_rewards(found[group.evaluation], group)

@@ -16,23 +16,20 @@ from rollq.worker.store.experiments import evaluations, jobs, journal, settings,
 from rollq.worker.store.experiments.settings import state_of
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.managing import amendments
-from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Consumer
-from rollq.worker.store.model.experiment import Job, Rollback, Stage, Undoing
+from rollq.worker.store.model.entities import Batch, Consumer
+from rollq.worker.store.model.experiment import Evaluation, Job, Rollback, Stage, Undoing
 from rollq.worker.store.model.groups import Item
-from rollq.worker.store.model.tracking import EVALUATIONS, JOBS, ROLLBACKS
 
-_jobs = schema.jobs.c
 _LAST_LIVE = (
     batches.OF_CONSUMER.where(batches.FROM_NUMBER, batches.IS_OPEN | batches.IS_ACKNOWLEDGED)
-    .order_by(schema.batches.c.number.desc())
+    .order_by(Batch.c.number.desc())
     .limit(1)
 )
 _TOUCHED = (
-    JOBS.own.where(
-        _jobs.number > bindparam("after"), _jobs.newest > bindparam("step"), _jobs.stage <= Stage.DONE
+    Job.own.where(
+        Job.c.number > bindparam("after"), Job.c.newest > bindparam("step"), Job.c.stage <= Stage.DONE
     )
-    .order_by(_jobs.number)
+    .order_by(Job.c.number)
     .limit(LIMIT)
 )
 
@@ -61,13 +58,13 @@ def begin(ledger: Ledger, step: int) -> bool:
     settings.reopen(ledger)
     jobs.cancel(ledger, [one for one in attempts if one.episode.version in revoked], journal.REVOKED)
     if revoked:
-        later = ledger.track(EVALUATIONS).load(evaluations.OF_VERSIONS_FROM, version=min(revoked))
+        later = ledger.track(Evaluation).load(evaluations.OF_VERSIONS_FROM, version=min(revoked))
         evaluations.cancel(ledger, {one.number for one in later if one.version in revoked}, journal.REVOKED)
 
     state.suspect = step, max(last, state.suspect[1] if state.suspect else 0)
     state.rolled_back_to, state.undoing = step, Undoing(step, number)
     state.counts.rollbacks += 1
-    ledger.track(ROLLBACKS).add(Rollback(state.counts.rollbacks, step, ledger.now))
+    ledger.track(Rollback).add(Rollback(state.counts.rollbacks, step, ledger.now))
     return True
 
 
@@ -99,9 +96,7 @@ def go_on(ledger: Ledger) -> bool:
         room -= max(last[0].units * (ledger.config.group_size or 1), 16)
     if room > 0:
         limit = -(-room // (ledger.config.group_size or 1))
-        touched: list[Job] = ledger.track(JOBS).load(
-            _TOUCHED, after=undoing.after_job, step=undoing.step, limit=limit
-        )
+        touched = ledger.track(Job).load(_TOUCHED, after=undoing.after_job, step=undoing.step, limit=limit)
         _discard(ledger, touched)
         if len(touched) == limit:
             undoing.after_job = touched[-1].number
@@ -125,6 +120,6 @@ def _discard(ledger: Ledger, touched: list[Job]) -> None:
         jobs.close(
             ledger, job, Stage.AGAIN if job.evaluation is None else Stage.CLOSED, "discarded", journal.REVOKED
         )
-    record: Rollback | None = ledger.track(ROLLBACKS).get(state_of(ledger).counts.rollbacks)
+    record = ledger.track(Rollback).get(state_of(ledger).counts.rollbacks)
     assert record is not None
     record.discarded_groups += len(groups)

@@ -11,17 +11,13 @@ from rollq.worker.store.delivery import checkpoints, consumers
 from rollq.worker.store.experiments import versions
 from rollq.worker.store.experiments.settings import state_of
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.model.entities import Consumer
+from rollq.worker.store.model.entities import Batch, Consumer
 from rollq.worker.store.model.experiment import Start, Version
-from rollq.worker.store.model.schema import batches
-from rollq.worker.store.model.tracking import BATCHES
 from rollq.worker.store.policies import paced
 
 _SAVES_KEPT = 3
-_FIRST_AT = BATCHES.own.where(batches.c.version == bindparam("version")).order_by(batches.c.number).limit(1)
-_LAST_VERSION = BATCHES.own.with_only_columns(func.max(batches.c.version)).where(
-    batches.c.version.is_not(None)
-)
+_FIRST_AT = Batch.own.where(Batch.c.version == bindparam("version")).order_by(Batch.c.number).limit(1)
+_LAST_VERSION = Batch.own.with_only_columns(func.max(Batch.c.version)).where(Batch.c.version.is_not(None))
 
 
 def reached(ledger: Ledger) -> int:

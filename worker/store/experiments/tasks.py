@@ -10,11 +10,9 @@ from rollq.core.shuffling import shuffled
 from rollq.worker.store.db.statements import BUFFER, Transaction
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model.experiment import Pass, Way
-from rollq.worker.store.model.groups import WITHDRAWN
-from rollq.worker.store.model.schema import groups
-from rollq.worker.store.model.tracking import GROUPS
+from rollq.worker.store.model.groups import WITHDRAWN, Group
 
-_FIRST = select(func.min(groups.c.id)).where(groups.c.buffer_id == BUFFER)
+_FIRST = select(func.min(Group.c.id)).where(Group.c.buffer_id == BUFFER)
 
 
 def open_buffer(transaction: Transaction, name: str) -> Ledger:
@@ -43,7 +41,7 @@ def take(transaction: Transaction, way: Pass) -> int | None:
         indexes = range(way.visited, min(way.visited + count, stop))
         positions = [way.low + shuffled(at, way.size, way.seed) for at in indexes]
         # Each task is a group by itself, whose id is its position.
-        found = map(GROUPS.read, transaction.all(GROUPS.by_key, buffer=way.buffer_id, keys=positions))
+        found = map(Group.read, transaction.all(Group.by_key, buffer=way.buffer_id, keys=positions))
         stored = {group.id for group in found if group.members[0].drop_reason not in WITHDRAWN}
         for position in positions:
             way.visited += 1

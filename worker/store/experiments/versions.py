@@ -10,20 +10,18 @@ from rollq.worker.experiment_messages import Origin
 from rollq.worker.store.experiments.settings import state_of
 from rollq.worker.store.ledger import Awaited, Ledger
 from rollq.worker.store.model.experiment import Episode, Start, Version
-from rollq.worker.store.model.schema import versions
-from rollq.worker.store.model.tracking import VERSIONS
 
-_c = versions.c
-_SINCE = VERSIONS.own.where(_c.number > bindparam("after"))
+_c = Version.c
+_SINCE = Version.own.where(_c.number > bindparam("after"))
 _HIGHEST_STEP_SINCE = _SINCE.with_only_columns(func.max(_c.step))
 _OF_STEP_SINCE = _SINCE.where(_c.step == bindparam("step")).order_by(_c.number.desc())
-_AFTER_STEP = VERSIONS.own.where(_c.step > bindparam("step"), ~_c.revoked)
+_AFTER_STEP = Version.own.where(_c.step > bindparam("step"), ~_c.revoked)
 
 
 def numbered(ledger: Ledger, number: int) -> Version:
     latest = state_of(ledger).latest
     found: Version | None = (
-        latest if latest and latest.number == number else ledger.track(VERSIONS).get(number)
+        latest if latest and latest.number == number else ledger.track(Version).get(number)
     )
     assert found is not None
     return found
@@ -48,7 +46,7 @@ def describe(version: Version) -> dict[str, object]:
 
 def publish(ledger: Ledger, start: Start, step: int, weights: str | None) -> Version:
     """Every rank may call this, and one that lags must not bring an earlier step back."""
-    state, table = state_of(ledger), ledger.track(VERSIONS)
+    state, table = state_of(ledger), ledger.track(Version)
     if step <= start.published:
         earlier: list[Version] = table.load(_OF_STEP_SINCE, after=start.first_version - 1, step=step)
         for version in earlier:
@@ -65,7 +63,7 @@ def publish(ledger: Ledger, start: Start, step: int, weights: str | None) -> Ver
 
 def revoke_after(ledger: Ledger, step: int) -> set[int]:
     """Returns their numbers. Nothing is dealt until the next version is published."""
-    state, found = state_of(ledger), ledger.track(VERSIONS).load(_AFTER_STEP, step=step)
+    state, found = state_of(ledger), ledger.track(Version).load(_AFTER_STEP, step=step)
     for version in found:
         version.revoked = True
     numbers = {version.number for version in found}

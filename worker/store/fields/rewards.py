@@ -3,28 +3,16 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from msgspec import Struct
-
 from rollq.core.errors import InvalidInput
 from rollq.worker.store.admission import holds
 from rollq.worker.store.fields.late_fields import check_reward, set_reward
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.model import formats, schema
+from rollq.worker.store.model.entities import EarlyRewards
 from rollq.worker.store.model.formats import Offer
 from rollq.worker.store.model.groups import Group, Item, Member
-from rollq.worker.store.model.tracking import Shape
 
 # Any part of an eid may hold slashes, so a uid's tid may end wherever a run and a step follow.
 _RUN_AND_STEP = re.compile(r"(?=/-?\d+/-?\d+/)")
-
-
-class _Early(Struct):
-    key: str
-    offers: list[Offer]
-    created_at: float
-
-
-_EARLY = Shape(schema.rewards, _Early, offers=formats.OFFERS)
 
 
 def _handles(uid: str) -> list[str]:
@@ -65,7 +53,7 @@ def give(ledger: Ledger, given: Mapping[str, float], source: str | None, *, per_
     for rid in given.keys() - named.keys() & {_rid(group, one) for group in groups for one in group.members}:
         raise _not_a_uid(rid)
 
-    early = ledger.track(_EARLY)
+    early = ledger.track(EarlyRewards)
     kept = early.some(given.keys() - named.keys())
     for uid, reward in given.items():
         offer = Offer(reward, ledger.now, source, per_run)
@@ -73,7 +61,7 @@ def give(ledger: Ledger, given: Mapping[str, float], source: str | None, *, per_
             # Only a writer that chooses its own suffixes can have several. Those that still wait come first.
             _reward(min(items, key=lambda item: (item.member.reward is not None, not item.group.hold)), offer)
         elif uid not in kept:
-            early.add(_Early(uid, [offer], ledger.now))
+            early.add(EarlyRewards(uid, [offer], ledger.now))
         elif all(one.source != source for one in kept[uid].offers):
             kept[uid].offers.append(offer)
     holds.review(ledger, groups)
@@ -87,7 +75,7 @@ def hand_out(ledger: Ledger, groups: Sequence[Group], first: int) -> None:
     """Give the items from position `first` on the rewards that came before them."""
     new = [Item(group, one) for group in groups for one in group.members if one.position >= first]
     keys = [key for group, member in new for key in (group.uid(member), _rid(group, member))]
-    early = ledger.track(_EARLY)
+    early = ledger.track(EarlyRewards)
     if not (kept := early.some(keys)):
         return
     runs: dict[tuple[str, str], list[Item]] = {}

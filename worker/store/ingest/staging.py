@@ -1,7 +1,8 @@
 """The parts that have arrived of writes that are not complete."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Literal, Protocol
 
@@ -10,7 +11,7 @@ from sqlalchemy import BigInteger, bindparam, cast, delete, func, select
 from rollq.core.config import Kind
 from rollq.core.errors import InvalidInput, RollqError, TooLarge
 from rollq.core.limits import MAX_WRITE_BYTES, MAX_WRITE_ITEMS
-from rollq.core.packing import Chunks
+from rollq.core.packing import Chunks, pack
 from rollq.items.records import piece_count
 from rollq.worker import messages
 from rollq.worker.store.db.statements import BUFFER, LIMIT, Lookup, Statement
@@ -63,7 +64,7 @@ class Episodes(Protocol):
         """Called once that group is among the ledger's."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Part:
     """One message of a write. A record's row comes with its first piece."""
 
@@ -88,12 +89,14 @@ class Part:
     """Its records are in the payload store."""
     fault: RollqError | None = None
     """What is wrong with its objects. That is of no account if the write has been stored before."""
-    whole: bool = field(init=False)
-    request_id: str = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.whole = self.last and self.number == 0
-        self.request_id = (Memo.SET if self.kind == "fields" else Memo.WRITE).of(self.write_id)
+    @property
+    def whole(self) -> bool:
+        return self.last and self.number == 0
+
+    @cached_property
+    def request_id(self) -> str:
+        return (Memo.SET if self.kind == "fields" else Memo.WRITE).of(self.write_id)
 
 
 def check_layout(rows: Sequence[Arrival], count: int, size: int) -> None:
@@ -124,7 +127,7 @@ def stage(ledger: Ledger, parts: Sequence[Part]) -> dict[str, int]:
             *(len(p.pieces), len(p.rows), p.size, ledger.now),
             # A stream gives its messages up as they are staged, so no other attempt may displace those.
             None if p.published else p.request_id,
-            formats.ARRIVALS.write(list(p.rows)),
+            pack(list(p.rows)),
         )
         for p in parts
     ]
@@ -157,7 +160,7 @@ def rows_of(ledger: Ledger, upload: str) -> list[Arrival]:
         if first_piece != so_far:
             raise InvalidInput("the write's parts overlap or leave a gap")
         so_far, size = so_far + part_pieces, size + part_size
-        rows += formats.ARRIVALS.read(part_rows)
+        rows += formats.unpack_arrivals(part_rows)
     check_layout(rows, so_far, size)
     return rows
 

@@ -14,10 +14,9 @@ from rollq.worker.store.fields import late_fields
 from rollq.worker.store.ledger import STEP, Awaited, Ledger
 from rollq.worker.store.managing.matching import first_stretch
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.groups import DROPPED_FOR_ALL, Item
+from rollq.worker.store.model.groups import DROPPED_FOR_ALL, Group, Item
 
-_groups = schema.groups.c
-_NEWEST = select(func.max(_groups.newest)).where(_groups.buffer_id == BUFFER, _groups.id > bindparam("after"))
+_NEWEST = select(func.max(Group.c.newest)).where(Group.c.buffer_id == BUFFER, Group.c.id > bindparam("after"))
 _SET_ASIDE_COLUMNS = ("buffer_id", "id", "size", "created_at", "write_id", "reason", "data")
 
 

@@ -12,13 +12,11 @@ from rollq.worker.store import readers
 from rollq.worker.store.admission import capacity, slots
 from rollq.worker.store.db.statements import LIMIT, Transaction
 from rollq.worker.store.ledger import Ledger
-from rollq.worker.store.model import schema
 from rollq.worker.store.model.entities import Buffer
 from rollq.worker.store.model.experiment import Experiment
-from rollq.worker.store.model.tracking import LEDGERS
 from rollq.worker.store.policies import paced
 
-_c = schema.ledgers.c
+_c = Buffer.c
 _DIRECTORY = select(
     *(_c[name] for name in ("id", "name", "parent", "revision", "retains", "has_chores", "slots")),
     _c.held - _c.suspended,
@@ -74,7 +72,7 @@ def declare(transaction: Transaction, config: BufferConfig, experiment: Experime
     """Create the buffer unless it exists, and return what is stored."""
     row = Buffer(secrets.randbits(63), config.name, config.model_dump_json(), retains=config.has_retention)
     row.experiment = experiment
-    transaction.insert_many(schema.ledgers, LEDGERS.fields, [LEDGERS.write(row)], skip_existing=True)
+    transaction.insert_many(Buffer.table, Buffer.__struct_fields__, [row.write()], skip_existing=True)
     return Ledger.open(transaction, config.name).buffer
 
 

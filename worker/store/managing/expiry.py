@@ -10,19 +10,19 @@ from rollq.worker.store.db.statements import BUFFER, LIMIT, NOW, ZERO, Transacti
 from rollq.worker.store.delivery import batches
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model import schema
-from rollq.worker.store.model.entities import Batch
-from rollq.worker.store.model.tracking import BATCHES
+from rollq.worker.store.model.entities import Batch, Buffer, Consumer, EarlyRewards, Result
+from rollq.worker.store.model.groups import Group
 from rollq.worker.store.payloads import objects
 
-_batches, _parts, _consumers = schema.batches.c, schema.parts.c, schema.consumers.c
-_HAS_LAPSED = _batches.lapses_at < bindparam("now")
-_LAPSED_RECORDS = BATCHES.rows.where(_HAS_LAPSED, _batches.buffer_id + ZERO == BUFFER).limit(LIMIT)
-_WITH_LAPSED_RECORDS = select(_batches.buffer_id).where(_HAS_LAPSED).limit(LIMIT)
+_parts = schema.parts.c
+_HAS_LAPSED = Batch.c.lapses_at < bindparam("now")
+_LAPSED_RECORDS = Batch.every.where(_HAS_LAPSED, Batch.c.buffer_id + ZERO == BUFFER).limit(LIMIT)
+_WITH_LAPSED_RECORDS = select(Batch.c.buffer_id).where(_HAS_LAPSED).limit(LIMIT)
 _WITH_OLD_PARTS = select(_parts.buffer_id).where(_parts.created_at < NOW - PART_LIFETIME).distinct()
-_LAPSED_LEASES = select(_consumers.buffer_id, _consumers.id, _consumers.lease).where(
-    _consumers.active, _consumers.lease_until < NOW
+_LAPSED_LEASES = select(Consumer.c.buffer_id, Consumer.c.id, Consumer.c.lease).where(
+    Consumer.c.active, Consumer.c.lease_until < NOW
 )
-_ITS_CONSUMERS = select(_consumers.id).where(_consumers.buffer_id == BUFFER)
+_ITS_CONSUMERS = select(Consumer.c.id).where(Consumer.c.buffer_id == BUFFER)
 
 
 def lapsed_leases(transaction: Transaction) -> list[tuple[int, str, float]]:
@@ -40,7 +40,7 @@ def forget_batches(ledger: Ledger, records: Sequence[Batch]) -> None:
 
 
 def with_lapsed_records(transaction: Transaction) -> set[int]:
-    return set(transaction.column(_WITH_LAPSED_RECORDS, now=transaction.scalar(select(NOW)), limit=STEP))
+    return set(transaction.column(_WITH_LAPSED_RECORDS, now=transaction.now(), limit=STEP))
 
 
 def expire_records(ledger: Ledger) -> bool:
@@ -65,8 +65,8 @@ def _delete_some(
 
 def expire_requests(transaction: Transaction) -> bool:
     """Forget old write ids and other requests, and the rewards that were kept for latecomers."""
-    cutoff = transaction.scalar(select(NOW)) - REQUEST_LIFETIME
-    tables = schema.results, schema.rewards
+    cutoff = transaction.now() - REQUEST_LIFETIME
+    tables = Result.table, EarlyRewards.table
     return STEP in [
         _delete_some(transaction, t, t.c.created_at < bindparam("cutoff"), STEP, cutoff=cutoff)
         for t in tables
@@ -79,7 +79,7 @@ def remove_deleted(transaction: Transaction, ledger_id: int) -> bool:
     if objects.free_all(transaction, ledger_id):
         return True
     # Batches are found by way of their consumers, so they go first.
-    by_consumer = schema.manifests, schema.batches
+    by_consumer = schema.manifests, Batch.table
     plan: list[tuple[Table, Any]] = [
         (table, table.c.consumer_id.in_(_ITS_CONSUMERS)) for table in by_consumer
     ]
@@ -89,8 +89,8 @@ def remove_deleted(transaction: Transaction, ledger_id: int) -> bool:
         if "buffer_id" in table.c and table not in (*by_consumer, schema.objects)
     ]
     for table, condition in plan:
-        limit = STEP // 4 if table in (schema.payloads, schema.groups, schema.turn_pieces) else STEP
+        limit = STEP // 4 if table in (schema.payloads, Group.table, schema.turn_pieces) else STEP
         if _delete_some(transaction, table, condition, limit, buffer=ledger_id) == limit:
             return True
-    transaction.delete_many(schema.ledgers, ("id",), [(ledger_id,)])
+    transaction.delete_many(Buffer.table, ("id",), [(ledger_id,)])
     return False

@@ -18,10 +18,8 @@ from rollq.worker.store.delivery import batches, consumers
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import retention
 from rollq.worker.store.managing.matching import state_of
-from rollq.worker.store.model import schema
 from rollq.worker.store.model.formats import Stretch
 from rollq.worker.store.model.groups import DROPPED_FOR_ALL, Group, Item, Lane, Member
-from rollq.worker.store.model.tracking import GROUPS
 
 Reply = dict[str, Any]
 
@@ -36,8 +34,8 @@ _COLUMNS = (
 )
 BATCH_STATES = {"open": "read", "acknowledged": "trained", "undone": "undone"}
 
-_id = schema.groups.c.id
-_PAGE = GROUPS.own.where(_id > bindparam("after"), _id <= bindparam("until")).order_by(_id).limit(LIMIT)
+_id = Group.c.id
+_PAGE = Group.own.where(_id > bindparam("after"), _id <= bindparam("until")).order_by(_id).limit(LIMIT)
 _BATCHES_FROM = batches.IN_ORDER.where(batches.FROM_NUMBER).limit(LIMIT)
 
 
@@ -100,7 +98,7 @@ def episodes(ledger: Ledger, request: messages.Episodes, room: int) -> Reply:
     groups: list[Group] = []
     items, until = 0, ledger.buffer.written if request.until is None else request.until
     stored = ledger.all(_PAGE, after=request.after, until=until, limit=limit)
-    for group in map(GROUPS.read, stored):
+    for group in map(Group.read, stored):
         room -= len(group.members) * (_EPISODE_BYTES + len(f"{group.source}{group.task}".encode()))
         if groups and (room < 0 or items >= _ITEMS):
             break

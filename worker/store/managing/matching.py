@@ -18,27 +18,25 @@ from rollq.worker.store.db.statements import BUFFER, Query
 from rollq.worker.store.delivery import batches, consumers
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.model import formats, schema
-from rollq.worker.store.model.entities import Batch
+from rollq.worker.store.model.entities import Batch, Consumer
 from rollq.worker.store.model.groups import Floor, Group, Item, Lane, Member
 from rollq.worker.store.model.queue import in_lane
-from rollq.worker.store.model.tracking import GROUPS
 
 # How many positions a stretch has, if they are walked and if they are looked up one by one.
 WALKED, PROBED = 10_000, 1000
 
-_groups, _consumers, _batches = schema.groups.c, schema.consumers.c, schema.batches.c
 _QUEUE, _HELD = in_lane(Lane.QUEUE), in_lane(Lane.HELD)
 _OPEN_LINES = (
     select(
         select(schema.manifests.c.lines)
         .where(
-            schema.manifests.c.consumer_id == _batches.consumer_id,
-            schema.manifests.c.number == _batches.number,
+            schema.manifests.c.consumer_id == Batch.c.consumer_id,
+            schema.manifests.c.number == Batch.c.number,
         )
         .scalar_subquery()
     )
-    .select_from(schema.consumers.join(schema.batches, _consumers.id == _batches.consumer_id))
-    .where(_consumers.buffer_id == BUFFER, batches.IS_OPEN)
+    .select_from(Consumer.table.join(Batch.table, Consumer.c.id == Batch.c.consumer_id))
+    .where(Consumer.c.buffer_id == BUFFER, batches.IS_OPEN)
 )
 
 _TESTS: dict[str, Callable[[Group, Member, Any], bool]] = {
@@ -69,8 +67,8 @@ def _matching(ledger: Ledger, filters: Filters, items: Iterable[Item]) -> Iterat
 @functools.cache
 def _narrowed(source: Query, by_task: bool, by_source: bool) -> Query:
     """The database passes over what it can tell without opening a group."""
-    conditions = [_groups.task == bindparam("task")] * by_task + [
-        _groups.source == bindparam("source")
+    conditions = [Group.c.task == bindparam("task")] * by_task + [
+        Group.c.source == bindparam("source")
     ] * by_source
     return source.where(*conditions)
 
@@ -91,7 +89,7 @@ def first_stretch(ledger: Ledger, request: messages.Search, *, backwards: bool =
     known, reply = _known_positions(ledger, request)
     first, last, edge = low, high, None
     if known is None:
-        index, size = GROUPS.own, buffer.written - buffer.deleted
+        index, size = Group.own, buffer.written - buffer.deleted
         if filters.state in ("ready", "stale"):
             index, size = _QUEUE, buffer.readable
         elif filters.state == "held" and not buffer.suspended:
@@ -130,7 +128,7 @@ def _known_positions(ledger: Ledger, request: messages.Search) -> tuple[set[int]
         confined.append({member.position for member in group.members} if group else set())
     if filters.state == "in_flight":
         # A batch that is settled meanwhile may have lost its lines.
-        lists = map(formats.LINES.read, filter(None, ledger.column(_OPEN_LINES)))
+        lists = map(formats.unpack_lines, filter(None, ledger.column(_OPEN_LINES)))
         confined.append({line.position for lines in lists for line in lines})
     if request.batch:
         batch = _recorded(ledger.reader_named(request.batch.reader), request.batch)

@@ -14,17 +14,16 @@ from rollq.worker.store.ingest import staging
 from rollq.worker.store.ledger import Ledger
 from rollq.worker.store.managing import retention
 from rollq.worker.store.managing.listing import LISTED
-from rollq.worker.store.model import cells, schema
+from rollq.worker.store.model import cells
 from rollq.worker.store.model.cells import Supply
-from rollq.worker.store.model.entities import Consumer
+from rollq.worker.store.model.entities import Batch, Consumer
 from rollq.worker.store.model.groups import Floor
 
-_consumers = schema.consumers.c
 _OPEN_BATCHES = (
-    select(_consumers.id, func.count())
-    .join(schema.batches, _consumers.id == schema.batches.c.consumer_id)
-    .where(_consumers.buffer_id == BUFFER, batches.IS_OPEN)
-    .group_by(_consumers.id)
+    select(Consumer.c.id, func.count())
+    .join(Batch.table, Consumer.c.id == Batch.c.consumer_id)
+    .where(Consumer.c.buffer_id == BUFFER, batches.IS_OPEN)
+    .group_by(Consumer.c.id)
 )
 
 

@@ -13,30 +13,27 @@ from rollq.worker.store.db.statements import BUFFER, LIMIT, ZERO, Lookup, Query
 from rollq.worker.store.delivery import batches
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.managing import expiry
-from rollq.worker.store.model import schema
+from rollq.worker.store.model.entities import Batch, Consumer
 from rollq.worker.store.model.groups import Group, Lane
 from rollq.worker.store.model.queue import ABOVE_FLOOR, in_lane
-from rollq.worker.store.model.tracking import BATCHES, GROUPS
 from rollq.worker.store.payloads import objects, pieces
 
 _STEP_BYTES = 64 * MIB
 
-_groups, _batches, _consumers = schema.groups.c, schema.batches.c, schema.consumers.c
-
 
 def _oldest(query: Query) -> Query:
-    return query.where(_groups.id > bindparam("after")).order_by(_groups.id).limit(LIMIT)
+    return query.where(Group.c.id > bindparam("after")).order_by(Group.c.id).limit(LIMIT)
 
 
 _SPENT, _HELD = _oldest(in_lane(Lane.SPENT)), _oldest(in_lane(Lane.HELD))
 _STALE = _oldest(in_lane(Lane.QUEUE).where(~and_(*ABOVE_FLOOR)))
 _FRESH = _oldest(in_lane(Lane.QUEUE).where(*ABOVE_FLOOR))
 _OLDEST_PINNED = (
-    select(func.min(_batches.oldest + ZERO))
-    .join(schema.consumers, _consumers.id == _batches.consumer_id)
-    .where(_consumers.buffer_id == BUFFER, batches.IS_PINNED)
+    select(func.min(Batch.c.oldest + ZERO))
+    .join(Consumer.table, Consumer.c.id == Batch.c.consumer_id)
+    .where(Consumer.c.buffer_id == BUFFER, batches.IS_PINNED)
 )
-_BEGINNING_WITH = Lookup(BATCHES.rows.where(_batches.buffer_id + ZERO == BUFFER), _batches.oldest)
+_BEGINNING_WITH = Lookup(Batch.every.where(Batch.c.buffer_id + ZERO == BUFFER), Batch.c.oldest)
 
 
 def needed_from(reader: Ledger) -> int:
@@ -55,7 +52,7 @@ def _walk(ledger: Ledger, query: Query, items: int) -> Iterator[Group]:
     while items > 0 and (
         page := ledger.all(query, after=after, limit=min(limit, items), **ledger.floor.bounds)
     ):
-        for group in map(GROUPS.read, page):
+        for group in map(Group.read, page):
             items -= sum(member.lane == Lane.QUEUE for member in group.members)
             yield group
         after, limit = page[-1][0], min(limit * 16, STEP)

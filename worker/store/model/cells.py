@@ -84,26 +84,27 @@ class Tally:
         self._cells = defaultdict[tuple[int, int, str, int], list[float]](lambda: list(Supply()))
         self._standings = defaultdict[tuple[int, bool, str | None, bool], int](int)
 
-    def count(self, group: Group, sign: int) -> None:
+    def count(self, groups: Iterable[Group], sign: int) -> None:
         cells, standings, weighted = self._cells, self._standings, self._weighted
-        oldest, source = group.oldest, group.source
-        for member in group.members:
-            standings[member.lane, member.flights > 0, member.drop_reason, member.uses > 0] += sign
-            if member.lane == Lane.QUEUE:
-                cell = cells[member.version, oldest, source, _scale(member.score) if weighted else 0]
-                cell[_ITEMS] += sign
-                cell[_IDLE] += sign * (not member.flights)
-                cell[_UNREAD] += sign * (not member.uses)
-                cell[_TOKENS] += sign * member.tokens
-                if weighted:
-                    cell[_WEIGHT] += sign * member.score
-        if group.lane == Lane.QUEUE:
-            weight = weight_of(group) if weighted else 0.0
-            cell = cells[oldest, oldest, source, _scale(weight) if weighted else 0]
-            cell[_GROUPS] += sign
-            cell[_GROUP_WEIGHT] += sign * weight
-        elif group.lane == Lane.HELD and group.planned:
-            cells[oldest, oldest, source, 0][_HELD] += sign
+        for group in groups:
+            oldest, source = group.oldest, group.source
+            for member in group.members:
+                standings[member.lane, member.flights > 0, member.drop_reason, member.uses > 0] += sign
+                if member.lane == Lane.QUEUE:
+                    cell = cells[member.version, oldest, source, _scale(member.score) if weighted else 0]
+                    cell[_ITEMS] += sign
+                    cell[_IDLE] += 0 if member.flights else sign
+                    cell[_UNREAD] += 0 if member.uses else sign
+                    cell[_TOKENS] += sign * member.tokens
+                    if weighted:
+                        cell[_WEIGHT] += sign * member.score
+            if group.lane == Lane.QUEUE:
+                weight = weight_of(group) if weighted else 0.0
+                cell = cells[oldest, oldest, source, _scale(weight) if weighted else 0]
+                cell[_GROUPS] += sign
+                cell[_GROUP_WEIGHT] += sign * weight
+            elif group.lane == Lane.HELD and group.planned:
+                cells[oldest, oldest, source, 0][_HELD] += sign
 
     def _count_states(self) -> None:
         buffer, drops = self._buffer, self._buffer.notes.drops

@@ -1,15 +1,18 @@
-"""The rows of buffers, consumers, batches and slots. No I/O."""
+"""The rows of buffers, consumers, batches and slots, and of what is kept for a while. No I/O."""
 
 import functools
 import json
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import field
+from sqlalchemy import CheckConstraint, Index, UniqueConstraint
 
 from rollq.core.config import BufferConfig, ReaderConfig
 from rollq.core.limits import MIN_INT
 from rollq.worker.store.model.experiment import Experiment
-from rollq.worker.store.model.formats import Carry, Notes, Schedule
+from rollq.worker.store.model.formats import Carry, Notes, Offer, Schedule
+from rollq.worker.store.model.rows import Packed, Row, table
+from rollq.worker.store.model.schema import partial
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,7 +35,17 @@ def config_for_reader(buffer_json: str, reader_json: str) -> BufferConfig:
     return parse_config(buffer_json).model_copy(update=own | defaults)
 
 
-class Buffer(Struct):
+@table(
+    "ledgers",
+    "id",
+    UniqueConstraint("name", name="rollq_ledgers_name"),
+    CheckConstraint(
+        "written = in_flight + dropped + consumed + held + deleted_stale + ready", name="counts_add_up"
+    ),
+    partial("ledgers_readers", "parent", "parent IS NOT NULL"),
+    owners="",
+)
+class Buffer(Row):
     """A buffer as its main reader sees it, or, with a `parent`, as another reader of that buffer does."""
 
     id: int
@@ -116,7 +129,8 @@ class Buffer(Struct):
         return self.experiment is not None and set(self.schedule.finished).issuperset(self.config.mix or ())
 
 
-class Consumer(Struct):
+@table("consumers", "id", UniqueConstraint("buffer_id", "name", name="rollq_consumers_name"))
+class Consumer(Row):
     id: str
     name: str | None
     next_number: int
@@ -155,7 +169,17 @@ class Consumer(Struct):
 SEVERAL = -1
 
 
-class Batch(Struct):
+@table(
+    "batches",
+    "consumer_id number",
+    CheckConstraint("status IN ('open', 'acknowledged', 'void', 'undone', 'end')", name="status_is_known"),
+    partial("batches_open", "consumer_id number", "status = 'open'"),
+    partial("batches_pinned", "consumer_id number", "pinned"),
+    partial("batches_lapsing", "lapses_at", "lapses_at IS NOT NULL"),
+    partial("batches_oldest", "oldest", "oldest IS NOT NULL"),
+    partial("batches_version", "buffer_id version", "version IS NOT NULL"),
+)
+class Batch(Row):
     consumer_id: str
     number: int
     unit: str
@@ -193,7 +217,8 @@ class Batch(Struct):
         return self.status in ("open", "acknowledged")
 
 
-class Slot(Struct):
+@table("slots", "buffer_id id")
+class Slot(Row):
     """The leased right to generate one group."""
 
     id: str
@@ -207,3 +232,20 @@ class Slot(Struct):
     """The half-assembled group that a pace counts in its stead."""
     taken_over: bool = False
     """That group was begun by another explorer, and this one has written nothing yet."""
+
+
+@table("results", "buffer_id id", Index("rollq_requests_age", "created_at"))
+class Result(Row):
+    """That of a write, or another change that must not be applied twice."""
+
+    id: str
+    created_at: float | None
+    """None if it never expires."""
+    result: bytes
+
+
+@table("rewards", "buffer_id key", Index("rollq_rewards_age", "created_at"))
+class EarlyRewards(Row):
+    key: str
+    offers: Packed[list[Offer]]
+    created_at: float

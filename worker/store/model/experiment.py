@@ -6,9 +6,14 @@ Those stored as arrays may only gain fields at their end, with defaults.
 from typing import Literal
 
 from msgspec import Struct, field
+from sqlalchemy import literal_column
+
+from rollq.worker.store.model.rows import Packed, Row, Small, table
+from rollq.worker.store.model.schema import partial
 
 
-class Version(Struct):
+@table("versions", "buffer_id number")
+class Version(Row):
     number: int
     """Counts what was published, whatever the steps."""
     id: str
@@ -169,7 +174,14 @@ class Stage:
     CLOSED = 3
 
 
-class Job(Struct):
+@table(
+    "jobs",
+    "buffer_id number",
+    partial("jobs_open", "buffer_id number", f"stage = {Stage.OPEN}"),
+    partial("jobs_waiting", "buffer_id number", "waiting"),
+    partial("jobs_again", "buffer_id source since number", f"stage = {Stage.AGAIN}"),
+)
+class Job(Row):
     """A task that has been dealt, and the episodes of its group."""
 
     number: int
@@ -183,8 +195,8 @@ class Job(Struct):
     """The step that its place is for."""
     since: float
     """When it was made, or last failed."""
-    episodes: list[Episode]
-    stage: int = Stage.OPEN
+    episodes: Packed[list[Episode]]
+    stage: Small = Stage.OPEN
     group_id: int | None = None
     """Of its finished episodes."""
 
@@ -197,7 +209,11 @@ class Job(Struct):
         return f"job:{self.number}"
 
 
-class Entry(Struct):
+OPEN_JOBS = Job.own.where(Job.c.stage == literal_column(str(Stage.OPEN)))
+
+
+@table("turns", "buffer_id job run id")
+class Entry(Row):
     """Turns that were stored together: those of a save, or that of a model call."""
 
     job: int
@@ -216,7 +232,8 @@ class Entry(Struct):
     """Of the call's reply, or the save's state."""
 
 
-class Evaluation(Struct):
+@table("evaluations", "buffer_id number")
+class Evaluation(Row):
     number: int
     version: int
     tasks: str
@@ -231,7 +248,8 @@ class Evaluation(Struct):
     cancelled: bool = False
 
 
-class Failure(Struct):
+@table("failures", "buffer_id number")
+class Failure(Row):
     number: int
     attempt: str
     source: str
@@ -242,7 +260,8 @@ class Failure(Struct):
     dealt_at: float
 
 
-class Rollback(Struct):
+@table("rollbacks", "buffer_id number")
+class Rollback(Row):
     number: int
     step: int
     at: float

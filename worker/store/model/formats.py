@@ -4,33 +4,10 @@ Those stored as arrays may only gain fields at their end, with defaults.
 """
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
-
-from rollq.core.packing import pack
-
-T = TypeVar("T")
-
-
-class Packed(Generic[T]):
-    """A type as msgpack."""
-
-    def __init__(self, kind: Any) -> None:
-        self.read: Callable[[bytes], T] = msgspec.msgpack.Decoder(kind).decode
-        self.write: Callable[[T], bytes] = pack
-
-
-class Json(Generic[T]):
-    """A type as JSON."""
-
-    def __init__(self, kind: Any) -> None:
-        self.read: Callable[[str], T] = msgspec.json.Decoder(kind).decode
-
-    def write(self, value: T) -> str:
-        return msgspec.json.encode(value).decode()
 
 
 class Late(Struct, array_like=True, frozen=True, gc=False):
@@ -193,7 +170,6 @@ class Ranks(NamedTuple):
         return f"{self.size}:{self.bits:x}"
 
 
-LINES: Packed[list[Line]] = Packed(list[Line])
-LATE_FIELDS: Packed[tuple[Late, ...]] = Packed(tuple[Late, ...])
-ARRIVALS: Packed[list[Arrival]] = Packed(list[Arrival])
-OFFERS: Packed[list[Offer]] = Packed(list[Offer])
+unpack_lines = msgspec.msgpack.Decoder(list[Line]).decode
+unpack_late = msgspec.msgpack.Decoder(tuple[Late, ...]).decode
+unpack_arrivals = msgspec.msgpack.Decoder(list[Arrival]).decode

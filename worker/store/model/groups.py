@@ -11,6 +11,8 @@ from msgspec import Struct
 from rollq.core.filters import State
 from rollq.core.limits import MIN_INT
 from rollq.worker.store.model.formats import Late
+from rollq.worker.store.model.rows import Packed, Row, Small, table
+from rollq.worker.store.model.schema import partial
 
 
 class Lane:
@@ -135,7 +137,23 @@ FACTS = Member.__struct_fields__[: Member.__struct_fields__.index("lane")]
 AMENDABLE = FACTS[FACTS.index("score") :]
 
 
-class Group(Struct):
+# `scope` is a copy of `buffer_id`. Only the secondary indexes have it, so a query that names the buffer
+# this way cannot be answered by walking the primary key, whatever the planner's statistics say.
+@table(
+    "groups",
+    "buffer_id id",
+    partial("groups_order", "scope sort_key tie", f"lane = {Lane.QUEUE}"),
+    partial("groups_cell", "version oldest source buffer_id sort_key tie", f"lane = {Lane.QUEUE}"),
+    partial("groups_draw", "scope draw id", "draw IS NOT NULL"),
+    partial("groups_cell_draw", "version oldest source buffer_id draw id", "draw IS NOT NULL"),
+    partial("groups_queued", "scope id", f"lane = {Lane.QUEUE}"),
+    partial("groups_held", "scope id", f"lane = {Lane.HELD}"),
+    partial("groups_spent", "scope id", f"lane = {Lane.SPENT}"),
+    partial("groups_since", "scope since", f"lane = {Lane.HELD}"),
+    partial("groups_handle", "handle scope", "handle IS NOT NULL"),
+    owners="buffer_id scope",
+)
+class Group(Row):
     """The experiences that are compared with each other. An item without a task is a group by itself."""
 
     id: int
@@ -143,19 +161,19 @@ class Group(Struct):
     source: str
     task: str
     tid: str
-    records: list[Record]
-    members: list[Member]
+    records: Packed[list[Record]]
+    members: Packed[list[Member]]
     """By position."""
     since: float
     """From when its `hold_timeout` counts, or when it stopped being held."""
-    hold: int = Hold.NONE
+    hold: Small = Hold.NONE
     planned: bool = True
     """Whether a pace counts on it while it is held."""
     evaluation: int | None = None
     """The one that it answers. The main reader has then used it up as soon as it holds it no longer."""
 
     # The rest follows from the members, for the indexes.
-    lane: int = Lane.QUEUE
+    lane: Small = Lane.QUEUE
     handle: str | None = None
     """What later runs and rewards find it by."""
     oldest: int = 0

@@ -15,15 +15,14 @@ from rollq.core.limits import MAX_INT, MIN_INT
 from rollq.worker.store.db.statements import BUFFER, LIMIT, ZERO, Query
 from rollq.worker.store.model.cells import Cell, Supply, by_source
 from rollq.worker.store.model.groups import Floor, Group, Lane, Member
-from rollq.worker.store.model.schema import groups
-from rollq.worker.store.model.tracking import GROUPS, Row
+from rollq.worker.store.model.rows import Values
 
 if TYPE_CHECKING:
     from rollq.worker.store.ledger import Ledger
 
 Key = tuple[float, int]
 
-_c = groups.c
+_c = Group.c
 # Adding zero keeps the planner from trading the order's index for the cells', and sorting.
 ABOVE_FLOOR = _c.version + ZERO >= bindparam("floor"), _c.oldest + ZERO >= bindparam("group_floor")
 _OF_SOURCE = or_(bindparam("any_source", type_=Boolean()), _c.source == bindparam("source"))
@@ -36,18 +35,18 @@ _LARGEST_PAGE = 4096
 
 def _is_in(lane: int) -> ColumnElement[bool]:
     """The lane is spelled out, as a partial index matches constants only."""
-    return _c.lane == literal_column(str(lane))
+    return Group.table.c.lane == literal_column(str(lane))
 
 
 def in_lane(lane: int) -> Query:
-    return GROUPS.rows.where(_c.scope == BUFFER, _is_in(lane))
+    return Group.every.where(_c.scope == BUFFER, _is_in(lane))
 
 
 class Index:
     """An order of the queue: the next groups after a key, of all cells or of one, either way round."""
 
     def __init__(self, key: str, tie: str, condition: ColumnElement[bool]) -> None:
-        self.key_of = itemgetter(*map(GROUPS.fields.index, (key, tie)))
+        self.key_of = itemgetter(*map(Group.__struct_fields__.index, (key, tie)))
         here = tuple_(_c[key], _c[tie])
         past = tuple_(bindparam("key", type_=_c[key].type), bindparam("tie", type_=_c[tie].type))
 
@@ -58,8 +57,8 @@ class Index:
                 True: source.where(here < past).order_by(_c[key].desc(), _c[tie].desc()),
             }
 
-        self.of_all = pages(GROUPS.rows.where(_c.scope == BUFFER, *ABOVE_FLOOR, _OF_SOURCE))
-        self.of_cell = pages(GROUPS.own.where(*_IN_CELL))
+        self.of_all = pages(Group.every.where(_c.scope == BUFFER, *ABOVE_FLOOR, _OF_SOURCE))
+        self.of_cell = pages(Group.own.where(*_IN_CELL))
 
 
 BY_FIRST_MEMBER = Index("sort_key", "tie", _is_in(Lane.QUEUE))
@@ -107,7 +106,7 @@ class Queue:
         """The groups in order, of one source or of all. The first `expected` cost at most a query a cell."""
         start = past or ((math.inf, MAX_INT) if backwards else (-math.inf, MIN_INT))
 
-        def merged(some: Sequence[tuple[int, int, str]]) -> Iterator[Row]:
+        def merged(some: Sequence[tuple[int, int, str]]) -> Iterator[Values]:
             first, names = -(-expected // len(some)), ("oldest", "version", "source")
             values = (dict(zip(names, cell, strict=True)) for cell in some)
             heads = [self._rows(index, index.of_cell[backwards], start, first, one) for one in values]
@@ -132,7 +131,7 @@ class Queue:
 
     def _rows(
         self, index: Index, query: Query, past: Key, limit: int, values: dict[str, Any]
-    ) -> Iterator[Row]:
+    ) -> Iterator[Values]:
         rested = -math.inf if self.unread_only else self.rested
         values = values | {"buffer": self.ledger.buffer.id, "rested": rested}
         while True:

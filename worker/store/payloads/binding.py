@@ -23,8 +23,7 @@ class Binding(NamedTuple):
 
 
 def current(transaction: Transaction) -> Binding | None:
-    row = transaction.first(_BINDING)
-    return row and Binding(*row)  # type: ignore[return-value]
+    return next(map(Binding._make, transaction.all(_BINDING)), None)
 
 
 def begin(transaction: Transaction) -> Binding:

@@ -14,9 +14,10 @@ from sqlalchemy import bindparam, func, literal_column, select
 
 from rollq.core.errors import Unavailable
 from rollq.items import places
-from rollq.worker.store.db.statements import BUFFER, LIMIT, NOW, Lookup, Transaction
+from rollq.worker.store.db.statements import BUFFER, LIMIT, Lookup, Transaction
 from rollq.worker.store.ledger import STEP, Ledger
 from rollq.worker.store.model import schema
+from rollq.worker.store.model.entities import Buffer
 from rollq.worker.store.model.formats import Arrival
 from rollq.worker.store.model.groups import Record
 
@@ -25,7 +26,7 @@ NAME = re.compile(r"[\w-]+\.[0-9a-f]{16}", re.ASCII)
 
 _COLUMNS = "name", "buffer_id", "state", "size", "items", "since"
 
-_objects, _buffers = schema.objects.c, schema.ledgers.c
+_objects = schema.objects.c
 # Spelled out, as a partial index matches constants only.
 _IS_RESERVED, _IS_USED, _IS_FREED = (
     _objects.state == literal_column(f"'{state}'") for state in ("reserved", "used", "freed")
@@ -36,8 +37,7 @@ _LAPSED = select(_objects.name, _objects.buffer_id).where(_IS_RESERVED, _BEFORE)
 _DUE = select(_objects.name).where(_IS_FREED, _BEFORE).limit(LIMIT)
 _USED = select(_objects.name).where(_IS_USED, _objects.buffer_id == BUFFER).limit(LIMIT)
 _STAYING = select(func.count(), func.min(_objects.fault)).where(_objects.fault.is_not(None))
-_LOCK = select(_buffers.id).where(_buffers.id == BUFFER).with_for_update(key_share=True)
-_NOW = select(NOW)
+_LOCK = select(Buffer.c.id).where(Buffer.c.id == BUFFER).with_for_update(key_share=True)
 
 
 def name_of(buffer: str, key: int) -> str:
@@ -120,7 +120,7 @@ def detach(ledger: Ledger, deleted: Iterable[Record]) -> None:
 def free_all(transaction: Transaction, buffer_id: int) -> bool:
     """Free some objects of a deleted buffer. Returns whether more may be left."""
     if names := transaction.column(_USED, buffer=buffer_id, limit=STEP):
-        _free(transaction, names, transaction.scalar(_NOW))
+        _free(transaction, names, transaction.now())
     return len(names) == STEP
 
 
@@ -128,7 +128,7 @@ def overdue(
     transaction: Transaction, grace: float, keep: float, limit: int
 ) -> tuple[dict[int, list[str]], list[str]]:
     """Some reservations that have lapsed, by buffer, and some freed objects that are due to be deleted."""
-    now, lapsed = transaction.scalar(_NOW), dict[int, list[str]]()
+    now, lapsed = transaction.now(), dict[int, list[str]]()
     for name, buffer_id in transaction.all(_LAPSED, cutoff=now - grace, limit=limit):
         lapsed.setdefault(buffer_id, []).append(name)
     return lapsed, transaction.column(_DUE, cutoff=now - keep, limit=limit)
@@ -146,7 +146,7 @@ def forget(transaction: Transaction, names: Iterable[str]) -> None:
 
 def put_off(transaction: Transaction, faults: Mapping[str, str], delay: float) -> None:
     """The store would not delete these. They go to the back, so that they keep no others waiting."""
-    since = transaction.scalar(_NOW) + delay
+    since = transaction.now() + delay
     rows = [(fault, since, name) for name, fault in sorted(faults.items())]
     transaction.update_many(schema.objects, ("name",), ("fault", "since"), rows)
 
@@ -164,6 +164,6 @@ def strays(transaction: Transaction, listed: Sequence[str]) -> list[str]:
 
 def adopt(transaction: Transaction, names: Sequence[str], delay: float) -> None:
     """Have strays deleted after `delay` seconds."""
-    since = transaction.scalar(_NOW) + delay
+    since = transaction.now() + delay
     rows = [(name, 0, "freed", 0, 0, since) for name in names]
     transaction.insert_many(schema.objects, _COLUMNS, rows, skip_existing=True)

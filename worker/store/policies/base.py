@@ -14,7 +14,6 @@ from xxhash import xxh3_64_intdigest
 from rollq.worker.store.db.statements import LIMIT
 from rollq.worker.store.model.groups import Group, Lane, Member
 from rollq.worker.store.model.queue import ABOVE_FLOOR, Key, Queue, in_lane
-from rollq.worker.store.model.schema import groups
 
 if TYPE_CHECKING:
     from rollq.worker.store.ledger import Ledger
@@ -22,8 +21,8 @@ if TYPE_CHECKING:
 _USE = struct.Struct("<qqq")
 _OLDEST = (
     in_lane(Lane.QUEUE)
-    .where(groups.c.id >= bindparam("start"), *ABOVE_FLOOR)
-    .order_by(groups.c.id)
+    .where(Group.c.id >= bindparam("start"), *ABOVE_FLOOR)
+    .order_by(Group.c.id)
     .limit(LIMIT)
 )
 

@@ -18,9 +18,9 @@ from rollq.core.config import Mix, Pace
 from rollq.core.limits import MIN_INT
 from rollq.worker.store.db.statements import BUFFER
 from rollq.worker.store.model.cells import Cell
+from rollq.worker.store.model.entities import Batch, Consumer, Slot
 from rollq.worker.store.model.groups import Floor, Group
 from rollq.worker.store.model.queue import Queue
-from rollq.worker.store.model.schema import batches, consumers, slots
 from rollq.worker.store.policies import mixing
 from rollq.worker.store.policies.base import Unit, Want, servable
 from rollq.worker.store.policies.in_order import Fifo
@@ -29,17 +29,17 @@ if TYPE_CHECKING:
     from rollq.worker.store.ledger import Ledger
 
 _RECORDED = (
-    select(batches.c.version, cast(func.sum(batches.c.units), BigInteger))
-    .where(batches.c.buffer_id == BUFFER, batches.c.version >= bindparam("version"))
-    .group_by(batches.c.version)
+    select(Batch.c.version, cast(func.sum(Batch.c.units), BigInteger))
+    .where(Batch.c.buffer_id == BUFFER, Batch.c.version >= bindparam("version"))
+    .group_by(Batch.c.version)
 )
 _OPEN_SLOTS = (
-    select(slots.c.version, slots.c.source, func.count())
-    .where(slots.c.buffer_id == BUFFER, slots.c.group_id.is_(None))
-    .group_by(slots.c.version, slots.c.source)
+    select(Slot.c.version, Slot.c.source, func.count())
+    .where(Slot.c.buffer_id == BUFFER, Slot.c.group_id.is_(None))
+    .group_by(Slot.c.version, Slot.c.source)
 )
-_AWAITED = select(func.max(consumers.c.wanted)).where(
-    consumers.c.buffer_id == BUFFER, consumers.c.waiting == "read"
+_AWAITED = select(func.max(Consumer.c.wanted)).where(
+    Consumer.c.buffer_id == BUFFER, Consumer.c.waiting == "read"
 )
 
 # Numbers of groups, by version and source.

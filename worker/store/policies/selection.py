@@ -19,10 +19,8 @@ from rollq.core.limits import MAX_BATCH_ITEMS, MIN_INT
 from rollq.worker.store.model import cells
 from rollq.worker.store.model.cells import Supply
 from rollq.worker.store.model.entities import Consumer
-from rollq.worker.store.model.groups import Floor, Lane
+from rollq.worker.store.model.groups import Floor, Group, Lane
 from rollq.worker.store.model.queue import ABOVE_FLOOR, Queue, in_lane
-from rollq.worker.store.model.schema import groups
-from rollq.worker.store.model.tracking import GROUPS
 from rollq.worker.store.policies import mixing
 from rollq.worker.store.policies.base import Unit, Want
 
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_RESTING = in_lane(Lane.QUEUE).where(*ABOVE_FLOOR, groups.c.last_used > bindparam("rested"))
+_RESTING = in_lane(Lane.QUEUE).where(*ABOVE_FLOOR, Group.c.last_used > bindparam("rested"))
 # A guess at how many groups a budget of tokens takes.
 _USUAL_GROUPS = 16
 
@@ -83,7 +81,7 @@ class Selection:
             return 0, None
         waits = [
             member.used_at - rested
-            for group in map(GROUPS.read, self._ledger.all(_RESTING, rested=rested, **floor.bounds))
+            for group in map(Group.read, self._ledger.all(_RESTING, rested=rested, **floor.bounds))
             for member in group.members
             if member.lane == Lane.QUEUE and floor.admits(group, member)
             if member.used_at is not None and member.used_at > rested
