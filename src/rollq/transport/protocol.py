@@ -25,7 +25,7 @@ CHANGED = "changed"
 CALL_HEADER = "Rollq-Call"
 # How long a client has a worker hold its request open, which bounds what a killed worker costs it. One in a
 # crowd asks for longer: another will be back sooner, and all that asking would keep the worker busy.
-MAX_WAIT, LONGEST_WAIT = 4.0, 20.0
+MAX_WAIT, LONGEST_WAIT = 4.0, 28.0
 # With more ranks than this, their acknowledgements are recorded together, a moment after their reads.
 FEW_RANKS = 8
 
