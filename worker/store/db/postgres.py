@@ -77,6 +77,7 @@ def _each(element: Each, compiler: SQLCompiler, **options: Any) -> str:
     return f"unnest({compiler.process(element.clauses, **options)}::BIGINT[]) AS each_key(value)"
 
 
+@functools.cache
 def _type_of(column: Column[Any]) -> str:
     dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
     return column.type.compile(dialect).partition(" COLLATE")[0]
