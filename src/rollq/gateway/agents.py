@@ -40,12 +40,6 @@ def _key(request: web.Request) -> str:
     raise bad_key()
 
 
-async def _understand(api: type[Exchange], body: bytes) -> Exchange:
-    """This is done while a worker checks the key. That request goes out at the loop's next round."""
-    await asyncio.sleep(0)
-    return api(body)
-
-
 class Agents:
     def __init__(
         self, experiment: rollq.AsyncExperiment, engines: Pool, metrics: Metrics, keep_alive: float
@@ -71,21 +65,33 @@ class Agents:
     async def _call(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
         try:
             with self._metrics.open_calls.track_inprogress():
-                key, body = _key(request), await read_body(request)
-                beginning = self._experiment.begin_call(
-                    key,
-                    body,
-                    idempotency_key=request.headers.get("Idempotency-Key") or None,
-                    retry=request.headers.get("x-stainless-retry-count", "0") not in ("", "0"),
-                )
-                call, exchange = await asyncio.gather(beginning, _understand(api, body))
-                if call is None:
-                    raise bad_key()
+                call, exchange = await self._begin(api, request)
                 if exchange.stream:
                     return await self._stream(request, call, exchange)
                 return json_response(exchange.whole(await self._turns.answer(call, exchange)))
         except Exception as error:
             raise self._counted(error, api) from None
+
+    async def _begin(
+        self, api: type[Exchange], request: web.Request
+    ) -> tuple[rollq.AsyncModelCall, Exchange]:
+        """The body is parsed while a worker checks the key. No engine hears of the call before both pass."""
+        key, body, headers = _key(request), await read_body(request), request.headers
+        retry = headers.get("x-stainless-retry-count", "0") not in ("", "0")
+        named = headers.get("Idempotency-Key") or None
+        beginning = asyncio.create_task(
+            self._experiment.begin_call(key, body, idempotency_key=named, retry=retry)
+        )
+        try:
+            # Sending takes a turn of the loop each for the task and the transport.
+            for _ in range(2):
+                await asyncio.sleep(0)
+            exchange = api(body)
+            if (call := await beginning) is None:
+                raise bad_key()
+            return call, exchange
+        finally:
+            beginning.cancel()
 
     async def _stream(
         self, request: web.Request, call: rollq.AsyncModelCall, exchange: Exchange
