@@ -19,7 +19,7 @@ from tests.chaos.report import say
 from tests.chaos.soak_load import Load
 from tests.support.processes import Nats, Postgres, Worker, free_port
 
-MEMORY = "worker's resident memory, MB"
+MEMORY = "worker's own memory, MB"
 # Ids of writes and other requests are kept for seven days, which no soak outlasts.
 KEPT_FOR_DAYS = "rows in rollq_results"
 _SAMPLE_EVERY = 10.0
