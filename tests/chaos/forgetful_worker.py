@@ -3,7 +3,14 @@
 import runpy
 
 from rollq.worker.store.ledger import Ledger
+from rollq.worker.store.model.entities import Result
 
 if __name__ == "__main__":
-    Ledger.remember = lambda ledger, results, **_: ledger.main._recalled.update(results)
+    save = Ledger.save
+
+    def save_all_but_results(ledger):
+        ledger._tracked.pop(Result.table, None)
+        save(ledger)
+
+    Ledger.save = save_all_but_results
     runpy.run_module("rollq", run_name="__main__")
