@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json, Reply, ToolCall
-from rollq.gateway.engines.ids import Ids
-from rollq.gateway.engines.link import EngineFailure, Link
+from rollq.gateway.engines.ids import Ids, take_prompt_ids
+from rollq.gateway.engines.link import EngineFailure, Link, T, understand
 
 CHAT_ROUTE = "v1/chat/completions"
 # Engines take what a request leaves out from the model's own files.
@@ -64,6 +64,11 @@ class Dialect(ABC):
     @abstractmethod
     async def likeliest(self, chat: Chat, temperature: float, count: int) -> list[float]:
         """The log-probabilities of the likeliest first tokens, of the kind that `sample` returns."""
+
+    async def ask_chat(self, request: Json, kind: type[T]) -> tuple[Ids, T]:
+        """For an engine whose chat route returns the prompt's ids: those, and the rest of its answer."""
+        prompt_ids, rest = take_prompt_ids(await self.link.send(CHAT_ROUTE, request))
+        return prompt_ids, understand(rest, kind)
 
     def max_tokens(self, chat: Chat) -> int | None:
         """Agents ask for as much as a hosted model allows, which an engine refuses whatever the prompt."""

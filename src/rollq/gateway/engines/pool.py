@@ -98,8 +98,9 @@ class Pool:
 
     async def _usable(self) -> list[tuple[_Engine, Dialect]]:
         try:
-            while not self.ready:
-                await asyncio.wait_for(self._any_up.wait(), self._settings.timeout)
+            async with asyncio.timeout(self._settings.timeout):
+                while not self.ready:
+                    await self._any_up.wait()
         except TimeoutError:
             raise Refusal(503, "no_engine", "no engine is up; try again") from None
         return [(engine, engine.dialect) for engine in self._engines if engine.dialect]

@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from rollq.gateway.chat import Chat, Json
-from rollq.gateway.engines.dialect import CHAT_ROUTE, Dialect, Logprobs, Message, Sample, Span, usable
-from rollq.gateway.engines.ids import Ids, TakenOut, require_ids, take_prompt_ids
-from rollq.gateway.engines.link import Unsuitable, understand
+from rollq.gateway.engines.dialect import Dialect, Logprobs, Message, Sample, Span, usable
+from rollq.gateway.engines.ids import TakenOut, require_ids
+from rollq.gateway.engines.link import Unsuitable
 
 
 class _Choice(Struct):
@@ -45,12 +45,8 @@ class Vllm(Dialect):
         own = {"top_logprobs": 0, "return_weight_versions": True, "watermarking": False}
         return self.chat_request(chat, temperature) | own
 
-    async def _ask(self, request: Json) -> tuple[Ids, _Answer]:
-        prompt_ids, rest = take_prompt_ids(await self.link.send(CHAT_ROUTE, request))
-        return prompt_ids, understand(rest, _Answer)
-
     async def sample(self, chat: Chat, temperature: float) -> Sample:
-        prompt_ids, answer = await self._ask(self._request(chat, temperature))
+        prompt_ids, answer = await self.ask_chat(self._request(chat, temperature), _Answer)
         choice = answer.choices[0]
         response_ids = require_ids(choice.token_ids)
         logprobs = [one.logprob for one in (choice.logprobs and choice.logprobs.content) or ()]
@@ -73,5 +69,6 @@ class Vllm(Dialect):
 
     async def likeliest(self, chat: Chat, temperature: float, count: int) -> list[float]:
         request = self._request(chat, temperature) | {"top_logprobs": count}
-        logprobs = (await self._ask(request))[1].choices[0].logprobs
+        _, answer = await self.ask_chat(request, _Answer)
+        logprobs = answer.choices[0].logprobs
         return logprobs.likeliest() if logprobs else []
